@@ -1,0 +1,1 @@
+"""Checks, randomness and batching that know nothing about any one algorithm."""

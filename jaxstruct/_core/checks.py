@@ -1,0 +1,133 @@
+"""Input checks.
+
+Concrete input is refused at once with an `InputError`. A traced value cannot raise, so functions
+answer bad traced input with NaN or a flag.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxstruct._core import limits
+
+
+class InputError(ValueError):
+    """Bad input. The message is one line that names the cause."""
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def whole_number(name: str, value: Any, low: int, high: int) -> int:
+    """Return a static size as an int. Whole floats such as 2e5 are accepted."""
+    if is_traced(value):
+        raise InputError(f"{name} is a size, so it must be static: pass a Python number")
+    number = np.asarray(value, float) if isinstance(value, int) and value > 2**63 else value
+    number = np.asarray(number)
+    if number.ndim or number.dtype.kind not in "iuf" or number != np.floor(number):
+        raise InputError(f"{name} must be a whole number, not {value!r}")
+    if not low <= number.item() <= high:
+        raise InputError(f"{name} must be between {low:,} and {high:,}, not {number.item():,.15g}")
+    return int(number)
+
+
+def numbers(name: str, value: Any) -> Any:
+    """Return a real array, in NumPy unless it is traced."""
+    if is_traced(value):
+        return jnp.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise InputError(f"{name} must be a rectangular array of numbers") from None
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold real numbers, not values of type {array.dtype}")
+    return array
+
+
+def indices(name: str, value: Any, size: int) -> Array:
+    """Return int32 indices, refusing concrete ones outside 0..size−1."""
+    array = numbers(name, value)
+    if not is_traced(array):
+        bad = ~((array >= 0) & (array < size) & (array == np.floor(array)))
+        if bad.any():
+            where = f"{name}{list(first(bad))}" if array.ndim else name
+            raise InputError(
+                f"{where} must be a whole number from 0 to {size - 1}, not {array[bad][0]}"
+            )
+    return jnp.asarray(array, jnp.int32)
+
+
+def first(mask: np.ndarray) -> tuple[int, ...]:
+    """The index of the first true entry."""
+    return tuple(int(i) for i in np.unravel_index(np.argmax(mask), mask.shape))
+
+
+def expect_shape(name: str, array: Any, shape: tuple[int, ...], axes: str) -> None:
+    if array.shape != shape:
+        hint = "; transpose it" if array.shape == shape[::-1] else ""
+        raise InputError(
+            f"{name} must have shape {axes} = {list(shape)}, not {list(array.shape)}{hint}"
+        )
+
+
+def within_limit(what: str, size: int, limit: int, advice: str = "") -> None:
+    if size > limit:
+        raise InputError(f"{what} is {size:,}, past the limit of {limit:,}{advice}")
+
+
+def table_size(states: int, actions: int, width: int) -> None:
+    """Refuse an empty or oversized [S, A, W] table."""
+    if min(states, actions, width) < 1:
+        raise InputError("an MDP needs at least one state, one action and one successor")
+    within_limit("the number of states", states, limits.STATES)
+    within_limit("states × actions × successors", states * actions * width, limits.ENTRIES)
+
+
+class Domain(NamedTuple):
+    """The values that a traced parameter may take."""
+
+    name: str
+    wording: str
+    holds: Callable[[Any], Any]
+
+    def check(self, value: Any) -> Array:
+        """Return floats of one dtype, so that a new value never causes a new trace."""
+        array = numbers(self.name, value)
+        if not is_traced(array):
+            bad = ~np.asarray(self.holds(array))
+            if bad.any():
+                raise InputError(f"{self.name} must be {self.wording}, not {array[bad][0]}")
+            with np.errstate(over="ignore"):
+                rounded = array.astype(jnp.result_type(float))
+            rounded = np.where(abs(rounded) < np.finfo(rounded.dtype).tiny, 0, rounded)
+            bad = ~np.asarray(self.holds(rounded))
+            if bad.any():
+                raise InputError(
+                    f"{self.name} = {array[bad][0]} rounds to {rounded[bad][0]} in "
+                    f"{rounded.dtype}; enable jax_enable_x64 or use a less extreme value"
+                )
+        return jnp.asarray(array, jnp.result_type(float))
+
+    def scalar(self, value: Any) -> Array:
+        array = self.check(value)
+        if array.ndim:
+            raise InputError(f"{self.name} must be one number; use jax.vmap to try several")
+        return array
+
+    def or_nan(self, value: Any) -> Array:
+        array = self.check(value)
+        return jnp.where(self.holds(array), array, jnp.nan)
+
+
+def non_negative(name: str) -> Domain:
+    return Domain(name, "finite and at least 0", lambda x: (x >= 0) & (x < np.inf))
+
+
+DELTA = Domain("delta", "strictly between 0 and 1", lambda x: (x > 0) & (x < 1))
+ALPHA = Domain("alpha", "at least 1", lambda x: x >= 1)
+RADIUS_SCALE = non_negative("radius_scale")

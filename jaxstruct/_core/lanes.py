@@ -1,0 +1,51 @@
+"""Make `jax.vmap` of a loop-heavy function use the schedule that suits the device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+
+def lanewise(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Under `jax.vmap`, run lanes one after another on a CPU and together elsewhere.
+
+    Vectorised loops make every lane wait for the slowest and turn scalar updates into scatters,
+    which costs a CPU over ten times the time. `function` must take every traced value as an
+    argument. Differentiating the result raises, as autodiff through these loops would be wrong.
+    """
+
+    def isolated(*args: Any) -> Any:
+        # Folding a caller's constants into the loops would change their rounding.
+        return function(*lax.optimization_barrier(args))
+
+    one_lane = jax.custom_batching.custom_vmap(isolated)
+
+    @one_lane.def_vmap
+    def many_lanes(size: int, is_batched: list[Any], *args: Any) -> tuple[Any, Any]:
+        leaves, tree = jax.tree.flatten(args)
+        flags = jax.tree.leaves(is_batched)
+        batched = [leaf for leaf, flag in zip(leaves, flags, strict=True) if flag]
+
+        def arguments(lane: list[Any]) -> Any:
+            own = iter(lane)
+            return tree.unflatten(
+                next(own) if flag else leaf for leaf, flag in zip(leaves, flags, strict=True)
+            )
+
+        result = lax.platform_dependent(
+            cpu=lambda: lax.map(lambda lane: one_lane(*arguments(lane)), batched),
+            default=lambda: jax.vmap(lambda lane: isolated(*arguments(lane)))(batched),
+        )
+        return result, jax.tree.map(lambda _: True, result)
+
+    guarded = jax.custom_jvp(lambda *args: one_lane(*args))
+
+    @guarded.defjvp
+    def refuse(primals: Any, tangents: Any) -> Any:
+        raise TypeError(
+            f"{name} cannot be differentiated: autodiff through its loops and discrete choices "
+            "would give a wrong derivative; use finite differences, with shared keys"
+        )
+
+    return jax.jit(guarded)

@@ -1,0 +1,12 @@
+"""Size limits. Each is checked before anything of that size is allocated."""
+
+STATES = 100_000
+ENTRIES = 2**24  # states × actions × widest successor list
+DENSE_ENTRIES = 2**27  # of an [S, A, S] array given as input
+CLUSTERED_PAIRS = 4_096  # ApproxEquivalence holds [pair, pair] tables
+DIAMETER_STATES = 4_096  # the diameter takes one planning problem per state
+GAP_CLASSES = 4_096  # Theorem 8's sample size compares every two classes
+HORIZON = 2_000_000_000  # counts are int32
+CHECKPOINTS = 1_000_000
+RUNS = 10_000_000
+RESULT_BYTES = 4 * 2**30

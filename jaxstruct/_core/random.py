@@ -1,0 +1,68 @@
+"""Counter-based random bits.
+
+A draw is a pure function of a key and a position, such as a step number, so no batch size,
+checkpoint or schedule can change it. The cipher is JAX's own Threefry-2x32 (Salmon et al., 2011),
+written out because JAX's CPU lowering is a loop, which cannot fuse with the code around it.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxstruct._core.checks import InputError
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+
+
+def _threefry(words: Array, first: ArrayLike, second: ArrayLike) -> tuple[Array, Array]:
+    schedule = (words[0], words[1], words[0] ^ words[1] ^ jnp.uint32(0x1BD11BDA))
+    x = jnp.asarray(first).astype(jnp.uint32) + schedule[0]
+    y = jnp.asarray(second).astype(jnp.uint32) + schedule[1]
+    for block in range(5):
+        for rotation in _ROTATIONS[block % 2]:
+            x = x + y
+            y = ((y << rotation) | (y >> (32 - rotation))) ^ x
+        x = x + schedule[(block + 1) % 3]
+        y = y + schedule[(block + 2) % 3] + (block + 1)
+    return x, y
+
+
+def as_key(key: Any) -> Array:
+    """Return one typed Threefry key for a JAX key of any kind."""
+    dtype = getattr(key, "dtype", None)
+    if dtype is not None and dtype == jnp.uint32 and key.shape[-1:] == (2,):
+        key = _wrap(key)
+    elif dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        raise InputError("key must be a JAX random key, such as jax.random.key(0)")
+    if key.ndim:
+        raise InputError(f"key must be one key, not {list(key.shape)} of them; use jax.vmap")
+    words = jax.random.key_data(key)
+    if words.shape != (2,):
+        words = jnp.resize(words, 4)
+        words = jnp.stack(_threefry(words[:2], words[2], words[3]))
+    return _wrap(words)
+
+
+def _wrap(words: Array) -> Array:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+@jax.jit
+def bits(key: Array, first: ArrayLike, second: ArrayLike) -> tuple[Array, Array]:
+    """Two independent uint32 words for each position (first, second), which broadcast."""
+    return _threefry(jax.random.key_data(key), first, second)
+
+
+def child(key: Array, index: ArrayLike) -> Array:
+    """The same key as `jax.random.fold_in(key, index)`."""
+    return _wrap(jnp.stack(bits(key, 0, index)))
+
+
+def table_bits(key: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """`bits` at (row, column) of a table, so that padding its rows changes no draw."""
+    rows = jnp.arange(math.prod(shape[:-1]), dtype=jnp.uint32).reshape(*shape[:-1], 1)
+    return bits(key, rows, jnp.arange(shape[-1], dtype=jnp.uint32))

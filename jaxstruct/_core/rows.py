@@ -1,0 +1,89 @@
+"""Operations along the last axis of sparse tables.
+
+Most rows hold three or four successors. Written out slot by slot, an operation on such rows
+fuses into one kernel, where XLA's sort or reduction would cost more to launch than to run.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+NARROW = 8
+
+
+def _fold(combine: Callable[[Array, Array], Array], x: Array) -> Array:
+    return functools.reduce(combine, jnp.unstack(x, axis=-1))
+
+
+def total(x: Array) -> Array:
+    return _fold(jnp.add, x) if x.shape[-1] <= NARROW else x.sum(-1, dtype=x.dtype)
+
+
+def largest(x: Array) -> Array:
+    return _fold(jnp.maximum, x) if x.shape[-1] <= NARROW else x.max(-1)
+
+
+def take(table: Array, index: Array) -> Array:
+    """`table[index]` for indices known to be in range."""
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def sort_descending(weights: Array, ties: Array, payload: Array) -> tuple[Array, Array]:
+    """Sort rows by falling weight, then rising `ties`, then position; return weights, payload."""
+    width = weights.shape[-1]
+    if width > NARROW:
+        negated, _, payload = lax.sort((-weights, ties, payload), num_keys=2)
+        return -negated, payload
+    slot = jnp.arange(width, dtype=jnp.int32)
+    other_weight, other_tie = weights[..., None, :], ties[..., None, :]
+    wins_tie = jnp.where(
+        slot < slot[:, None], other_tie <= ties[..., None], other_tie < ties[..., None]
+    )
+    ahead = jnp.where(
+        other_weight == weights[..., None], wins_tie, other_weight > weights[..., None]
+    )
+    lands = total(ahead.astype(jnp.int32))[..., None, :] == slot[:, None]
+    return (
+        total(jnp.where(lands, other_weight, 0)),
+        total(jnp.where(lands, payload[..., None, :], 0)),
+    )
+
+
+def densify(columns: Array, weights: Array, size: int) -> Array:
+    """Spread [S, A, W] weights over [S, A, size]."""
+    state, action, _ = jnp.indices(columns.shape, sparse=True)
+    return (
+        jnp.zeros((*columns.shape[:2], size), weights.dtype).at[state, action, columns].add(weights)
+    )
+
+
+def lookup(successors: Array, weights: Array, wanted: Array) -> Array:
+    """Each pair's weight on its `wanted` states, or 0 on a state that it does not list."""
+    states, _, width = successors.shape
+    if width <= NARROW or width * wanted.shape[-1] <= states:
+        match = successors[..., None, :] == wanted[..., None]
+        return total(jnp.where(match, weights[..., None, :], 0))
+    return jnp.take_along_axis(densify(successors, weights, states), wanted, axis=-1)
+
+
+def _shift_later(row: Array, shift: Callable[[Array, Array], Array], backwards: bool) -> Array:
+    width = row.shape[-1]
+
+    def step(index: Array, row: Array) -> Array:
+        slot = width - 2 - index if backwards else index
+        pivot = lax.dynamic_index_in_dim(row, slot, axis=-1)
+        return jnp.where(jnp.arange(width) > slot, shift(row, pivot), row)
+
+    return lax.fori_loop(0, width - 1, step, row, unroll=width <= 4)
+
+
+def to_ranks(distinct: Array) -> Array:
+    """The Lehmer code: each entry's rank among the numbers that its row has not yet used."""
+    return _shift_later(distinct, lambda row, pivot: row - (row > pivot), backwards=False)
+
+
+def from_ranks(ranks: Array) -> Array:
+    """Invert `to_ranks`. Uniform ranks give a sample without replacement in W² steps, not S."""
+    return _shift_later(ranks, lambda row, pivot: row + (row >= pivot), backwards=True)

@@ -1,0 +1,150 @@
+"""One run, or many."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxstruct._core import checks, limits, random, segments
+from jaxstruct._core.batch import Batch, size_in_bytes
+from jaxstruct._core.lanes import lanewise
+from jaxstruct._engine.request import Checkpoints, checked_truth, make_request, raise_for
+from jaxstruct._engine.results import Run, Trace
+from jaxstruct._engine.run import RELABELLING, Request, run_once
+from jaxstruct._engine.truth import Truth
+from jaxstruct._learners.protocol import Learner
+from jaxstruct._mdp.counts import observed
+from jaxstruct._mdp.model import MDP, one_mdp
+from jaxstruct._mdp.relabel import Relabelling
+
+_Job = tuple[Array, Truth, Learner, Request]
+
+
+def simulate(
+    key: Array,
+    mdp: MDP,
+    learner: Learner,
+    horizon: float,
+    *,
+    checkpoints: Checkpoints = 100,
+    coverage: bool = False,
+    misclustering: bool = False,
+    trace: bool | int = False,
+) -> Run:
+    """Run `learner` in `mdp` for `horizon` steps.
+
+    `jax.jit` and `jax.vmap` work over the key, the MDP and the learner. A key gives the same run
+    alone, in any batch and with any checkpoints. Bad input raises `ValueError`; where it is
+    traced, the regret is NaN and `status` gives the reason.
+
+    Args:
+        checkpoints: A number of evenly spaced times to record, or the times themselves, which are
+            sorted and completed with the horizon.
+        coverage: Record whether the true MDP ever left the learner's confidence set.
+        misclustering: Record the mis-clustering ratio and bias of the learner's partition.
+        trace: Record each episode's policy, partition and optimistic gain. True makes room for all
+            that a doubling rule can produce; a number keeps that many of the first.
+
+    >>> import jaxstruct as js
+    >>> run = simulate(jax.random.key(0), js.envs.river_swim(6), js.ucrl2_l(), 1000, checkpoints=4)
+    >>> run.times.tolist()
+    [250, 500, 750, 1000]
+    """
+    key, mdp = random.as_key(key), one_mdp(mdp)
+    request = make_request(mdp, horizon, checkpoints, coverage, misclustering, trace)
+    run = _run(key, checked_truth(mdp, learner, request), learner, request)
+    raise_for(run.status)
+    return run
+
+
+def simulate_many(
+    key: Array,
+    mdp: MDP,
+    learner: Learner,
+    horizon: float,
+    *,
+    runs: int,
+    relabel: bool = False,
+    progress: Callable[[int], object] | None = None,
+    checkpoints: Checkpoints = 100,
+    coverage: bool = False,
+    misclustering: bool = False,
+    trace: bool | int = False,
+) -> Run:
+    """Make `runs` independent runs, on every usable CPU core or vectorised on an accelerator.
+
+    Run i is `simulate(jax.random.fold_in(key, i), ...)`, and every field of the result has a
+    leading axis of runs, as from `jax.vmap`. Under `jit` or `vmap` it is such a `vmap`, which
+    uses one core and reports no progress. The other arguments are those of `simulate`.
+
+    Args:
+        relabel: Give each run its own random numbering of states and actions, so that a learner
+            cannot gain from a lucky one. Results come back in the original numbering.
+        progress: Called with the number of runs just finished, like a `tqdm` bar's `update`.
+    """
+    key, mdp = random.as_key(key), one_mdp(mdp)
+    runs = checks.whole_number("runs", runs, 1, limits.RUNS)
+    request = make_request(mdp, horizon, checkpoints, coverage, misclustering, trace)
+    job = (key, checked_truth(mdp, learner, request), learner, request)
+    if checks.is_traced(job):
+        return jax.vmap(_lane(job, relabel), (0, None))(jnp.arange(runs, dtype=jnp.int32), job)
+    result = compile_runs(job, runs, relabel).run(progress)
+    raise_for(result.status)
+    return jax.device_put(result)
+
+
+def compile_runs(job: _Job, runs: int, relabel: bool, together: bool | None = None) -> Batch:
+    mdp = job[1].mdp
+    clustered = min(mdp.rewards.size, limits.CLUSTERED_PAIRS)
+    working_bytes = 16 * size_in_bytes(mdp) + 16 * clustered**2 + 2**13
+    return Batch(_lane(job, relabel), job, runs, working_bytes, together)
+
+
+def _lane(job: _Job, relabel: bool) -> Callable[[Array, _Job], Run]:
+    if not relabel:
+        return _plain_lane
+    _, truth, learner, _ = job
+    if any(jnp.shape(leaf)[:1] == (truth.mdp.n_states,) for leaf in jax.tree.leaves(learner)):
+        raise checks.InputError(
+            "relabel=True would scramble the learner's own tables, such as its classes, "
+            "which follow the original numbering"
+        )
+    return _relabelled_lane
+
+
+_run = lanewise(run_once, "simulate")
+
+
+@jax.jit
+def _plain_lane(index: Array, job: _Job) -> Run:
+    key, *rest = job
+    return _run(random.child(key, index), *rest)
+
+
+@jax.jit
+def _relabelled_lane(index: Array, job: _Job) -> Run:
+    key, truth, learner, request = job
+    key = random.child(key, index)
+    forth = Relabelling.draw(random.child(key, RELABELLING), *truth.gaps.shape)
+    truth = dataclasses.replace(
+        truth,
+        mdp=forth.mdp(truth.mdp),
+        gaps=forth.pairs(truth.gaps),
+        classes=None if truth.classes is None else segments.renumber(forth.pairs(truth.classes)),
+    )
+    run, back = _run(key, truth, learner, request), forth.inverse()
+    counts = observed(
+        back.rename(back.pairs(run.counts.successors)),
+        back.pairs(run.counts.transitions),
+        back.pairs(run.counts.reward_sums),
+        run.counts.reward_range,
+    )
+
+    def restore(row: Trace) -> Trace:
+        policy, classes = back.policy(row.policy), segments.renumber(back.pairs(row.classes))
+        policy, classes = (jnp.where(row.start < 0, -1, table) for table in (policy, classes))
+        return dataclasses.replace(row, policy=policy, classes=classes)
+
+    return dataclasses.replace(run, counts=counts, trace=run.trace and jax.vmap(restore)(run.trace))

@@ -1,0 +1,164 @@
+"""The environment's steps under a fixed policy.
+
+The step loop touches a few scalars only, so that XLA:CPU compiles it into one native loop. A
+larger body falls back to one kernel launch per operation, and is about fifty times slower.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxstruct._core import random, rows
+from jaxstruct._learners.protocol import Plan
+from jaxstruct._mdp.counts import Counts, observed
+from jaxstruct._mdp.model import MDP, unit_rewards
+from jaxstruct._mdp.tables import floats
+
+_WINDOW = 512  # steps whose random words are drawn at once
+
+
+class Sampler(NamedTuple):
+    """An MDP as integer thresholds on uniform uint32 words."""
+
+    successors: Array  # [S, A, W], likeliest first
+    tails: Array  # [S·A·W] 2³² × the probability of this slot and those after it
+    pays: Array | None  # [S·A] 2³¹ × the chance of a Bernoulli reward
+
+    @staticmethod
+    def of(mdp: MDP) -> "Sampler":
+        """A word picks the last slot whose tail exceeds it, or else slot 0.
+
+        So the likeliest successor absorbs all rounding, and a slot of probability 0 is never drawn.
+        """
+        chances, successors = rows.sort_descending(
+            mdp.probabilities, mdp.successors, mdp.successors
+        )
+        weights = jnp.round(chances.at[..., 0].set(0) * 2.0**32).astype(jnp.uint32)
+        pays = jnp.round(unit_rewards(mdp).ravel() * 2.0**31).astype(jnp.uint32)
+        tails = lax.cumsum(weights, axis=2, reverse=True).ravel()
+        return Sampler(successors, tails, pays if mdp.bernoulli else None)
+
+
+class Tally(NamedTuple):
+    """All that has happened so far, in integers and in the sampler's layout."""
+
+    time: Array
+    transitions: Array  # [S·A·W]
+    payments: Array | None  # [S·A] Bernoulli successes
+
+    @staticmethod
+    def empty(sampler: Sampler) -> "Tally":
+        payments = None if sampler.pays is None else jnp.zeros(sampler.pays.shape, jnp.int32)
+        return Tally(jnp.int32(0), jnp.zeros(sampler.tails.shape, jnp.int32), payments)
+
+    def counts(self, sampler: Sampler, rewards: Array, reward_range: Array) -> Counts:
+        """The count table, in the units of `rewards` and `reward_range`."""
+        transitions = self.transitions.reshape(sampler.successors.shape)
+        visits = rows.total(transitions)
+        if self.payments is None:
+            sums = visits * rewards
+        else:
+            high = self.payments.reshape(visits.shape)
+            sums = high * reward_range[1] + (visits - high) * reward_range[0]
+        return observed(sampler.successors, transitions, sums, reward_range)
+
+    def visits(self, mdp: MDP) -> Array:
+        return rows.total(self.transitions.reshape(mdp.successors.shape))
+
+    def regret(self, mdp: MDP, gain: Array) -> Array:
+        """From counts, since a float32 running sum would stop growing."""
+        if self.payments is None:
+            return (self.visits(mdp) * (gain - mdp.rewards)).sum()
+        high = self.payments.sum(dtype=jnp.int32)
+        shortfall = gain - mdp.reward_range
+        return floats(self.time - high) * shortfall[0] + floats(high) * shortfall[1]
+
+
+class Route(NamedTuple):
+    """What stays fixed during an episode. Pairs are flat indices."""
+
+    next_pair: Array  # [S·A·W] the pair that the policy plays after each outcome
+    classes: Array  # [S·A]
+
+
+class Walk(NamedTuple):
+    """What changes during an episode."""
+
+    tally: Tally
+    pair: Array  # the next to be played
+    class_left: Array
+    pair_left: Array
+
+
+def begin(sampler: Sampler, plan: Plan, tally: Tally, state: Array) -> tuple[Route, Walk]:
+    states, actions, _ = sampler.successors.shape
+    played = jnp.arange(states, dtype=jnp.int32) * actions + plan.policy.astype(jnp.int32)
+    route = Route(
+        rows.take(played, sampler.successors).ravel(), plan.budget.classes.astype(jnp.int32).ravel()
+    )
+    class_left, pair_left = (
+        jnp.clip(budget, 1, 2**31 - 1).astype(jnp.int32).ravel()
+        for budget in (plan.budget.per_class, plan.budget.per_pair)
+    )
+    return route, Walk(tally, played[state], class_left, pair_left)
+
+
+def _at(table: Array, index: Array) -> Array:
+    return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
+
+
+def _add(table: Array, index: Array, amount: Array | int) -> Array:
+    updated = _at(table, index) + amount
+    return lax.dynamic_update_index_in_dim(table, updated, index, 0, allow_negative_indices=False)
+
+
+def can_step(route: Route, walk: Walk, stop: Array) -> Array:
+    return (
+        (walk.tally.time < stop)
+        & (_at(walk.pair_left, walk.pair) > 0)
+        & (_at(walk.class_left, _at(route.classes, walk.pair)) > 0)
+    )
+
+
+def _outcome(sampler: Sampler, pair: Array, word: Array) -> Array:
+    width = sampler.successors.shape[-1]
+    entry = pair * width
+    if width <= rows.NARROW:
+        row = lax.dynamic_slice_in_dim(sampler.tails, entry, width, allow_negative_indices=False)
+        return entry + (word < row[1:]).sum(dtype=jnp.int32)
+    while width > 1:  # a binary search, unrolled
+        half = width // 2
+        entry += jnp.where(word < _at(sampler.tails, entry + half), jnp.int32(half), 0)
+        width -= half
+    return entry
+
+
+def advance(key: Array, sampler: Sampler, route: Route, walk: Walk, stop: Array) -> Walk:
+    """Step until time `stop`, or until the next step would overspend a budget.
+
+    Step t, counted from 0, uses the two words `random.bits(key, t, 0)`: one for the next state
+    and one for the reward.
+    """
+
+    def window(walk: Walk) -> Walk:
+        first = walk.tally.time
+        moves, coins = random.bits(key, first + jnp.arange(_WINDOW, dtype=jnp.int32), 0)
+        last = jnp.minimum(stop, first + _WINDOW)
+
+        def step(walk: Walk) -> Walk:
+            (time, transitions, payments), pair = walk.tally, walk.pair
+            entry = _outcome(sampler, pair, _at(moves, time - first))
+            if payments is not None and sampler.pays is not None:
+                paid = _at(coins, time - first) >> 1 < _at(sampler.pays, pair)
+                payments = _add(payments, pair, paid.astype(jnp.int32))
+            return Walk(
+                Tally(time + 1, _add(transitions, entry, 1), payments),
+                _at(route.next_pair, entry),
+                _add(walk.class_left, _at(route.classes, pair), -1),
+                _add(walk.pair_left, pair, -1),
+            )
+
+        return lax.while_loop(lambda walk: can_step(route, walk, last), step, walk)
+
+    return lax.while_loop(lambda walk: can_step(route, walk, stop), window, walk)

@@ -1,0 +1,1 @@
+"""The learner protocol, optimistic planning and the UCRL family."""

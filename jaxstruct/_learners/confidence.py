@@ -1,0 +1,93 @@
+"""L1 confidence sets."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxstruct import radii
+from jaxstruct._core import checks, rows
+from jaxstruct._core.pytree import PyTree
+from jaxstruct._mdp.model import MDP, unit_rewards
+from jaxstruct._structure.pooling import Estimate
+from jaxstruct._structure.profiles import TOLERANCE
+
+
+class L1Set(PyTree):
+    """The MDPs whose rows lie in L1 balls, and whose rewards lie in intervals within [0, 1].
+
+    Attributes:
+        successors: [S, A, W] the states of each ball's centre.
+        probabilities: [S, A, W] the centre. What a row lacks of 1 may go to any state.
+        radius: [S, A] the L1 radius.
+        rewards: [S, A] the middle of each reward interval.
+        reward_radius: [S, A] its half-width.
+    """
+
+    successors: Array
+    probabilities: Array
+    radius: Array
+    rewards: Array
+    reward_radius: Array
+
+    @staticmethod
+    def around(estimate: Estimate, radius: ArrayLike, reward_radius: ArrayLike) -> "L1Set":
+        """Centre a set on an estimate. A class with no sample may go anywhere and pay anything."""
+        unseen = estimate.visits == 0
+        return L1Set(
+            successors=estimate.successors,
+            probabilities=estimate.probabilities,
+            radius=jnp.where(unseen, 2.0, radius),
+            rewards=estimate.rewards,
+            reward_radius=jnp.where(unseen, 1.0, reward_radius),
+        )
+
+    def backup(self, values: Array) -> Array:
+        """[S, A] the largest r + p·values over the set.
+
+        The best row moves half its radius in mass to the best state, taking it from the worst
+        states first (Jaksch et al., 2010).
+        """
+        states, _, width = self.successors.shape
+        best = values.max()
+        if width * width <= max(states, rows.NARROW**2):
+            mass, loss = self.probabilities, best - rows.take(values, self.successors)
+            slot = jnp.arange(width)
+            other, own = loss[..., None, :], loss[..., None]
+            is_worse = jnp.where(slot < slot[:, None], other >= own, other > own)
+            worse = rows.total(jnp.where(is_worse, mass[..., None, :], 0))
+        else:
+            order = jnp.argsort(values)
+            rank = jnp.zeros_like(order).at[order].set(jnp.arange(states, dtype=order.dtype))
+            mass = rows.densify(rows.take(rank, self.successors), self.probabilities, states)
+            loss, worse = best - values[order], jnp.cumsum(mass, -1) - mass
+        kept = mass - jnp.clip(self.radius[..., None] / 2 - worse, 0, mass)
+        return jnp.minimum(self.rewards + self.reward_radius, 1) + (best - rows.total(kept * loss))
+
+    def contains(self, mdp: MDP) -> Array:
+        """Whether every row and mean reward of `mdp` is in the set, with 1e-6 to spare."""
+        true = rows.lookup(mdp.successors, mdp.probabilities, self.successors)
+        distance = 2 * rows.total(jnp.maximum(self.probabilities - true, 0))
+        reward_error = abs(self.rewards - unit_rewards(mdp))
+        return (
+            (distance <= self.radius + TOLERANCE) & (reward_error <= self.reward_radius + TOLERANCE)
+        ).all()
+
+
+def confidence_set(
+    estimate: Estimate, delta: ArrayLike, *, radius_scale: ArrayLike = 1.0, weighted: bool = False
+) -> L1Set:
+    """The Laplace confidence set of Asadi (2022), with δ split over the estimate's classes.
+
+    That is (3.2) for single pairs and (3.6) for classes with true profiles. For estimated
+    profiles, `weighted` gives (3.9); without it the set has no coverage guarantee.
+    `radius_scale` multiplies both radii.
+    """
+    states, classes = estimate.visits.shape[0], estimate.n_classes
+    scale = checks.RADIUS_SCALE.or_nan(radius_scale)
+    if weighted:
+        own, labels = estimate.own_visits, estimate.classes
+        radius = radii.weighted_transition(own, labels, states, delta, classes)
+    else:
+        radius = radii.transition(estimate.visits, states, delta, classes)
+    reward_radius = radii.reward(estimate.visits, delta, classes)
+    return L1Set.around(estimate, scale * radius, scale * reward_radius)

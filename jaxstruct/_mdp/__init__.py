@@ -1,0 +1,1 @@
+"""MDPs, count tables and exact planning."""

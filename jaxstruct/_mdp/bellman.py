@@ -1,0 +1,73 @@
+"""Value iteration that stays accurate in float32.
+
+Plain iteration stalls once updates fall below the rounding of the values, near 1e-7 times their
+span. Here a value is the sum of two floats, and only differences between a state's value and its
+successors' enter an update, so rounding is relative to those differences instead.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxstruct._core import rows
+from jaxstruct._core.checks import whole_number
+from jaxstruct._mdp.model import MDP
+
+
+class Values(NamedTuple):
+    high: Array
+    low: Array
+
+    @staticmethod
+    def zeros(mdp: MDP) -> "Values":
+        zero = jnp.zeros(mdp.n_states, mdp.rewards.dtype)
+        return Values(zero, zero)
+
+    def plus(self, change: Array) -> "Values":
+        """Knuth's two-sum: `low` keeps what `high` rounds away."""
+        change = change + self.low
+        high = self.high + change
+        absorbed = high - self.high
+        return Values(high, (self.high - (high - absorbed)) + (change - absorbed))
+
+
+def rises(mdp: MDP, values: Array) -> Array:
+    """[S, A, W] each successor's value minus the state's own."""
+    return rows.take(values, mdp.successors) - values[:, None, None]
+
+
+def advantages(mdp: MDP, values: Values) -> Array:
+    """[S, A] r + P·h − h. At the fixed point, each state's largest is its gain."""
+    return mdp.rewards + rows.total(
+        mdp.probabilities * (rises(mdp, values.high) + rises(mdp, values.low))
+    )
+
+
+def resolution(mdp: MDP, values: Values, policy: Array) -> Array:
+    """[S] the smallest error in the policy's advantage that rounding cannot explain."""
+    scale = abs(mdp.rewards) + rows.total(mdp.probabilities * abs(rises(mdp, values.high)))
+    precision = max(4 * float(jnp.finfo(scale.dtype).eps), 1e-13)
+    return precision * scale[jnp.arange(mdp.n_states), policy]
+
+
+def iterate(mdp: MDP, values: Values, sweeps: Array, anchor: Array, step: float) -> Values:
+    """Relative value iteration, which holds the value of state `anchor` fixed."""
+
+    def sweep(_: Array, values: Values) -> Values:
+        best = rows.largest(advantages(mdp, values))
+        return values.plus(step * (best - best[anchor]))
+
+    return lax.fori_loop(jnp.int32(0), sweeps, sweep, values)
+
+
+def next_block(done: Array, cap: Array) -> Array:
+    """How many sweeps to make before checking convergence again."""
+    return jnp.minimum(jnp.maximum(16, done // 8), cap - done)
+
+
+def sweep_cap(max_sweeps: int | None, entries: int) -> Array:
+    """By default, ten million sweeps or 10¹¹ table entries read, whichever comes first."""
+    if max_sweeps is None:
+        max_sweeps = max(1, min(10**7, 10**11 // entries))
+    return jnp.int32(whole_number("max_sweeps", max_sweeps, 1, 2**31 - 1))

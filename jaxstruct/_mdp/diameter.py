@@ -1,0 +1,77 @@
+"""The diameter of a known MDP."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxstruct._core import limits, rows
+from jaxstruct._core.checks import within_limit
+from jaxstruct._core.lanes import lanewise
+from jaxstruct._mdp import bellman, graph
+from jaxstruct._mdp.model import MDP, is_valid, one_mdp
+
+
+def diameter(mdp: MDP, *, max_sweeps: int | None = None) -> Array:
+    """The longest expected travel time between two states, each by its best policy.
+
+    This is Definition 15 of Asadi (2022). It is infinite when some state cannot reach another,
+    and NaN for an invalid traced MDP or when a travel time needs more than `max_sweeps` sweeps.
+
+    >>> float(diameter(MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]])))
+    1.0
+    """
+    mdp = one_mdp(mdp)
+    within_limit("the number of states for a diameter", mdp.n_states, limits.DIAMETER_STATES)
+    return _diameter_lanes(mdp, bellman.sweep_cap(max_sweeps, mdp.successors.size))
+
+
+def _longest_time_to(mdp: MDP, target: Array, cap: Array) -> Array:
+    """Each step costs 1 until the target, which absorbs; the values are minus the times."""
+    moving = (jnp.arange(mdp.n_states) != target)[:, None]
+    journey = dataclasses.replace(
+        mdp,
+        probabilities=mdp.probabilities * moving[..., None],
+        rewards=-jnp.ones_like(mdp.rewards) * moving,
+    )
+    State = tuple[bellman.Values, Array, Array]
+
+    def advance(state: State) -> State:
+        values, sweeps, _ = state
+        block = bellman.next_block(sweeps, cap)
+        values = bellman.iterate(journey, values, block, target, 1.0)
+        advantages = bellman.advantages(journey, values)
+        # The largest update still to come bounds the relative error of every time.
+        resolution = bellman.resolution(journey, values, advantages.argmax(-1))
+        return values, sweeps + block, abs(rows.largest(advantages)).max() <= resolution.max()
+
+    values, _, converged = lax.while_loop(
+        lambda state: ~state[2] & (state[1] < cap),
+        advance,
+        (bellman.Values.zeros(mdp), jnp.int32(0), jnp.bool_(False)),
+    )
+    return jnp.where(converged, abs(values.high).max(), jnp.nan)
+
+
+def _diameter(mdp: MDP, cap: Array) -> Array:
+    edges, valid = mdp.probabilities > 0, is_valid(mdp)
+    is_first = jax.nn.one_hot(0, mdp.n_states, dtype=jnp.int32)
+    communicating = (
+        graph.reachable_from(jnp.int32(0), mdp.successors, edges).all()
+        & graph.best_ahead(is_first, mdp.successors, edges).all()
+    )
+
+    def visit(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        target, longest = state
+        return target + 1, jnp.maximum(longest, _longest_time_to(mdp, target, cap))
+
+    initial = jnp.where(valid, jnp.where(communicating, 0, jnp.inf), jnp.nan)
+    return lax.while_loop(
+        lambda state: (state[0] < mdp.n_states) & jnp.isfinite(state[1]),
+        visit,
+        (jnp.int32(0), initial.astype(mdp.rewards.dtype)),
+    )[1]
+
+
+_diameter_lanes = lanewise(_diameter, "diameter")

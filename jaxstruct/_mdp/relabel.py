@@ -1,0 +1,61 @@
+"""Renumbering of states and actions."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxstruct._core import random
+from jaxstruct._core.pytree import PyTree
+from jaxstruct._mdp.model import MDP, one_mdp
+
+
+class Relabelling(PyTree):
+    """New state i is old state `states[i]`; its new action j is its old `actions[i, j]`."""
+
+    states: Array
+    actions: Array
+
+    @staticmethod
+    def draw(key: Array, n_states: int, n_actions: int) -> "Relabelling":
+        noise, more_noise = random.table_bits(key, (n_states, n_actions))
+        return Relabelling(states=_argsort(more_noise[:, 0]), actions=_argsort(noise))
+
+    def inverse(self) -> "Relabelling":
+        states = _argsort(self.states)
+        return Relabelling(states=states, actions=_argsort(self.actions)[states])
+
+    def pairs(self, table: Array) -> Array:
+        """Reorder an [S, A, ...] table."""
+        return table[self.states[:, None], self.actions]
+
+    def rename(self, states: Array) -> Array:
+        """The new numbers of old states."""
+        return _argsort(self.states)[states]
+
+    def policy(self, policy: Array) -> Array:
+        return _argsort(self.actions)[jnp.arange(policy.size), policy[self.states]]
+
+    def mdp(self, mdp: MDP) -> MDP:
+        return dataclasses.replace(
+            mdp,
+            successors=self.rename(self.pairs(mdp.successors)),
+            probabilities=self.pairs(mdp.probabilities),
+            rewards=self.pairs(mdp.rewards),
+            start=self.rename(mdp.start),
+        )
+
+
+def _argsort(x: Array) -> Array:
+    return jnp.argsort(x).astype(jnp.int32)
+
+
+def relabel(key: Array, mdp: MDP) -> MDP:
+    """The same MDP with its states, and each state's actions, numbered at random."""
+    return _relabel(random.as_key(key), one_mdp(mdp))
+
+
+@jax.jit
+def _relabel(key: Array, mdp: MDP) -> MDP:
+    return Relabelling.draw(key, mdp.n_states, mdp.n_actions).mdp(mdp)

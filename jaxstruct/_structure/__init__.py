@@ -1,0 +1,1 @@
+"""Equivalence structure: profiles, classes, pooling and clustering."""

@@ -1,0 +1,227 @@
+"""ApproxEquivalence: classes learned from counts."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxstruct import radii
+from jaxstruct._core import checks, limits, random, rows, segments
+from jaxstruct._mdp.counts import Counts, one_table, unit_means
+from jaxstruct._mdp.tables import floats
+from jaxstruct._structure.matching import match, nearest, precedence
+
+DEFAULT_SPLIT = 3.0
+DELTA_SPLIT = checks.Domain(
+    "delta_split", "finite and at least 1", lambda x: (x >= 1) & (x < jnp.inf)
+)
+
+
+class MergeRule(NamedTuple):
+    """The static options of `approx_equivalence`."""
+
+    weighted: bool
+    printed_rule: bool
+    remark9: bool
+
+
+def approx_equivalence(
+    key: Array,
+    counts: Counts,
+    *,
+    delta: ArrayLike = 0.05,
+    alpha: ArrayLike = 4.0,
+    weighted: bool = False,
+    printed_rule: bool = False,
+    remark9: bool = True,
+    delta_split: ArrayLike = DEFAULT_SPLIT,
+) -> Array:
+    """Cluster the pairs that the counts cannot tell apart; return [S, A] labels 0..C−1.
+
+    This is Algorithm 6 of Asadi (2022), with rewards compared too. Two clusters are admissible if
+    their confidence balls meet, for both sorted profiles and rewards, and their samples per member
+    are within a factor `alpha`. In each round clusters go by falling count, and each that is still
+    free merges with its nearest free admissible one. Pairs never visited stay alone.
+
+    Theorem 8 is about `weighted=True, delta_split=1, alpha=inf`. Bad traced input gives −1.
+
+    Args:
+        key: Breaks ties between equal counts.
+        weighted: Use the count-weighted transition radius (3.13). The default, β at the cluster's
+            count, is what the thesis's experiments use; it has no coverage guarantee.
+        printed_rule: Pick the nearest neighbour first, and give up if it is taken or fails the α
+            test.
+        remark9: Also require every member to be close to every other, and to the merged cluster.
+        delta_split: Radii are taken at δ / (`delta_split`·S·A).
+
+    >>> counts = Counts.from_arrays([[[900, 100], [500, 500]], [[95, 905], [490, 510]]])
+    >>> approx_equivalence(jax.random.key(0), counts).tolist()
+    [[0, 1], [0, 1]]
+    """
+    counts = one_table(counts)
+    check_size(counts.n_states, counts.n_actions)
+    return _approx_equivalence(
+        random.as_key(key),
+        counts,
+        checks.DELTA.scalar(delta),
+        checks.ALPHA.scalar(alpha),
+        DELTA_SPLIT.scalar(delta_split),
+        MergeRule(weighted, printed_rule, remark9),
+    )
+
+
+def check_size(n_states: int, n_actions: int) -> None:
+    checks.within_limit(
+        "the number of state-action pairs to cluster", n_states * n_actions, limits.CLUSTERED_PAIRS
+    )
+
+
+@functools.partial(jax.jit, static_argnums=5)
+def _approx_equivalence(
+    key: Array, counts: Counts, delta: Array, alpha: Array, split: Array, rule: MergeRule
+) -> Array:
+    valid = checks.DELTA.holds(delta) & checks.ALPHA.holds(alpha) & DELTA_SPLIT.holds(split)
+    valid &= ~jnp.isnan(counts.reward_sums).any()
+    labels = cluster(key, counts, delta, alpha, split, rule)
+    return jnp.where(valid, segments.renumber(labels), -1)
+
+
+class _Sums(NamedTuple):
+    """Statistics that add up in a merge. The last axis is the cluster, named by its first pair."""
+
+    size: Array
+    visits: Array
+    profile: Array  # [W, K] sorted counts
+    reward: Array
+    radius: Array  # Σ N·β over members
+
+    def plus(self, partner: Array) -> "_Sums":
+        return jax.tree.map(lambda x: x + jnp.take(x, partner, axis=-1, mode="clip"), self)
+
+
+class _Balls(NamedTuple):
+    profile: Array
+    reward: Array
+    radius: Array
+    reward_radius: Array
+
+
+def _distances(u: _Balls, v: _Balls) -> Array:
+    """[K, K] the optimistic distance (3.14), or its reward analogue if that is larger."""
+
+    def apart(x: Array, y: Array) -> Array:
+        return abs(x[:, None] - y)
+
+    profiles = lax.fori_loop(
+        1,
+        len(u.profile),
+        lambda rank, total: total + apart(u.profile[rank], v.profile[rank]),
+        apart(u.profile[0], v.profile[0]),
+        unroll=len(u.profile) <= rows.NARROW,
+    )
+    return jnp.maximum(
+        profiles - (u.radius[:, None] + v.radius),
+        apart(u.reward, v.reward) - (u.reward_radius[:, None] + v.reward_radius),
+    )
+
+
+def _until_passed(
+    distance: Array, propose: Callable[[Array], Array], fails: Callable[[Array], Array]
+) -> Array:
+    """Strike out proposals that fail a test, and propose again, until all pass.
+
+    This gives what testing every candidate first would give. But Remark 9 seldom fails, and
+    testing only the proposals is several times cheaper.
+    """
+    index = jnp.arange(len(distance), dtype=jnp.int32)
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        distance, partner, failed = state
+        distance = jnp.where(failed[:, None] & (partner[:, None] == index), jnp.inf, distance)
+        partner = propose(distance)
+        return distance, partner, (partner != index) & fails(partner)
+
+    # At the start each cluster "fails" with itself, which strikes out the diagonal.
+    start = (distance, index, jnp.ones(index.shape, bool))
+    return lax.while_loop(lambda state: state[2].any(), attempt, start)[1]
+
+
+def cluster(
+    key: Array, counts: Counts, delta: Array, alpha: Array, split: Array, rule: MergeRule
+) -> Array:
+    """[S, A] labels, each the flat index of its cluster's first pair."""
+    visits = counts.visits.ravel()
+    index, events = segments.singletons(visits.shape), split * visits.size
+
+    def balls(sums: _Sums) -> _Balls:
+        n = floats(jnp.maximum(sums.visits, 1))
+        pooled = radii.transition(n, counts.n_states, delta, events)
+        return _Balls(
+            profile=floats(sums.profile) / n,
+            reward=sums.reward / n,
+            radius=sums.radius / n if rule.weighted else pooled,
+            reward_radius=radii.reward(n, delta, events),
+        )
+
+    initial = _Sums(
+        size=jnp.ones_like(visits),
+        visits=visits,
+        profile=counts.transitions.reshape(visits.size, -1).T,
+        reward=visits * unit_means(counts).ravel(),
+        radius=visits * radii.transition(visits, counts.n_states, delta, events),
+    )
+    pairs = balls(initial)
+
+    class State(NamedTuple):
+        labels: Array
+        sums: _Sums
+        clashes: Array  # [cluster, pair]: some member is too far from that pair
+        rounds: Array
+        changed: Array
+
+    def merge_round(state: State) -> State:
+        labels, sums, clashes = state.labels, state.sums, state.clashes
+        live, own = sums.visits > 0, balls(sums)
+        distance = _distances(own, own)
+        near = live[:, None] & live & (distance <= 0) & (index[:, None] != index)
+        load = floats(sums.visits)[:, None] * floats(sums.size)
+        load_back = floats(sums.size)[:, None] * floats(sums.visits)
+        balanced = (load <= alpha * load_back) & (load_back <= alpha * load)
+        order = precedence(sums.visits, random.bits(key, state.rounds, index)[0])
+
+        def fails_remark9(partner: Array) -> Array:
+            theirs = labels == partner[:, None]
+            strays = _distances(balls(sums.plus(partner)), pairs) > 0
+            return ((clashes & theirs) | (strays & (theirs | (labels == index[:, None])))).any(1)
+
+        def choose(allowed: Array, propose: Callable[[Array, Array], Array]) -> Array:
+            candidates = jnp.where(allowed, distance, jnp.inf)
+            if not rule.remark9:
+                return propose(candidates, order)
+            return _until_passed(candidates, lambda d: propose(d, order), fails_remark9)
+
+        if rule.printed_rule:
+            wanted = near & balanced & (choose(near, nearest)[:, None] == index)
+            partner = match(jnp.where(wanted, distance, jnp.inf), order)
+        else:
+            partner = choose(near & balanced, match)
+
+        return State(
+            labels=rows.take(jnp.minimum(index, partner), labels),
+            sums=jax.tree.map(
+                lambda both, alone: jnp.where(partner > index, both, alone * (partner == index)),
+                sums.plus(partner),
+                sums,
+            ),
+            clashes=clashes | rows.take(clashes, partner),
+            rounds=state.rounds + 1,
+            changed=(partner != index).any(),
+        )
+
+    start = State(index, initial, _distances(pairs, pairs) > 0, jnp.int32(0), jnp.bool_(True))
+    labels = lax.while_loop(lambda state: state.changed, merge_round, start).labels
+    return labels.reshape(counts.reward_sums.shape)

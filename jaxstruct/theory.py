@@ -1,0 +1,144 @@
+"""The bounds of Asadi (2022), as printed. Regret bounds are for rewards in [0, 1].
+
+Arguments broadcast and may be traced; a bad traced one gives NaN.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxstruct import radii
+from jaxstruct._core import checks, limits, rows
+from jaxstruct._mdp.model import MDP, one_mdp, unit_rewards
+from jaxstruct._structure.classes import exact_classes
+from jaxstruct._structure.profiles import sorted_weights
+
+__all__ = [
+    "c_ucrl_regret_bound",
+    "episode_bound",
+    "sample_size",
+    "samples_to_separate",
+    "sufficient_alpha",
+    "ucrl2_regret_bound",
+]
+
+
+def _at_least(low: int, name: str, value: ArrayLike) -> Array:
+    return checks.Domain(name, f"at least {low}", lambda x: x >= low).or_nan(value)
+
+
+def ucrl2_regret_bound(
+    horizon: ArrayLike,
+    *,
+    n_states: ArrayLike,
+    n_actions: ArrayLike,
+    diameter: ArrayLike,
+    delta: ArrayLike,
+) -> Array:
+    """Theorem 7: with probability 1 − δ, UCRL2's regret is at most 34 D S √(A T ln(T / δ))."""
+    horizon = _at_least(1, "horizon", horizon)
+    logarithm = jnp.log(horizon) - jnp.log(checks.DELTA.or_nan(delta))
+    size = _at_least(0, "diameter", diameter) * _at_least(1, "n_states", n_states)
+    return 34 * size * jnp.sqrt(_at_least(1, "n_actions", n_actions) * horizon * logarithm)
+
+
+def c_ucrl_regret_bound(
+    horizon: ArrayLike,
+    *,
+    n_states: ArrayLike,
+    n_classes: ArrayLike,
+    diameter: ArrayLike,
+    delta: ArrayLike,
+) -> Array:
+    """Theorem 9: with probability 1 − δ, the regret of `c_ucrl_known(delta / 4)` is at most
+
+        20 D √(C T (S + ln(4 C √(T + 1) / δ))) + D C log₂(8 T / C).
+
+    The constant is the printed one. The proof uses Lemma 9, which is false as printed: its factor
+    ½ should be 2, unless b is the width of the range.
+    """
+    horizon, classes = _at_least(1, "horizon", horizon), _at_least(1, "n_classes", n_classes)
+    logarithm = jnp.log(4 * classes * jnp.sqrt(horizon + 1)) - jnp.log(checks.DELTA.or_nan(delta))
+    root = jnp.sqrt(classes * horizon * (_at_least(1, "n_states", n_states) + logarithm))
+    episodes = episode_bound(horizon, n_classes=classes)
+    return _at_least(0, "diameter", diameter) * (20 * root + episodes)
+
+
+def episode_bound(horizon: ArrayLike, *, n_classes: ArrayLike) -> Array:
+    """Lemma 8: doubling over C classes makes at most C log₂(8 T / C) episodes; T when T < C.
+
+    >>> float(episode_bound(64, n_classes=4))
+    28.0
+    """
+    horizon, classes = _at_least(1, "horizon", horizon), _at_least(1, "n_classes", n_classes)
+    return jnp.where(horizon < classes, horizon, classes * jnp.log2(8 * horizon / classes))
+
+
+def samples_to_separate(
+    profile_gap: ArrayLike,
+    reward_gap: ArrayLike = 0.0,
+    *,
+    n_states: int,
+    n_actions: int,
+    delta: ArrayLike,
+) -> Array:
+    """The least count per pair at which Theorem 8 tells two classes apart; infinite if none.
+
+    That is the least n with 4 β below `profile_gap` or 4 β′ below `reward_gap`, both at δ / SA.
+    The theorem as printed looks at the profile gap alone.
+    """
+    pairs = n_states * checks.whole_number("n_actions", n_actions, 1, limits.ENTRIES)
+    profile_gap = _at_least(0, "profile_gap", profile_gap)
+    reward_gap = _at_least(0, "reward_gap", reward_gap)
+    delta = checks.DELTA.or_nan(delta)
+
+    def enough(n: Array) -> Array:
+        by_profile = 4 * radii.transition(n, n_states, delta, pairs) < profile_gap
+        return by_profile | (4 * radii.reward(n, delta, pairs) < reward_gap)
+
+    # Build the largest count that is too small, one bit at a time.
+    def try_bit(short: Array, bit: Array) -> tuple[Array, None]:
+        return jnp.where(enough(short + bit), short, short + bit), None
+
+    bits = jnp.asarray([2.0**power for power in range(100, -1, -1)])
+    invalid = jnp.isnan(profile_gap + reward_gap + delta)
+    short, _ = lax.scan(try_bit, jnp.zeros(invalid.shape), bits)
+    return jnp.where(invalid, jnp.nan, jnp.where(enough(bits[0]), short + 1, jnp.inf))
+
+
+def sample_size(mdp: MDP, *, delta: ArrayLike) -> Array:
+    """Theorem 8: the count per pair from which ApproxEquivalence finds `mdp`'s exact classes.
+
+    It is the largest `samples_to_separate` over every two classes, and holds for the options
+    `weighted=True, delta_split=1, alpha=inf`.
+    """
+    mdp = one_mdp(mdp)
+    labels = exact_classes(mdp).ravel()
+    slots = labels.size if checks.is_traced(labels) else max(1, int(labels.max()) + 1)
+    checks.within_limit("the number of classes to compare", slots, limits.GAP_CLASSES)
+    _, member = jnp.unique(labels, return_index=True, size=slots, fill_value=-1)
+    profiles = sorted_weights(mdp.probabilities).reshape(labels.size, -1)[member]
+    rewards, labels = unit_rewards(mdp).ravel()[member], labels[member]
+    delta = checks.DELTA.scalar(delta)
+
+    def to_separate(profile_gap: ArrayLike, reward_gap: ArrayLike) -> Array:
+        sizes = {"n_states": mdp.n_states, "n_actions": mdp.n_actions}
+        return samples_to_separate(profile_gap, reward_gap, delta=delta, **sizes)
+
+    def hardest_for(own: tuple[Array, Array, Array]) -> Array:
+        """Any one class is separated once n has passed the worst of its rivals."""
+        profile, reward, label = own
+        needed = to_separate(rows.total(abs(profiles - profile)), abs(rewards - reward))
+        return jnp.where(labels == label, 1, needed).max()
+
+    needed = lax.map(hardest_for, (profiles, rewards, labels)).max()
+    return jnp.where((labels >= 0).all() & checks.DELTA.holds(delta), needed, jnp.nan)
+
+
+def sufficient_alpha(time: ArrayLike, samples: ArrayLike) -> Array:
+    """Proposition 1: after `time` steps, α = t / max(1, n) is as good as α = ∞ in Theorem 8.
+
+    `samples` is that theorem's sample size n. The result is never below 1.
+    """
+    least = jnp.maximum(1, _at_least(0, "samples", samples))
+    return jnp.maximum(1, _at_least(1, "time", time) / least)
