@@ -3,26 +3,14 @@
 Arguments broadcast. A count below 1 is taken as 1. A traced δ outside (0, 1) gives NaN.
 """
 
-import math
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxstruct._core import checks
+from jaxstruct._core import checks, laplace
 from jaxstruct._core.segments import class_mean, class_total, labels_in_range
-from jaxstruct._mdp.tables import floats
 
 __all__ = ["jaksch_reward", "jaksch_transition", "reward", "transition", "weighted_transition"]
-
-
-def _samples(n: ArrayLike) -> Array:
-    return jnp.maximum(floats(n), 1)
-
-
-def _log_risk(delta: ArrayLike, events: ArrayLike) -> Array:
-    # In logarithms, because δ / events can underflow.
-    return jnp.log(floats(events)) - jnp.log(checks.DELTA.or_nan(delta))
 
 
 def transition(n: ArrayLike, n_states: int, delta: ArrayLike, events: ArrayLike = 1) -> Array:
@@ -33,18 +21,13 @@ def transition(n: ArrayLike, n_states: int, delta: ArrayLike, events: ArrayLike 
     >>> round(float(transition(100, 25, 0.05)), 4)
     0.6762
     """
-    states = checks.whole_number("n_states", n_states, 1, 2**53)
-    n, risk = _samples(n), _log_risk(delta, events)
-    if states == 1:
-        return 0 * n * risk
-    log_subsets = states * math.log(2) + math.log1p(-(2.0 ** (1 - states)))
-    return jnp.sqrt(2 * (1 + 1 / n) * (jnp.log(n + 1) / 2 + log_subsets + risk) / n)
+    factor, log_subsets = laplace.l1_terms(checks.whole_number("n_states", n_states, 1, 2**53))
+    return laplace.radius(n, factor, log_subsets + laplace.log_risk(delta, events))
 
 
 def reward(n: ArrayLike, delta: ArrayLike, events: ArrayLike = 1) -> Array:
     """β′ of (3.3) at δ / `events`: √((1 + 1/n) ln(√(n + 1) / δ) / 2n)."""
-    n = _samples(n)
-    return jnp.sqrt((1 + 1 / n) * (jnp.log(n + 1) / 2 + _log_risk(delta, events)) / (2 * n))
+    return laplace.radius(n, laplace.REWARD_FACTOR, laplace.log_risk(delta, events))
 
 
 def weighted_transition(
@@ -68,12 +51,12 @@ def jaksch_transition(
     n: ArrayLike, time: ArrayLike, n_states: int, n_actions: int, delta: ArrayLike
 ) -> Array:
     """UCRL2's L1 radius at step `time` (Jaksch et al., 2010): √(14 S ln(2 A t / δ) / n)."""
-    return jnp.sqrt(14 * n_states * _log_risk(delta, 2 * n_actions * _samples(time)) / _samples(n))
+    return jnp.sqrt(14 * n_states * laplace.log_risk(delta, 2 * n_actions * laplace.samples(time)) / laplace.samples(n))
 
 
 def jaksch_reward(
     n: ArrayLike, time: ArrayLike, n_states: int, n_actions: int, delta: ArrayLike
 ) -> Array:
     """UCRL2's reward radius (Jaksch et al., 2010): √(3.5 ln(2 S A t / δ) / n)."""
-    events = 2 * n_states * n_actions * _samples(time)
-    return jnp.sqrt(3.5 * _log_risk(delta, events) / _samples(n))
+    events = 2 * n_states * n_actions * laplace.samples(time)
+    return jnp.sqrt(3.5 * laplace.log_risk(delta, events) / laplace.samples(n))

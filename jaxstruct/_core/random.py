@@ -14,6 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core.checks import InputError
+from jaxstruct._core.fusion import stored
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
@@ -58,11 +59,17 @@ def bits(key: Array, first: ArrayLike, second: ArrayLike) -> tuple[Array, Array]
 
 
 def child(key: Array, index: ArrayLike) -> Array:
-    """The same key as `jax.random.fold_in(key, index)`."""
-    return _wrap(jnp.stack(bits(key, 0, index)))
+    """The same key as `jax.random.fold_in(key, index)`, or one for each of several indices."""
+    first, second = bits(key, jnp.zeros(2, jnp.uint32), jnp.asarray(index)[..., None])
+    return _wrap(stored(jnp.where(jnp.array([True, False]), first, second)))
 
 
-def table_bits(key: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """`bits` at (row, column) of a table, so that padding its rows changes no draw."""
+def children(key: Array, count: int) -> Array:
+    return child(key, jnp.arange(count))
+
+
+def table_bits(key: Array, shape: tuple[int, ...], word: int = 0) -> Array:
+    """One word of `bits` at (row, column) of a table, so that padding its rows changes no draw."""
     rows = jnp.arange(math.prod(shape[:-1]), dtype=jnp.uint32).reshape(*shape[:-1], 1)
-    return bits(key, rows, jnp.arange(shape[-1], dtype=jnp.uint32))
+    words = bits(key, rows, jnp.arange(shape[-1], dtype=jnp.uint32))
+    return stored(words[word])

@@ -46,7 +46,8 @@ class _State(NamedTuple):
 def run_once(key: Array, truth: Truth, learner: Learner, request: Request) -> Run:
     mdp, times = truth.mdp, request.times
     sampler, unit = stepping.Sampler.of(mdp), unit_rewards(mdp)
-    step_key, plan_key = random.child(key, STEPPING), random.child(key, PLANNING)
+    keys = random.children(key, 4)
+    step_key, plan_key = keys[STEPPING], keys[PLANNING]
 
     def episode(before: _State) -> _State:
         counts = before.tally.counts(sampler, unit, floats([0, 1]))
@@ -80,7 +81,7 @@ def run_once(key: Array, truth: Truth, learner: Learner, request: Request) -> Ru
             left |= ~plan.confidence.contains(mdp)
         return _State(
             tally=walk.tally,
-            state=walk.pair // mdp.n_actions,
+            state=walk.state(sampler),
             memory=memory,
             checkpoint=checkpoint,
             curves=curves,
@@ -92,14 +93,14 @@ def run_once(key: Array, truth: Truth, learner: Learner, request: Request) -> Ru
         )
 
     zero = jnp.int32(0)
-    briefing = brief(random.child(key, BRIEFING), truth, learner)
+    briefing = brief(keys[BRIEFING], truth, learner)
     end = lax.while_loop(
         lambda now: (now.tally.time < times[-1]) & (now.status == Status.OK),
         episode,
         _State(
             tally=stepping.Tally.empty(sampler),
             state=mdp.start,
-            memory=learner.init(random.child(key, INIT), briefing),
+            memory=learner.init(keys[INIT], briefing),
             checkpoint=zero,
             curves=jnp.zeros((times.size, 4 if request.misclustering else 2)),
             episodes=zero,

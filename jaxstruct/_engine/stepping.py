@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstruct._core import random, rows
-from jaxstruct._learners.protocol import Plan
+from jaxstruct._learners.protocol import UNLIMITED, Plan
 from jaxstruct._mdp.counts import Counts, observed
 from jaxstruct._mdp.model import MDP, unit_rewards
 from jaxstruct._mdp.tables import floats
@@ -76,10 +76,14 @@ class Tally(NamedTuple):
 
 
 class Route(NamedTuple):
-    """What stays fixed during an episode. Pairs are flat indices."""
+    """What stays fixed during an episode.
+
+    A pair is named by the flat index of its row's first entry, unsigned: that takes a
+    multiplication and a bounds check off the path from one step to the next.
+    """
 
     next_pair: Array  # [S·A·W] the pair that the policy plays after each outcome
-    classes: Array  # [S·A]
+    classes: Array  # [S·A·W]
 
 
 class Walk(NamedTuple):
@@ -87,20 +91,22 @@ class Walk(NamedTuple):
 
     tally: Tally
     pair: Array  # the next to be played
-    class_left: Array
-    pair_left: Array
+    class_left: Array  # [S·A]
+    pair_left: Array  # [S·A·W]
+
+    def state(self, sampler: Sampler) -> Array:
+        return (self.pair // sampler.successors[0].size).astype(jnp.int32)
 
 
 def begin(sampler: Sampler, plan: Plan, tally: Tally, state: Array) -> tuple[Route, Walk]:
-    states, actions, _ = sampler.successors.shape
-    played = jnp.arange(states, dtype=jnp.int32) * actions + plan.policy.astype(jnp.int32)
-    route = Route(
-        rows.take(played, sampler.successors).ravel(), plan.budget.classes.astype(jnp.int32).ravel()
-    )
+    states, actions, width = sampler.successors.shape
+    played = ((jnp.arange(states) * actions + plan.policy) * width).astype(jnp.uint32)
+    classes = jnp.repeat(plan.budget.classes.astype(jnp.uint32), width)
     class_left, pair_left = (
-        jnp.clip(budget, 1, 2**31 - 1).astype(jnp.int32).ravel()
-        for budget in (plan.budget.per_class, plan.budget.per_pair)
+        jnp.clip(budget, 1, UNLIMITED).astype(jnp.int32)
+        for budget in (plan.budget.per_class, jnp.repeat(plan.budget.per_pair, width))
     )
+    route = Route(rows.take(played, sampler.successors).ravel(), classes)
     return route, Walk(tally, played[state], class_left, pair_left)
 
 
@@ -123,13 +129,13 @@ def can_step(route: Route, walk: Walk, stop: Array) -> Array:
 
 def _outcome(sampler: Sampler, pair: Array, word: Array) -> Array:
     width = sampler.successors.shape[-1]
-    entry = pair * width
+    entry = pair
     if width <= rows.NARROW:
         row = lax.dynamic_slice_in_dim(sampler.tails, entry, width, allow_negative_indices=False)
-        return entry + (word < row[1:]).sum(dtype=jnp.int32)
+        return entry + (word < row[1:]).sum(dtype=jnp.uint32)
     while width > 1:  # a binary search, unrolled
         half = width // 2
-        entry += jnp.where(word < _at(sampler.tails, entry + half), jnp.int32(half), 0)
+        entry += jnp.where(word < _at(sampler.tails, entry + half), jnp.uint32(half), 0)
         width -= half
     return entry
 
@@ -150,8 +156,9 @@ def advance(key: Array, sampler: Sampler, route: Route, walk: Walk, stop: Array)
             (time, transitions, payments), pair = walk.tally, walk.pair
             entry = _outcome(sampler, pair, _at(moves, time - first))
             if payments is not None and sampler.pays is not None:
-                paid = _at(coins, time - first) >> 1 < _at(sampler.pays, pair)
-                payments = _add(payments, pair, paid.astype(jnp.int32))
+                number = lax.div(pair, jnp.uint32(sampler.successors.shape[-1]))
+                paid = _at(coins, time - first) >> 1 < _at(sampler.pays, number)
+                payments = _add(payments, number, paid.astype(jnp.int32))
             return Walk(
                 Tally(time + 1, _add(transitions, entry, 1), payments),
                 _at(route.next_pair, entry),

@@ -1,7 +1,9 @@
 """L1 confidence sets."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxstruct import radii
@@ -41,27 +43,46 @@ class L1Set(PyTree):
             reward_radius=jnp.where(unseen, 1.0, reward_radius),
         )
 
-    def backup(self, values: Array) -> Array:
-        """[S, A] the largest r + p·values over the set.
+    def bellman(self) -> Callable[[Array], Array]:
+        """The map from [S] values to the [S, A] largest r + p·values over the set.
 
         The best row moves half its radius in mass to the best state, taking it from the worst
         states first (Jaksch et al., 2010).
         """
         states, _, width = self.successors.shape
-        best = values.max()
-        if width * width <= max(states, rows.NARROW**2):
-            mass, loss = self.probabilities, best - rows.take(values, self.successors)
-            slot = jnp.arange(width)
-            other, own = loss[..., None, :], loss[..., None]
-            is_worse = jnp.where(slot < slot[:, None], other >= own, other > own)
-            worse = rows.total(jnp.where(is_worse, mass[..., None, :], 0))
-        else:
-            order = jnp.argsort(values)
-            rank = jnp.zeros_like(order).at[order].set(jnp.arange(states, dtype=order.dtype))
-            mass = rows.densify(rows.take(rank, self.successors), self.probabilities, states)
-            loss, worse = best - values[order], jnp.cumsum(mass, -1) - mass
-        kept = mass - jnp.clip(self.radius[..., None] / 2 - worse, 0, mass)
-        return jnp.minimum(self.rewards + self.reward_radius, 1) + (best - rows.total(kept * loss))
+        reward, moved = jnp.minimum(self.rewards + self.reward_radius, 1), self.radius / 2
+        narrow = width <= rows.NARROW
+        if narrow:  # with states on the last axis, every operation is one long vector
+            reward, moved, successors, mass = (
+                x.T for x in (reward, moved, self.successors, self.probabilities)
+            )
+
+        def slot_by_slot(values: Array) -> Array:
+            best = values.max()
+            loss = best - rows.take(values, successors)
+            q = reward + best
+            for own in range(width):
+                worse = sum(
+                    jnp.where(loss[i] >= loss[own] if i < own else loss[i] > loss[own], mass[i], 0)
+                    for i in range(width)
+                    if i != own
+                )
+                q -= _kept(mass[own], worse, moved) * loss[own]
+            return q.T
+
+        def by_sorting(values: Array) -> Array:
+            best = values.max()
+            if width * 16 <= states:
+                gain, mass = lax.sort((rows.take(values, self.successors), self.probabilities))
+            else:  # one sort of the states serves all rows
+                order = jnp.argsort(values)
+                rank = jnp.zeros_like(order).at[order].set(jnp.arange(states, dtype=order.dtype))
+                gain = values[order]
+                mass = rows.densify(rows.take(rank, self.successors), self.probabilities, states)
+            kept = _kept(mass, jnp.cumsum(mass, -1) - mass, moved[..., None])
+            return reward + best - (kept * (best - gain)).sum(-1)
+
+        return slot_by_slot if narrow else by_sorting
 
     def contains(self, mdp: MDP) -> Array:
         """Whether every row and mean reward of `mdp` is in the set, with 1e-6 to spare."""
@@ -71,6 +92,11 @@ class L1Set(PyTree):
         return (
             (distance <= self.radius + TOLERANCE) & (reward_error <= self.reward_radius + TOLERANCE)
         ).all()
+
+
+def _kept(mass: Array, worse: ArrayLike, moved: Array) -> Array:
+    """What a state keeps of its mass when `moved` is taken, first from the `worse` states."""
+    return mass - jnp.clip(moved - worse, 0, mass)
 
 
 def confidence_set(

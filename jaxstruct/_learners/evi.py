@@ -1,10 +1,14 @@
 """Extended value iteration."""
 
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxstruct._core import random, rows
+from jaxstruct._core.fusion import largest_of_each
 from jaxstruct._core.pytree import PyTree
 from jaxstruct._learners.protocol import ConfidenceSet
 from jaxstruct._mdp.tables import floats
@@ -30,6 +34,14 @@ class OptimisticSolution(PyTree):
     converged: Array
 
 
+class _Sweep(NamedTuple):
+    values: Array  # the largest is 0
+    q: Array  # [A, S], the layout that vectorises
+    gain: Array
+    excess: Array  # of the update's span over the tolerance
+    count: Array
+
+
 def evi(
     key: Array,
     confidence: ConfidenceSet,
@@ -42,36 +54,37 @@ def evi(
 
     Args:
         key: Breaks ties between actions whose values agree to within rounding, or 1e-9.
-        confidence: An `L1Set`, or any object with its `backup` method.
+        confidence: An `L1Set`, or any object with its `bellman` method.
         values: [S] the values to start from: zeros, or those of the last call.
         tolerance: Stop once the span of an update is below this, or below what rounding allows.
     """
     key, values = random.as_key(key), floats(values)
     rounding = 4 * float(jnp.finfo(values.dtype).eps)
-    State = tuple[Array, Array, Array, Array]
+    bellman = confidence.bellman()
 
-    def sweep(state: State) -> State:
-        values, _, sweeps, _ = state
-        values = values - values.max()
-        updated = rows.largest(confidence.backup(values))
+    def sweep(state: _Sweep) -> _Sweep:
+        values = state.values
+        q = bellman(values).T
+        updated = rows.largest(q.T)
         change = updated - values
-        excess = change.max() - change.min() - jnp.maximum(tolerance, -rounding * values.min())
-        return updated, values, sweeps + 1, excess.astype(values.dtype)
+        top, depth, most, least = largest_of_each(updated, -values, change, -change)
+        excess = most + least - jnp.maximum(tolerance, rounding * depth)
+        return _Sweep(updated - top, q, (most - least) / 2, floats(excess), state.count + 1)
 
-    updated, values, sweeps, excess = lax.while_loop(
-        lambda state: (state[3] >= 0) & (state[2] < max_sweeps),
+    q = jnp.zeros(jax.eval_shape(bellman, values).shape[::-1], values.dtype)
+    last = lax.while_loop(
+        lambda state: (state.excess >= 0) & (state.count < jnp.maximum(max_sweeps, 1)),
         sweep,
-        (values, values, jnp.int32(0), floats(0)),
+        _Sweep(values - values.max(), q, floats(0), floats(0), jnp.int32(0)),
     )
-    q = confidence.backup(values)
+    q = last.q.T
     best = rows.largest(q)[:, None]
     tied = q >= best - jnp.maximum(1e-9, rounding * (1 + abs(best)))
-    noise = random.table_bits(key, q.shape)[0] | 1
-    change = updated - values
+    noise = random.table_bits(key, q.shape) | 1
     return OptimisticSolution(
         policy=jnp.where(tied, noise, 0).argmax(-1).astype(jnp.int32),
-        gain=(change.max() + change.min()) / 2,
-        values=updated,
-        sweeps=sweeps,
-        converged=excess < 0,
+        gain=last.gain,
+        values=last.values,
+        sweeps=last.count,
+        converged=last.excess < 0,
     )

@@ -83,10 +83,7 @@ class LearnedClasses(Grouping):
 
     def estimate(self, key: Array, counts: Counts, briefing: Briefing, delta: Array) -> Estimate:
         split = jnp.asarray(clustering.DEFAULT_SPLIT)
-        classes = clustering.cluster(
-            random.child(key, 0), counts, delta, self.alpha, split, self.rule
-        )
-        profiles = sort_profiles(
-            random.child(key, 1), counts, highest_index_first=self.highest_index_first
-        )
+        keys = random.children(key, 2)
+        classes = clustering.cluster(keys[0], counts, delta, self.alpha, split, self.rule)
+        profiles = sort_profiles(keys[1], counts, highest_index_first=self.highest_index_first)
         return pool(counts, classes, profiles)

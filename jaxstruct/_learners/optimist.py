@@ -46,18 +46,18 @@ class Optimist(Learner):
         return dataclasses.replace(briefing, **given), jnp.zeros(briefing.n_states)
 
     def plan(self, key: Array, memory: Memory, counts: Counts) -> tuple[Plan, Memory]:
-        briefing, values = memory
+        (briefing, values), keys = memory, random.children(key, 2)
         time = floats(counts.visits.sum(dtype=jnp.int32) + 1)
         if briefing.rewards is not None:
             counts = dataclasses.replace(counts, reward_sums=counts.visits * briefing.rewards)
-        estimate = self.grouping.estimate(random.child(key, 0), counts, briefing, self.delta)
+        estimate = self.grouping.estimate(keys[0], counts, briefing, self.delta)
         confidence = self.confidence(estimate, time, self.delta, self.radius_scale)
         if briefing.rewards is not None:
             confidence = dataclasses.replace(
                 confidence, rewards=briefing.rewards, reward_radius=jnp.zeros_like(briefing.rewards)
             )
         best = evi(
-            random.child(key, 1),
+            keys[1],
             confidence,
             values,
             tolerance=1 / jnp.sqrt(time),

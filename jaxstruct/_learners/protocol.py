@@ -1,5 +1,6 @@
 """What the engine and a learner say to each other."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax.numpy as jnp
@@ -17,8 +18,8 @@ UNLIMITED = 2**31 - 1
 class ConfidenceSet(Protocol):
     """A pytree that stands for a set of MDPs, with rewards rescaled to [0, 1]."""
 
-    def backup(self, values: Array) -> Array:
-        """[S, A] the largest r(s, a) + p(·|s, a)·values over the set."""
+    def bellman(self) -> Callable[[Array], Array]:
+        """The map from [S] values to the [S, A] largest r + p·values over the set."""
 
     def contains(self, mdp: MDP) -> Array:
         """Whether the set holds `mdp`."""

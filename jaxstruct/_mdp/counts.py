@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxstruct._core import limits, rows
 from jaxstruct._core.checks import InputError, expect_shape, is_traced, numbers, within_limit
+from jaxstruct._core.fusion import stored
 from jaxstruct._core.pytree import PyTree
 from jaxstruct._mdp.tables import (
     checked_range,
@@ -96,7 +97,7 @@ def observed(
 ) -> Counts:
     """Hide unseen successors, and order the rest by count and then by number."""
     seen = jnp.where(transitions > 0, successors, 0)
-    transitions, seen = rows.sort_descending(transitions, seen, seen)
+    transitions, seen = stored(rows.sort_descending(transitions, seen, seen))
     return Counts(
         successors=seen, transitions=transitions, reward_sums=reward_sums, reward_range=reward_range
     )

@@ -19,8 +19,8 @@ class Relabelling(PyTree):
 
     @staticmethod
     def draw(key: Array, n_states: int, n_actions: int) -> "Relabelling":
-        noise, more_noise = random.table_bits(key, (n_states, n_actions))
-        return Relabelling(states=_argsort(more_noise[:, 0]), actions=_argsort(noise))
+        noise = random.table_bits(key, (n_states, 1 + n_actions))
+        return Relabelling(states=_argsort(noise[:, 0]), actions=_argsort(noise[:, 1:]))
 
     def inverse(self) -> "Relabelling":
         states = _argsort(self.states)

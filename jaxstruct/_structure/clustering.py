@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxstruct import radii
-from jaxstruct._core import checks, limits, random, rows, segments
+from jaxstruct._core import checks, laplace, limits, random, rows, segments
+from jaxstruct._core.fusion import fold, stored
 from jaxstruct._mdp.counts import Counts, one_table, unit_means
 from jaxstruct._mdp.tables import floats
 from jaxstruct._structure.matching import match, nearest, precedence
@@ -90,21 +90,13 @@ def _approx_equivalence(
     return jnp.where(valid, segments.renumber(labels), -1)
 
 
-class _Sums(NamedTuple):
-    """Statistics that add up in a merge. The last axis is the cluster, named by its first pair."""
-
-    size: Array
-    visits: Array
-    profile: Array  # [W, K] sorted counts
-    reward: Array
-    radius: Array  # Σ N·β over members
-
-    def plus(self, partner: Array) -> "_Sums":
-        return jax.tree.map(lambda x: x + jnp.take(x, partner, axis=-1, mode="clip"), self)
+# Rows of the [row, cluster] table of sums that add up in a merge; the sorted counts follow them.
+# A cluster is named by its first pair. One table takes far fewer kernels than one array each.
+_SIZE, _VISITS, _RADIUS, _REWARD = range(4)
 
 
 class _Balls(NamedTuple):
-    profile: Array
+    profile: Array  # [W, K]
     reward: Array
     radius: Array
     reward_radius: Array
@@ -147,55 +139,58 @@ def _until_passed(
 
     # At the start each cluster "fails" with itself, which strikes out the diagonal.
     start = (distance, index, jnp.ones(index.shape, bool))
-    return lax.while_loop(lambda state: state[2].any(), attempt, start)[1]
+    return lax.while_loop(lambda state: fold(lax.bitwise_or, state[2], False), attempt, start)[1]
 
 
 def cluster(
     key: Array, counts: Counts, delta: Array, alpha: Array, split: Array, rule: MergeRule
 ) -> Array:
     """[S, A] labels, each the flat index of its cluster's first pair."""
-    visits = counts.visits.ravel()
-    index, events = segments.singletons(visits.shape), split * visits.size
+    visits = floats(counts.visits.ravel())
+    index, risk = segments.singletons(visits.shape), laplace.log_risk(delta, split * visits.size)
+    factor, log_subsets = laplace.l1_terms(counts.n_states)
+    factors, log_terms = floats([[factor], [laplace.REWARD_FACTOR]]), floats([[log_subsets], [0]])
 
-    def balls(sums: _Sums) -> _Balls:
-        n = floats(jnp.maximum(sums.visits, 1))
-        pooled = radii.transition(n, counts.n_states, delta, events)
-        return _Balls(
-            profile=floats(sums.profile) / n,
-            reward=sums.reward / n,
-            radius=sums.radius / n if rule.weighted else pooled,
-            reward_radius=radii.reward(n, delta, events),
-        )
+    def balls(sums: Array) -> _Balls:
+        means = sums / laplace.samples(sums[_VISITS])
+        pooled, reward_radius = laplace.radius(sums[_VISITS], factors, log_terms + risk)
+        radius = means[_RADIUS] if rule.weighted else pooled
+        return _Balls(means[_REWARD + 1 :], means[_REWARD], radius, reward_radius)
 
-    initial = _Sums(
-        size=jnp.ones_like(visits),
-        visits=visits,
-        profile=counts.transitions.reshape(visits.size, -1).T,
-        reward=visits * unit_means(counts).ravel(),
-        radius=visits * radii.transition(visits, counts.n_states, delta, events),
+    initial = jnp.vstack(
+        [
+            jnp.ones_like(visits),
+            visits,
+            visits * (laplace.radius(visits, factor, log_subsets + risk) if rule.weighted else 0),
+            visits * unit_means(counts).ravel(),
+            floats(counts.transitions.reshape(visits.size, -1).T),
+        ]
     )
     pairs = balls(initial)
 
     class State(NamedTuple):
         labels: Array
-        sums: _Sums
+        sums: Array
         clashes: Array  # [cluster, pair]: some member is too far from that pair
         rounds: Array
         changed: Array
 
     def merge_round(state: State) -> State:
         labels, sums, clashes = state.labels, state.sums, state.clashes
-        live, own = sums.visits > 0, balls(sums)
+        size, samples = sums[_SIZE], sums[_VISITS]
+        live, own = samples > 0, balls(sums)
         distance = _distances(own, own)
         near = live[:, None] & live & (distance <= 0) & (index[:, None] != index)
-        load = floats(sums.visits)[:, None] * floats(sums.size)
-        load_back = floats(sums.size)[:, None] * floats(sums.visits)
+        load, load_back = samples[:, None] * size, size[:, None] * samples
         balanced = (load <= alpha * load_back) & (load_back <= alpha * load)
-        order = precedence(sums.visits, random.bits(key, state.rounds, index)[0])
+        order = precedence(samples, stored(random.bits(key, state.rounds, index)[0]))
+
+        def merged(partner: Array) -> Array:
+            return sums + rows.take(sums.T, partner).T
 
         def fails_remark9(partner: Array) -> Array:
             theirs = labels == partner[:, None]
-            strays = _distances(balls(sums.plus(partner)), pairs) > 0
+            strays = _distances(balls(merged(partner)), pairs) > 0
             return ((clashes & theirs) | (strays & (theirs | (labels == index[:, None])))).any(1)
 
         def choose(allowed: Array, propose: Callable[[Array, Array], Array]) -> Array:
@@ -212,14 +207,10 @@ def cluster(
 
         return State(
             labels=rows.take(jnp.minimum(index, partner), labels),
-            sums=jax.tree.map(
-                lambda both, alone: jnp.where(partner > index, both, alone * (partner == index)),
-                sums.plus(partner),
-                sums,
-            ),
+            sums=jnp.where(partner > index, merged(partner), sums * (partner == index)),
             clashes=clashes | rows.take(clashes, partner),
             rounds=state.rounds + 1,
-            changed=(partner != index).any(),
+            changed=fold(lax.bitwise_or, partner != index, False),
         )
 
     start = State(index, initial, _distances(pairs, pairs) > 0, jnp.int32(0), jnp.bool_(True))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstruct._core import rows
+from jaxstruct._core.fusion import fold
 
 # A precedence is (rank << _BITS) + index, so that one integer minimum finds the first item.
 _BITS = 15
@@ -22,10 +23,22 @@ def precedence(weights: Array, noise: Array) -> Array:
     return (ahead.sum(1, dtype=jnp.int32) << _BITS) + jnp.arange(len(weights), dtype=jnp.int32)
 
 
+def _first(order: Array) -> Array:
+    return fold(lax.min, order, _NOBODY)
+
+
 def _closest(distance: Array, order: Array, default: Array) -> Array:
-    least = distance.min(-1, keepdims=True)
-    first = jnp.where((distance == least) & (least < jnp.inf), order, _NOBODY).min(-1)
-    return jnp.where(first < _NOBODY, first & _INDEX, default)
+    def nearer(x: tuple[Array, Array], y: tuple[Array, Array]) -> tuple[Array, Array]:
+        wins = (x[0] < y[0]) | ((x[0] == y[0]) & (x[1] < y[1]))
+        return jnp.where(wins, x[0], y[0]), jnp.where(wins, x[1], y[1])
+
+    least, first = lax.reduce(
+        (distance, jnp.broadcast_to(order, distance.shape)),
+        (jnp.array(jnp.inf, distance.dtype), jnp.int32(_NOBODY)),
+        nearer,
+        (distance.ndim - 1,),
+    )
+    return jnp.where(least < jnp.inf, first & _INDEX, default)
 
 
 def nearest(distance: Array, order: Array) -> Array:
@@ -43,6 +56,6 @@ def match(distance: Array, order: Array) -> Array:
         u = turn & _INDEX
         v = _closest(jnp.where(partner == index, rows.take(distance, u), jnp.inf), order, u)
         partner = jnp.where(index == u, v, jnp.where(index == v, u, partner))
-        return partner, jnp.where((partner == index) & (queue > turn), queue, _NOBODY).min()
+        return partner, _first(jnp.where((partner == index) & (queue > turn), queue, _NOBODY))
 
-    return lax.while_loop(lambda state: state[1] < _NOBODY, serve, (index, queue.min()))[0]
+    return lax.while_loop(lambda state: state[1] < _NOBODY, serve, (index, _first(queue)))[0]

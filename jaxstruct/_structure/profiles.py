@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core import checks, random, rows
+from jaxstruct._core.fusion import stored
 from jaxstruct._core.pytree import PyTree
 from jaxstruct._mdp.counts import Counts, frequencies, one_table
 from jaxstruct._mdp.model import MDP, one_mdp, unit_rewards
@@ -57,13 +58,13 @@ def _sort_profiles(key: Array, table: MDP | Counts, highest_index_first: bool) -
     if highest_index_first:
         ties, picks = -states, unused - 1
     else:
-        ties, noise = random.table_bits(key, weights.shape)
+        ties, noise = (random.table_bits(key, weights.shape, word) for word in (0, 1))
         picks = (noise % unused.astype(jnp.uint32)).astype(jnp.int32)
-    weights, states = rows.sort_descending(weights, ties, states)
+    states = stored(rows.sort_descending(weights, ties, states)[1])
     states = rows.from_ranks(jnp.where(weights > 0, rows.to_ranks(states), picks))
     if isinstance(table, Counts):
         weights = frequencies(weights, rows.total(weights))
-    return Profiles(states=states, probabilities=weights)
+    return Profiles(states=stored(states), probabilities=weights)
 
 
 def sorted_weights(weights: Array) -> Array:

@@ -1,0 +1,34 @@
+"""The shape shared by all time-uniform radii that come from the Laplace method."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxstruct._core import checks
+
+
+def samples(n: ArrayLike) -> Array:
+    return jnp.maximum(jnp.asarray(n, jnp.result_type(float)), 1)
+
+
+def log_risk(delta: ArrayLike, events: ArrayLike) -> Array:
+    """ln(events / δ), without forming a ratio that could overflow."""
+    return jnp.log(samples(events)) - jnp.log(checks.DELTA.or_nan(delta))
+
+
+def radius(n: ArrayLike, factor: ArrayLike, log_term: ArrayLike) -> Array:
+    """√(factor · (1 + 1/n) · (ln √(n + 1) + log_term) / n), with n at least 1."""
+    n = samples(n)
+    return jnp.sqrt(factor * (jnp.log(n + 1) / 2 + log_term) * (n + 1)) / n
+
+
+def l1_terms(n_states: int) -> tuple[float, float]:
+    """The factor of an L1 radius, and its ln(2^S − 2). One state leaves nothing to estimate."""
+    if n_states == 1:
+        return 0.0, 0.0
+    return 2.0, n_states * math.log(2) + math.log1p(-(2.0 ** (1 - n_states)))
+
+
+REWARD_FACTOR = 0.5
