@@ -4,6 +4,7 @@ The public interface is the names below. Modules whose names start with _ may ch
 """
 
 from jaxstruct import envs, radii, theory
+from jaxstruct._app.store import load_results
 from jaxstruct._engine.results import Run, Status
 from jaxstruct._engine.simulate import simulate, simulate_many
 from jaxstruct._learners.confidence import L1Set, confidence_set
@@ -41,6 +42,7 @@ __all__ = [
     "envs",
     "evi",
     "exact_classes",
+    "load_results",
     "misclustering",
     "pool",
     "radii",

@@ -94,7 +94,9 @@ def _random_tables(
     keys = jax.random.split(key, 5)
     label = (jax.random.permutation(keys[0], states * actions) % classes).reshape(states, actions)
     weights = jnp.sort(jax.random.exponential(keys[1], (classes, width)) + 1e-6, descending=True)
-    rewards = jnp.arange(classes) + jax.random.uniform(keys[2], classes, minval=0.25, maxval=0.75)
+    rewards = jnp.arange(classes) + jax.random.uniform(
+        keys[2], (classes,), minval=0.25, maxval=0.75
+    )
     tour = jax.random.permutation(keys[3], states).astype(jnp.int32)
     ranks = jax.random.randint(
         keys[4], (states, actions, width), 0, states - jnp.arange(width), jnp.int32

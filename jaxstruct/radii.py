@@ -51,7 +51,12 @@ def jaksch_transition(
     n: ArrayLike, time: ArrayLike, n_states: int, n_actions: int, delta: ArrayLike
 ) -> Array:
     """UCRL2's L1 radius at step `time` (Jaksch et al., 2010): √(14 S ln(2 A t / δ) / n)."""
-    return jnp.sqrt(14 * n_states * laplace.log_risk(delta, 2 * n_actions * laplace.samples(time)) / laplace.samples(n))
+    return jnp.sqrt(
+        14
+        * n_states
+        * laplace.log_risk(delta, 2 * n_actions * laplace.samples(time))
+        / laplace.samples(n)
+    )
 
 
 def jaksch_reward(

@@ -1,1 +1,1 @@
-"""Files, plots and the command line. The rest of the package never imports these."""
+"""Files, plots and the command line. The core never imports these."""

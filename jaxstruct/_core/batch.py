@@ -34,6 +34,11 @@ def size_in_bytes(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+def check_results(size: int) -> None:
+    advice = "; use fewer runs or checkpoints, or record less"
+    within_limit("the size of the results in bytes", size, limits.RESULT_BYTES, advice)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _in_turn(lane: Lane, capacity: int, shared: Any, first: Array, count: Array) -> Any:
     """The number of lanes is traced, so one compilation serves any number of runs."""
@@ -69,12 +74,7 @@ class Batch:
         self._shared, self._size = shared, size
         self._shapes = jax.eval_shape(lane, np.int32(0), shared)
         result_bytes = size_in_bytes(self._shapes)
-        within_limit(
-            "the size of the results in bytes",
-            size * result_bytes,
-            limits.RESULT_BYTES,
-            "; use fewer runs or checkpoints, or a shorter trace",
-        )
+        check_results(size * result_bytes)
         if together is None:
             device = next(iter(jnp.zeros(()).devices()))
             together = device.platform != "cpu"

@@ -29,9 +29,8 @@ def lanewise(function: Callable[..., Any], name: str) -> Callable[..., Any]:
 
         def arguments(lane: list[Any]) -> Any:
             own = iter(lane)
-            return tree.unflatten(
-                next(own) if flag else leaf for leaf, flag in zip(leaves, flags, strict=True)
-            )
+            pairs = zip(leaves, flags, strict=True)
+            return jax.tree.unflatten(tree, [next(own) if flag else leaf for leaf, flag in pairs])
 
         result = lax.platform_dependent(
             cpu=lambda: lax.map(lambda lane: one_lane(*arguments(lane)), batched),

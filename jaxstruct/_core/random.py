@@ -43,7 +43,7 @@ def as_key(key: Any) -> Array:
         raise InputError(f"key must be one key, not {list(key.shape)} of them; use jax.vmap")
     words = jax.random.key_data(key)
     if words.shape != (2,):
-        words = jnp.resize(words, 4)
+        words = jnp.resize(words, (4,))
         words = jnp.stack(_threefry(words[:2], words[2], words[3]))
     return _wrap(words)
 

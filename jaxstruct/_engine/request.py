@@ -11,6 +11,7 @@ from jaxstruct._core import checks, limits
 from jaxstruct._engine.results import REASONS, Status
 from jaxstruct._engine.run import Request
 from jaxstruct._engine.truth import Truth, find_truth
+from jaxstruct._learners.optimist import Optimist
 from jaxstruct._learners.protocol import Learner
 from jaxstruct._mdp.model import MDP
 
@@ -69,10 +70,16 @@ def _trace_length(trace: bool | int, mdp: MDP, horizon: int) -> int:
     return length
 
 
-def checked_truth(mdp: MDP, learner: Any, request: Request) -> Truth:
+def check_learner(mdp: MDP, learner: Any) -> None:
+    """Refuse a learner that does not suit the MDP's size, before any long computation."""
     if not isinstance(learner, Learner):
         hint = "; call it first, as in ucrl2_l(delta=0.05)" if callable(learner) else ""
         raise checks.InputError(f"learner must be a Learner, not {type(learner).__name__}{hint}")
+    if isinstance(learner, Optimist):
+        learner.grouping.check_size(mdp.n_states, mdp.n_actions)
+
+
+def checked_truth(mdp: MDP, learner: Learner, request: Request) -> Truth:
     truth = find_truth(mdp, with_classes=request.misclustering or "classes" in learner.told())
     raise_for(truth.status)
     return truth

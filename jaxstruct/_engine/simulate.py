@@ -8,9 +8,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxstruct._core import checks, limits, random, segments
-from jaxstruct._core.batch import Batch, size_in_bytes
+from jaxstruct._core.batch import Batch, check_results, size_in_bytes
 from jaxstruct._core.lanes import lanewise
-from jaxstruct._engine.request import Checkpoints, checked_truth, make_request, raise_for
+from jaxstruct._engine.request import (
+    Checkpoints,
+    check_learner,
+    checked_truth,
+    make_request,
+    raise_for,
+)
 from jaxstruct._engine.results import Run, Trace
 from jaxstruct._engine.run import RELABELLING, Request, run_once
 from jaxstruct._engine.truth import Truth
@@ -54,6 +60,7 @@ def simulate(
     """
     key, mdp = random.as_key(key), one_mdp(mdp)
     request = make_request(mdp, horizon, checkpoints, coverage, misclustering, trace)
+    check_learner(mdp, learner)
     run = _run(key, checked_truth(mdp, learner, request), learner, request)
     raise_for(run.status)
     return run
@@ -87,12 +94,18 @@ def simulate_many(
     key, mdp = random.as_key(key), one_mdp(mdp)
     runs = checks.whole_number("runs", runs, 1, limits.RUNS)
     request = make_request(mdp, horizon, checkpoints, coverage, misclustering, trace)
+    check_runs(mdp, learner, request, runs)
     job = (key, checked_truth(mdp, learner, request), learner, request)
     if checks.is_traced(job):
         return jax.vmap(_lane(job, relabel), (0, None))(jnp.arange(runs, dtype=jnp.int32), job)
     result = compile_runs(job, runs, relabel).run(progress)
     raise_for(result.status)
     return jax.device_put(result)
+
+
+def check_runs(mdp: MDP, learner: Learner, request: Request, runs: int) -> None:
+    check_learner(mdp, learner)
+    check_results(runs * (size_in_bytes(mdp) + 3 * size_in_bytes(request.times)))
 
 
 def compile_runs(job: _Job, runs: int, relabel: bool, together: bool | None = None) -> Batch:

@@ -39,7 +39,7 @@ class _Sweep(NamedTuple):
     q: Array  # [A, S], the layout that vectorises
     gain: Array
     excess: Array  # of the update's span over the tolerance
-    count: Array
+    sweeps: Array
 
 
 def evi(
@@ -69,11 +69,11 @@ def evi(
         change = updated - values
         top, depth, most, least = largest_of_each(updated, -values, change, -change)
         excess = most + least - jnp.maximum(tolerance, rounding * depth)
-        return _Sweep(updated - top, q, (most - least) / 2, floats(excess), state.count + 1)
+        return _Sweep(updated - top, q, (most - least) / 2, floats(excess), state.sweeps + 1)
 
     q = jnp.zeros(jax.eval_shape(bellman, values).shape[::-1], values.dtype)
     last = lax.while_loop(
-        lambda state: (state.excess >= 0) & (state.count < jnp.maximum(max_sweeps, 1)),
+        lambda state: (state.excess >= 0) & (state.sweeps < jnp.maximum(max_sweeps, 1)),
         sweep,
         _Sweep(values - values.max(), q, floats(0), floats(0), jnp.int32(0)),
     )
@@ -85,6 +85,6 @@ def evi(
         policy=jnp.where(tied, noise, 0).argmax(-1).astype(jnp.int32),
         gain=last.gain,
         values=last.values,
-        sweeps=last.count,
+        sweeps=last.sweeps,
         converged=last.excess < 0,
     )

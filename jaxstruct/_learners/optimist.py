@@ -41,7 +41,6 @@ class Optimist(Learner):
         )
 
     def init(self, key: Array, briefing: Briefing) -> Memory:
-        self.grouping.check_size(briefing.n_states, briefing.n_actions)
         given: dict = self.grouping.given()
         return dataclasses.replace(briefing, **given), jnp.zeros(briefing.n_states)
 

@@ -111,8 +111,8 @@ class MDP(PyTree):
         if not is_traced(probabilities):
             _check_rows(probabilities)
         successors = indices("successors", successors, successors.shape[0])
-        merged = _merge_repeats(successors, floats(probabilities))
-        return _assemble(*merged, rewards, start, reward_range, bernoulli)
+        successors, probabilities = _merge_repeats(successors, floats(probabilities))
+        return _assemble(successors, probabilities, rewards, start, reward_range, bernoulli)
 
     @staticmethod
     def stack(mdps: Sequence["MDP"]) -> "MDP":

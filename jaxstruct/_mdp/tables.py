@@ -52,8 +52,8 @@ def sparsify(table: Any, width: int | None) -> tuple[Any, Any]:
         return columns, values
     if width < needed:
         raise InputError(f"width is {width}, but one pair has {needed} successors")
-    columns = np.argsort(table == 0, axis=-1, kind="stable")[..., :width]
-    return columns, np.take_along_axis(table, columns, axis=-1)
+    support = np.argsort(table == 0, axis=-1, kind="stable")[..., :width]
+    return support, np.take_along_axis(table, support, axis=-1)
 
 
 def checked_range(reward_range: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Scripts that regenerate the published figures. Run each as `python -m experiments.NAME`."""

@@ -1,0 +1,39 @@
+"""The `jaxstruct` command."""
+
+import argparse
+import signal
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+from jaxstruct._app import regret
+from jaxstruct._core.checks import InputError
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **kwargs: Any) -> None:
+        # An abbreviation that works today would break when a later release adds a flag.
+        super().__init__(allow_abbrev=False, **kwargs)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"jaxstruct: {' '.join(message.splitlines())}\n")
+
+
+def run(argv: Sequence[str] | None = None) -> None:
+    parser = _Parser(
+        prog="jaxstruct", description="Online learning that exploits hidden equivalence structure."
+    )
+    parser.add_argument("--version", action="version", version=version("jaxstruct"))
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    regret.add_parser(commands)
+    args = parser.parse_args(argv)
+    try:
+        args.command(args)
+    except (InputError, OSError) as error:
+        parser.error(str(error))
+
+
+def main() -> None:
+    # Python's own handler would wait for the compiled loop, which can run for minutes.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    run()

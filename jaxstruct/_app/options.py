@@ -1,0 +1,59 @@
+"""What every command shares: its common flags, and the timing of its batches."""
+
+import argparse
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
+
+from jaxstruct._core import checks, limits
+from jaxstruct._core.batch import Batch
+
+
+def add_common(parser: argparse.ArgumentParser, *, horizon: int, runs: int, delta: float) -> None:
+    add = parser.add_argument
+    add("--horizon", type=float, default=horizon, help="steps per run (default %(default)s)")
+    add("--runs", type=float, default=runs, help="independent runs (default %(default)s)")
+    add("--seed", type=int, default=0, help="the seed of all runs (default %(default)s)")
+    add("--delta", type=float, default=delta, help="the risk, in (0, 1) (default %(default)s)")
+    add("--radius-scale", type=float, default=1.0, help="multiplies the radii (default 1)")
+    add("--out", type=Path, help="a folder for results.nc, summary.csv and the plot")
+    add("--json", action="store_true", help="print one JSON object and nothing else")
+
+
+def check_common(args: argparse.Namespace) -> dict[str, Any]:
+    """Check the common flags, and return those that determine the results."""
+    args.horizon = checks.whole_number("--horizon", args.horizon, 1, limits.HORIZON)
+    args.runs = checks.whole_number("--runs", args.runs, 1, limits.RUNS)
+    args.out = args.out and args.out.expanduser()
+    checks.whole_number("--seed", args.seed, 0, 2**32 - 1)
+    checks.DELTA.check(args.delta)
+    checks.RADIUS_SCALE.check(args.radius_scale)
+    names = ("horizon", "runs", "seed", "delta", "radius_scale")
+    return {name: getattr(args, name) for name in names}
+
+
+class Timed(NamedTuple):
+    result: Any
+    seconds: float
+    compile_seconds: float
+
+
+def run_timed(name: str, compile_batch: Callable[[], Batch], args: argparse.Namespace) -> Timed:
+    with tqdm(
+        total=args.runs, desc=name, unit="run", postfix="compiling", disable=args.json
+    ) as bar:
+        began = time.perf_counter()
+        batch = compile_batch()
+        bar.set_postfix_str("", refresh=False)
+        bar.reset()
+        compiled = time.perf_counter()
+        result = batch.run(bar.update)
+        return Timed(result, time.perf_counter() - compiled, compiled - began)
+
+
+def json_number(value: Any) -> float | None:
+    """JSON has no NaN."""
+    return None if value != value else float(value)
