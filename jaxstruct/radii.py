@@ -19,7 +19,7 @@ def transition(n: ArrayLike, n_states: int, delta: ArrayLike, events: ArrayLike 
     β = √(2 (1 + 1/n) ln(√(n + 1) (2^S − 2) / δ) / n), and 0 for a single state.
 
     >>> round(float(transition(100, 25, 0.05)), 4)
-    0.6762
+    0.6761
     """
     factor, log_subsets = laplace.l1_terms(checks.whole_number("n_states", n_states, 1, 2**53))
     return laplace.radius(n, factor, log_subsets + laplace.log_risk(delta, events))

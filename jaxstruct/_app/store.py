@@ -75,8 +75,11 @@ def claim(folder: Path, study: dict[str, Any], figures: Iterable[str]) -> None:
         for name in (SUMMARY_FILE, *figures):
             if (folder / name).exists():
                 raise InputError(f"{folder / name} would be overwritten; {advice}")
-    folder.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise InputError(f"cannot write in {nearest}: {error.strerror}; {advice}") from None
 
 
 def save(
@@ -84,6 +87,7 @@ def save(
 ) -> None:
     """Write the data, its summary table, and each figure as drawn by its function of the data."""
     claim(folder, json.loads(data.attrs["study"]), figures)  # the folder may have changed since
+    folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         data.to_netcdf(Path(scratch, DATA_FILE), engine="h5netcdf")
         os.replace(Path(scratch, DATA_FILE), folder / DATA_FILE)

@@ -27,13 +27,14 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
     """Return a static size as an int. Whole floats such as 2e5 are accepted."""
     if is_traced(value):
         raise InputError(f"{name} is a size, so it must be static: pass a Python number")
-    number = np.asarray(value, float) if isinstance(value, int) and value > 2**63 else value
-    number = np.asarray(number)
-    if number.ndim or number.dtype.kind not in "iuf" or number != np.floor(number):
-        raise InputError(f"{name} must be a whole number, not {value!r}")
-    if not low <= number.item() <= high:
-        raise InputError(f"{name} must be between {low:,} and {high:,}, not {number.item():,.15g}")
-    return int(number)
+    if isinstance(value, bool) or not isinstance(value, int):
+        number = np.asarray(value)
+        if number.ndim or number.dtype.kind not in "iuf" or number != np.floor(number):
+            raise InputError(f"{name} must be a whole number, not {value!r}")
+        value = int(number) if abs(number) < 1e18 else float(number)
+    if not low <= value <= high:
+        raise InputError(f"{name} must be between {low:,} and {high:,}, not {value:,}")
+    return int(value)
 
 
 def numbers(name: str, value: Any) -> Any:

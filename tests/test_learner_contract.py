@@ -1,0 +1,104 @@
+"""What every learner must do. A new learner joins by being added to the catalog."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxstruct as js
+from jaxstruct._app.catalog import LEARNERS
+from tests.helpers import KEY, assert_same, lane
+
+HORIZON, RUNS = 40_000, 24
+MDP = js.envs.river_swim(4, ergodic=True)
+RECORD = {"checkpoints": 4, "coverage": True, "trace": True}
+ORACLE_LEVELS = {"c-ucrl-known": ("classes", "profiles"), "c-ucrl-classes": ("classes",)}
+
+pytestmark = pytest.mark.parametrize("name", LEARNERS)
+
+
+@functools.cache
+def runs(name):
+    return js.simulate_many(KEY, MDP, LEARNERS[name](), HORIZON, runs=RUNS, **RECORD)
+
+
+def test_the_books_balance(name):
+    run, solution = runs(name), js.solve(MDP)
+    visits = np.asarray(run.counts.visits)
+    np.testing.assert_array_equal(visits.sum((1, 2)), HORIZON)
+    assert not (jax.vmap(js.Counts.dense)(run.counts) * (MDP.dense() == 0)).any()
+    np.testing.assert_allclose(
+        run.regret[:, -1], HORIZON * solution.gain - run.counts.reward_sums.sum((1, 2)), atol=0.02
+    )
+    np.testing.assert_allclose(
+        run.pseudo_regret[:, -1], (visits * solution.gaps).sum((1, 2)), rtol=1e-5
+    )
+    assert (np.diff(run.pseudo_regret, prepend=0) >= 0).all()
+    assert not run.status.any()
+    assert not run.cap_hits.any()
+
+
+def test_it_learns(name):
+    quarters = np.diff(runs(name).pseudo_regret, prepend=0).mean(0)
+    assert quarters[-1] < quarters[0] / 2
+
+
+def test_episodes_obey_lemma_8(name):
+    run = runs(name)
+    classes = 6 if name == "c-ucrl-known" else 8
+    assert run.episodes.max() <= js.theory.episode_bound(HORIZON, n_classes=classes)
+    np.testing.assert_array_equal((run.trace.start >= 0).sum(1), run.episodes)
+
+
+def test_a_set_that_holds_the_truth_is_optimistic(name):
+    run = runs(name)
+    shortfall = js.solve(MDP).gain - run.trace.gain - 1 / jnp.sqrt(run.trace.start + 1)
+    assert not ((shortfall > 0).any(1) & ~run.left_confidence_set).any()
+    if name in ("ucrl2", "ucrl2-l", "c-ucrl-known"):
+        assert run.left_confidence_set.mean() <= 2 * 0.05
+
+
+def test_a_run_is_the_same_in_any_batch_and_bad_lanes_are_flagged(name):
+    traces = []
+
+    @jax.jit
+    @jax.vmap
+    def sweep(index, delta):
+        traces.append(delta)
+        return js.simulate(
+            jax.random.fold_in(KEY, index), MDP, LEARNERS[name](delta=delta), HORIZON, **RECORD
+        )
+
+    batch = sweep(jnp.array([5, 5, 5]), jnp.array([0.05, 0.9, 1.5]))
+    assert_same(lane(batch, 0), lane(runs(name), 5))
+    assert batch.regret[0, -1] != batch.regret[1, -1]
+    np.testing.assert_array_equal(batch.status, [0, 0, js.Status.INVALID_PARAMETER])
+    assert np.isnan(batch.regret[2]).all()
+    assert_same(
+        lane(sweep(jnp.array([1, 2, 3]), jnp.array([0.3, 0.05, 0.1])), 1), lane(runs(name), 2)
+    )
+    assert len(traces) == 1
+
+
+def test_zero_rewards_give_zero_regret(name):
+    barren = js.MDP.from_successors(MDP.successors, MDP.probabilities, np.zeros((4, 2)))
+    run = js.simulate_many(KEY, barren, LEARNERS[name](), HORIZON, runs=2, **RECORD)
+    np.testing.assert_array_equal(run.regret, 0)
+
+
+def test_it_asks_only_for_its_oracle_level(name):
+    told = ORACLE_LEVELS.get(name, ())
+    assert LEARNERS[name]().told() == told
+    assert LEARNERS[name](known_rewards=True).told() == (*told, "rewards")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"delta": 0}, {"delta": 1}, {"delta": [0.1, 0.2]}, {"radius_scale": -1}, {"max_sweeps": 0}],
+    ids=str,
+)
+def test_bad_parameters_are_refused(name, options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
+        LEARNERS[name](**options)
