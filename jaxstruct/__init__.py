@@ -3,9 +3,10 @@
 The public interface is the names below. Modules whose names start with _ may change at any time.
 """
 
-from jaxstruct import envs, radii, theory
+from jaxstruct import colme, envs, radii, theory
 from jaxstruct._app.store import load_results
-from jaxstruct._engine.results import Run, Status
+from jaxstruct._core.status import Status
+from jaxstruct._engine.results import Run
 from jaxstruct._engine.simulate import simulate, simulate_many
 from jaxstruct._learners.confidence import L1Set, confidence_set
 from jaxstruct._learners.evi import evi
@@ -36,6 +37,7 @@ __all__ = [
     "c_ucrl",
     "c_ucrl_classes",
     "c_ucrl_known",
+    "colme",
     "confidence_set",
     "diameter",
     "doubling",

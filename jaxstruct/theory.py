@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxstruct import radii
-from jaxstruct._core import checks, limits, rows
+from jaxstruct._core import checks, laplace, limits, rows
 from jaxstruct._mdp.model import MDP, one_mdp, unit_rewards
 from jaxstruct._structure.classes import exact_classes
 from jaxstruct._structure.profiles import sorted_weights
@@ -96,14 +96,8 @@ def samples_to_separate(
         by_profile = 4 * radii.transition(n, n_states, delta, pairs) < profile_gap
         return by_profile | (4 * radii.reward(n, delta, pairs) < reward_gap)
 
-    # Build the largest count that is too small, one bit at a time.
-    def try_bit(short: Array, bit: Array) -> tuple[Array, None]:
-        return jnp.where(enough(short + bit), short, short + bit), None
-
-    bits = jnp.asarray([2.0**power for power in range(100, -1, -1)])
     invalid = jnp.isnan(profile_gap + reward_gap + delta)
-    short, _ = lax.scan(try_bit, jnp.zeros(invalid.shape), bits)
-    return jnp.where(invalid, jnp.nan, jnp.where(enough(bits[0]), short + 1, jnp.inf))
+    return jnp.where(invalid, jnp.nan, laplace.least_samples(enough, invalid.shape))
 
 
 def sample_size(mdp: MDP, *, delta: ArrayLike) -> Array:

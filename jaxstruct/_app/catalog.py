@@ -5,9 +5,11 @@ import re
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from jaxstruct import envs
+from jaxstruct import colme, envs
 from jaxstruct._app.npz import load_mdp
+from jaxstruct._colme.protocol import Algorithm
 from jaxstruct._core.checks import InputError
 from jaxstruct._learners import ucrl
 from jaxstruct._learners.protocol import Learner
@@ -28,6 +30,21 @@ ENVIRONMENTS: dict[str, Callable[..., MDP]] = {
     "two-room-N": envs.two_room,
     "four-room": envs.four_room,
     "four-room-N": envs.four_room,
+}
+
+GRAPH_VARIANTS: dict[str, Callable[..., Algorithm]] = {
+    "b-colme": colme.b_colme,
+    "c-colme": colme.c_colme,
+}
+_BASELINES: dict[str, Callable[..., Algorithm]] = {"local": colme.local, "oracle": colme.oracle}
+VARIANTS: dict[str, Callable[..., Algorithm]] = {
+    "rr": partial(colme.collaborative, strategy=colme.round_robin),
+    "restricted": colme.collaborative,
+    "soft": partial(colme.collaborative, weighting=colme.soft_weighting),
+    "aggressive": partial(colme.collaborative, weighting=colme.aggressive_weighting),
+    "eta-colme": partial(colme.collaborative, weighting=colme.class_uniform_weighting),
+    **_BASELINES,
+    **GRAPH_VARIANTS,
 }
 
 
@@ -52,6 +69,21 @@ def known_names(kind: str, names: Iterable[str], known: Iterable[str]) -> list[s
 def make_learner(name: str, *, delta: float, alpha: float, radius_scale: float) -> Learner:
     own = {"alpha": alpha} if name == "c-ucrl" else {}
     return LEARNERS[name](delta=delta, radius_scale=radius_scale, **own)
+
+
+def make_variant(
+    name: str,
+    sigma: float,
+    delta: float,
+    *,
+    eta: float = 0,
+    radius_scale: float = 1,
+    edges: Any = None,
+) -> Algorithm:
+    if name in _BASELINES:
+        return VARIANTS[name](eta=eta)
+    graph = {"edges": edges} if name in GRAPH_VARIANTS else {}
+    return VARIANTS[name](sigma, delta, eta=eta, radius_scale=radius_scale, **graph)
 
 
 def make_environment(name: str, reward_range: list[float] | None = None) -> MDP:

@@ -1,4 +1,4 @@
-"""What every command shares: its common flags, and the timing of its batches."""
+"""What every command shares: its common flags, the timing of its batches, and its output."""
 
 import argparse
 import time
@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from jaxstruct._app import store
 from jaxstruct._core import checks, limits
 from jaxstruct._core.batch import Batch
+from jaxstruct._core.status import raise_for
 
 
 def add_common(parser: argparse.ArgumentParser, *, horizon: int, runs: int, delta: float) -> None:
@@ -51,7 +53,28 @@ def run_timed(name: str, compile_batch: Callable[[], Batch], args: argparse.Name
         bar.reset()
         compiled = time.perf_counter()
         result = batch.run(bar.update)
+        raise_for(result.status)
         return Timed(result, time.perf_counter() - compiled, compiled - began)
+
+
+def timings(timed: dict[str, Timed], axis: str) -> dict:
+    """The two times of each batch, as variables of a dataset."""
+    names = ("seconds", "compile_seconds")
+    return {name: (axis, [getattr(entry, name) for entry in timed.values()]) for name in names}
+
+
+def save(args: argparse.Namespace, data: Any, summary: Any, figures: dict) -> None:
+    store.save(args.out, data, summary, figures)
+    if not args.json:
+        files = ", ".join([store.DATA_FILE, store.SUMMARY_FILE, *figures])
+        print(f"\nSaved {files} in {args.out}")
+
+
+def json_rows(summary: Any, fields: list[str]) -> dict:
+    return {
+        name: {field: json_number(row[field]) for field in fields}
+        for name, row in summary.iterrows()
+    }
 
 
 def json_number(value: Any) -> float | None:

@@ -33,3 +33,19 @@ def regret_figure(data: xarray.Dataset) -> Figure:
     axes.set_ylabel("regret")
     axes.legend()
     return figure
+
+
+def colme_figure(data: xarray.Dataset) -> Figure:
+    """Figure 4.1 of Asadi (2022)."""
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    precision, error = figure.subplots(1, 2)
+    draw_bands(precision, data["precision"])
+    draw_bands(error, data["error"])
+    precision.set(title="Class estimation", ylabel="precision")
+    error.set(title="Mean estimation", ylabel="error")
+    if (data["error"] > 0).all():
+        error.set_yscale("log", nonpositive="mask")
+    figure.legend(handles=error.lines, loc="outside right center")
+    agents = json.loads(data.attrs["study"])["agents"]
+    figure.suptitle(f"{agents:,} agents: mean of {data.sizes['run']} runs, 95% bands")
+    return figure

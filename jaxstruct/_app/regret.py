@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import hashlib
 import json
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from tabulate import tabulate
 
 from jaxstruct._app import catalog, options, store
 from jaxstruct._core import checks
-from jaxstruct._engine.request import checked_truth, make_request, raise_for
+from jaxstruct._engine.request import checked_truth, make_request
 from jaxstruct._engine.simulate import check_runs, compile_runs
 from jaxstruct._mdp.model import MDP
 from jaxstruct._structure.classes import exact_classes
@@ -60,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     study = {
         "command": "regret",
         "env": Path(args.env).name.encode(errors="replace").decode(),
-        "env_sha256": _digest(mdp),
+        "env_sha256": store.digest(mdp, *[True] * mdp.bernoulli),
         "learner": names,
         **settings,
         "alpha": args.alpha,
@@ -75,7 +74,6 @@ def run(args: argparse.Namespace) -> None:
     for name, learner in learners.items():
         batch = partial(compile_runs, (key, truth, learner, request), args.runs, args.relabel)
         timed[name] = options.run_timed(name, batch, args)
-        raise_for(timed[name].result.status)
 
     data = _dataset(timed, study)
     data.attrs.update(gain=float(truth.gain), classes=int(np.max(classes)) + 1)
@@ -84,24 +82,15 @@ def run(args: argparse.Namespace) -> None:
     if args.out:
         from jaxstruct._app.plots import regret_figure
 
-        store.save(args.out, data, summary, {_FIGURE: regret_figure})
-        if not args.json:
-            print(f"\nSaved {store.DATA_FILE}, {store.SUMMARY_FILE} and {_FIGURE} in {args.out}")
-
-
-def _digest(mdp: MDP) -> str:
-    content = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(mdp))
-    return hashlib.sha256(content + bytes(mdp.bernoulli)).hexdigest()
+        options.save(args, data, summary, {_FIGURE: regret_figure})
 
 
 def _dataset(timed: dict[str, options.Timed], study: dict[str, Any]) -> Any:
     runs = [entry.result for entry in timed.values()]
-    variables: dict = {}
+    variables = options.timings(timed, "learner")
     for name in ("regret", "pseudo_regret", "episodes", "cap_hits", "left_confidence_set"):
         values = np.stack([getattr(run, name) for run in runs])
         variables[name] = (("learner", "run", "time")[: values.ndim], values)
-    for name in ("seconds", "compile_seconds"):
-        variables[name] = ("learner", [getattr(entry, name) for entry in timed.values()])
     labels = {"learner": list(timed), "run": np.arange(study["runs"]), "time": runs[0].times[0]}
     return store.labelled(variables, labels, study)
 
@@ -115,11 +104,7 @@ def _summary(data: Any) -> Any:
 
 
 def _as_json(data: Any, summary: Any) -> str:
-    fields = ("regret", "se", "seconds", "compile_seconds")
-    learners = {
-        name: {field: options.json_number(row[field]) for field in fields}
-        for name, row in summary.iterrows()
-    }
+    learners = options.json_rows(summary, ["regret", "se", "seconds", "compile_seconds"])
     return json.dumps({"gain": data.gain, "classes": data.classes, "learners": learners})
 
 

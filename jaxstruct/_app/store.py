@@ -1,5 +1,6 @@
 """The results folder: labelled data in NetCDF, beside files that are drawn from it."""
 
+import hashlib
 import json
 import os
 import tempfile
@@ -7,6 +8,9 @@ from collections.abc import Callable, Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
 
 from jaxstruct._core.checks import InputError
 
@@ -34,6 +38,12 @@ def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
     if found != FORMAT_VERSION:
         raise InputError(f"{file} has format version {found}; upgrade jaxstruct to read it")
     return data
+
+
+def digest(*trees: Any) -> str:
+    """Identifies arrays that a study depends on but does not store."""
+    content = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(trees))
+    return hashlib.sha256(content).hexdigest()
 
 
 def labelled(variables: dict, coordinates: dict, study: dict[str, Any]) -> "xarray.Dataset":

@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxstruct._core import limits
-from jaxstruct._core.checks import within_limit
+from jaxstruct._core.checks import is_traced, within_limit
+from jaxstruct._core.status import raise_for
 
 _CPU_LANES = 64
 _CPU_CHUNK_BYTES = 2**20
@@ -120,3 +121,18 @@ class Batch:
                     if progress is not None:
                         progress(count)
         return results
+
+
+def run_lanes(
+    lane: Lane,
+    shared: Any,
+    size: int,
+    make_batch: Callable[[Any, int], Batch],
+    progress: Callable[[int], object] | None,
+) -> Any:
+    """Run the batch and raise for a failed lane; or, if `shared` is traced, stage a `vmap`."""
+    if is_traced(shared):
+        return jax.vmap(lane, (0, None))(jnp.arange(size, dtype=jnp.int32), shared)
+    result = make_batch(shared, size).run(progress)
+    raise_for(result.status)
+    return jax.device_put(result)

@@ -50,6 +50,10 @@ def numbers(name: str, value: Any) -> Any:
     return array
 
 
+def floats(value: Any) -> Array:
+    return jnp.asarray(value, jnp.result_type(float))
+
+
 def indices(name: str, value: Any, size: int) -> Array:
     """Return int32 indices, refusing concrete ones outside 0..size−1."""
     array = numbers(name, value)

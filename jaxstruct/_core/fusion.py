@@ -1,5 +1,6 @@
 """Hints that keep XLA:CPU's kernels few and cheap. None changes a result."""
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -40,3 +41,12 @@ def fold(combine: Callable[[Array, Array], Array], x: Array, neutral: ArrayLike)
         (x, x), (start, start), lambda u, v: (combine(u[1], v[0]), combine(u[0], v[1])), (0,)
     )
     return both[0]
+
+
+def fold_rows(combine: Callable[[Array, Array], Array], table: Array) -> Array:
+    """Reduce the first axis by combining slices, which vectorises better than XLA's way."""
+    while len(table) > 32:
+        size = len(table) // 8
+        blocks = (table[start : start + size] for start in range(0, 8 * size, size))
+        table = stored(jnp.concatenate([functools.reduce(combine, blocks), table[8 * size :]]))
+    return functools.reduce(combine, jnp.unstack(table))

@@ -1,16 +1,19 @@
 """The shape shared by all time-uniform radii that come from the Laplace method."""
 
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxstruct._core import checks
 
+REWARD_FACTOR = 0.5
+
 
 def samples(n: ArrayLike) -> Array:
-    return jnp.maximum(jnp.asarray(n, jnp.result_type(float)), 1)
+    return jnp.maximum(checks.floats(n), 1)
 
 
 def log_risk(delta: ArrayLike, events: ArrayLike) -> Array:
@@ -31,4 +34,12 @@ def l1_terms(n_states: int) -> tuple[float, float]:
     return 2.0, n_states * math.log(2) + math.log1p(-(2.0 ** (1 - n_states)))
 
 
-REWARD_FACTOR = 0.5
+def least_samples(enough: Callable[[Array], Array], shape: tuple[int, ...]) -> Array:
+    """The least n ≥ 1 at which a monotone test holds, as a float; infinite if none below 2⁶⁰."""
+
+    def try_bit(short: Array, bit: Array) -> tuple[Array, None]:
+        return jnp.where(enough(short + bit), short, short + bit), None
+
+    bits = jnp.asarray([2.0**power for power in range(60, -1, -1)])
+    short, _ = lax.scan(try_bit, jnp.zeros(shape), bits)  # the largest n that is too small
+    return jnp.where(enough(bits[0]), short + 1, jnp.inf)

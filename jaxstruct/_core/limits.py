@@ -10,3 +10,9 @@ HORIZON = 2_000_000_000  # counts are int32
 CHECKPOINTS = 1_000_000
 RUNS = 10_000_000
 RESULT_BYTES = 4 * 2**30
+
+DENSE_AGENTS = 5_000  # ColME holds [agent, agent] tables
+AGENTS = 2_000_000
+EDGES = 10_000_000
+MESSAGE_DEPTH = 8
+SAMPLES = 2**28  # of a [time, agent] array

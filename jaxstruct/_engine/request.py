@@ -1,21 +1,18 @@
 """Turn the arguments of a simulation into checked input for `run_once`."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from jaxstruct._core import checks, limits
-from jaxstruct._engine.results import REASONS, Status
+from jaxstruct._core.checkpoints import Checkpoints, checkpoint_times
+from jaxstruct._core.status import raise_for
 from jaxstruct._engine.run import Request
 from jaxstruct._engine.truth import Truth, find_truth
 from jaxstruct._learners.optimist import Optimist
 from jaxstruct._learners.protocol import Learner
 from jaxstruct._mdp.model import MDP
-
-Checkpoints = int | Sequence[float] | np.ndarray
 
 
 def make_request(
@@ -28,29 +25,11 @@ def make_request(
 ) -> Request:
     steps = checks.whole_number("horizon", horizon, 1, limits.HORIZON)
     return Request(
-        times=jnp.asarray(_times(checkpoints, steps), jnp.int32),
+        times=jnp.asarray(checkpoint_times(checkpoints, steps), jnp.int32),
         coverage=bool(coverage),
         misclustering=bool(misclustering),
         trace_length=_trace_length(trace, mdp, steps),
     )
-
-
-def _times(checkpoints: Checkpoints, horizon: int) -> np.ndarray:
-    if checks.is_traced(checkpoints):
-        raise checks.InputError(
-            "checkpoints must be static: pass a number, a list or a NumPy array"
-        )
-    times = checks.numbers("checkpoints", checkpoints)
-    if times.ndim == 0:
-        count = min(checks.whole_number("checkpoints", times, 1, limits.CHECKPOINTS), horizon)
-        return np.arange(1, count + 1, dtype=np.int64) * horizon // count
-    checks.within_limit("the number of checkpoints", times.size, limits.CHECKPOINTS)
-    bad = ~((times >= 1) & (times <= horizon) & (times == np.floor(times)))
-    if bad.any():
-        raise checks.InputError(
-            f"checkpoints must be whole numbers from 1 to the horizon, not {times[bad][0]}"
-        )
-    return np.union1d(times.astype(np.int64), [horizon])
 
 
 def _trace_length(trace: bool | int, mdp: MDP, horizon: int) -> int:
@@ -83,9 +62,3 @@ def checked_truth(mdp: MDP, learner: Learner, request: Request) -> Truth:
     truth = find_truth(mdp, with_classes=request.misclustering or "classes" in learner.told())
     raise_for(truth.status)
     return truth
-
-
-def raise_for(status: Any) -> None:
-    """Raise for the first bad status, unless it is traced."""
-    if not checks.is_traced(status) and (codes := np.asarray(status)).any():
-        raise checks.InputError(REASONS[Status(codes[codes != 0][0])])

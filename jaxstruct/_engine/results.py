@@ -1,37 +1,9 @@
 """What a run returns."""
 
-import enum
-
 from jax import Array
 
 from jaxstruct._core.pytree import PyTree
 from jaxstruct._mdp.counts import Counts
-
-
-class Status(enum.IntEnum):
-    """Why a run's regret is NaN. Outside `jit` and `vmap`, these raise `ValueError` instead."""
-
-    OK = 0
-    INVALID_MDP = 1
-    INVALID_PARAMETER = 2
-    GAIN_NOT_CONVERGED = 3
-    GAIN_NOT_CONSTANT = 4
-    INVALID_PLAN = 5
-
-
-REASONS = {
-    Status.INVALID_MDP: "the MDP is invalid; MDP.from_arrays names the state and action at fault",
-    Status.INVALID_PARAMETER: "a parameter of the learner is out of range",
-    Status.GAIN_NOT_CONVERGED: (
-        "regret needs the optimal gain, and value iteration reached its cap without finding it: "
-        "the MDP mixes too slowly"
-    ),
-    Status.GAIN_NOT_CONSTANT: (
-        "regret is not defined here: the optimal gain differs between states reachable from the "
-        "start, so one step can lose reward for ever"
-    ),
-    Status.INVALID_PLAN: "the learner's plan holds an action or a class label that is out of range",
-}
 
 
 class Trace(PyTree):

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstruct._core import random, segments
-from jaxstruct._core.checks import InputError, expect_shape
+from jaxstruct._core.checks import InputError, expect_shape, floats
 from jaxstruct._core.pytree import PyTree, static
+from jaxstruct._core.status import Status
 from jaxstruct._engine import stepping
-from jaxstruct._engine.results import Run, Status, Trace
+from jaxstruct._engine.results import Run, Trace
 from jaxstruct._engine.truth import Truth, brief
 from jaxstruct._learners.protocol import Budget, Learner, Plan
 from jaxstruct._mdp.model import MDP, unit_rewards
-from jaxstruct._mdp.tables import floats
 from jaxstruct._structure.quality import misclustering
 
 # The children of a run's key. Episode e plans with child e of child PLANNING.

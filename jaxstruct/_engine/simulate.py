@@ -2,20 +2,21 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxstruct._core import checks, limits, random, segments
-from jaxstruct._core.batch import Batch, check_results, size_in_bytes
+from jaxstruct._core.batch import Batch, check_results, run_lanes, size_in_bytes
+from jaxstruct._core.checkpoints import Checkpoints
 from jaxstruct._core.lanes import lanewise
+from jaxstruct._core.status import raise_for
 from jaxstruct._engine.request import (
-    Checkpoints,
     check_learner,
     checked_truth,
     make_request,
-    raise_for,
 )
 from jaxstruct._engine.results import Run, Trace
 from jaxstruct._engine.run import RELABELLING, Request, run_once
@@ -96,11 +97,9 @@ def simulate_many(
     request = make_request(mdp, horizon, checkpoints, coverage, misclustering, trace)
     check_runs(mdp, learner, request, runs)
     job = (key, checked_truth(mdp, learner, request), learner, request)
-    if checks.is_traced(job):
-        return jax.vmap(_lane(job, relabel), (0, None))(jnp.arange(runs, dtype=jnp.int32), job)
-    result = compile_runs(job, runs, relabel).run(progress)
-    raise_for(result.status)
-    return jax.device_put(result)
+    return run_lanes(
+        _lane(job, relabel), job, runs, partial(compile_runs, relabel=relabel), progress
+    )
 
 
 def check_runs(mdp: MDP, learner: Learner, request: Request, runs: int) -> None:

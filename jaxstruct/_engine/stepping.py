@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstruct._core import random, rows
+from jaxstruct._core.checks import floats
 from jaxstruct._learners.protocol import UNLIMITED, Plan
 from jaxstruct._mdp.counts import Counts, observed
 from jaxstruct._mdp.model import MDP, unit_rewards
-from jaxstruct._mdp.tables import floats
 
 _WINDOW = 512  # steps whose random words are drawn at once
 

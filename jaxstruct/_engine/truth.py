@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxstruct._core.checks import InputError
 from jaxstruct._core.pytree import PyTree
-from jaxstruct._engine.results import Status
+from jaxstruct._core.status import Status
 from jaxstruct._learners.protocol import Briefing, Learner
 from jaxstruct._mdp.model import MDP, unit_rewards
 from jaxstruct._mdp.solve import Solution, solve

@@ -8,10 +8,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxstruct._core import random, rows
+from jaxstruct._core.checks import floats
 from jaxstruct._core.fusion import largest_of_each
 from jaxstruct._core.pytree import PyTree
 from jaxstruct._learners.protocol import ConfidenceSet
-from jaxstruct._mdp.tables import floats
 
 MAX_SWEEPS = 10_000
 

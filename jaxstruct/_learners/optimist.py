@@ -8,13 +8,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core import checks, random
+from jaxstruct._core.checks import floats
 from jaxstruct._core.pytree import static
 from jaxstruct._learners.confidence import L1Set
 from jaxstruct._learners.evi import evi
 from jaxstruct._learners.grouping import Grouping
 from jaxstruct._learners.protocol import Briefing, Learner, Plan, doubling
 from jaxstruct._mdp.counts import Counts
-from jaxstruct._mdp.tables import floats
 from jaxstruct._structure.pooling import Estimate
 
 Memory = tuple[Briefing, Array]  # what the learner was told, and the last episode's values

@@ -5,31 +5,13 @@ span. Here a value is the sum of two floats, and only differences between a stat
 successors' enter an update, so rounding is relative to those differences instead.
 """
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstruct._core import rows
 from jaxstruct._core.checks import whole_number
+from jaxstruct._core.compensated import Compensated
 from jaxstruct._mdp.model import MDP
-
-
-class Values(NamedTuple):
-    high: Array
-    low: Array
-
-    @staticmethod
-    def zeros(mdp: MDP) -> "Values":
-        zero = jnp.zeros(mdp.n_states, mdp.rewards.dtype)
-        return Values(zero, zero)
-
-    def plus(self, change: Array) -> "Values":
-        """Knuth's two-sum: `low` keeps what `high` rounds away."""
-        change = change + self.low
-        high = self.high + change
-        absorbed = high - self.high
-        return Values(high, (self.high - (high - absorbed)) + (change - absorbed))
 
 
 def rises(mdp: MDP, values: Array) -> Array:
@@ -37,24 +19,26 @@ def rises(mdp: MDP, values: Array) -> Array:
     return rows.take(values, mdp.successors) - values[:, None, None]
 
 
-def advantages(mdp: MDP, values: Values) -> Array:
+def advantages(mdp: MDP, values: Compensated) -> Array:
     """[S, A] r + P·h − h. At the fixed point, each state's largest is its gain."""
     return mdp.rewards + rows.total(
         mdp.probabilities * (rises(mdp, values.high) + rises(mdp, values.low))
     )
 
 
-def resolution(mdp: MDP, values: Values, policy: Array) -> Array:
+def resolution(mdp: MDP, values: Compensated, policy: Array) -> Array:
     """[S] the smallest error in the policy's advantage that rounding cannot explain."""
     scale = abs(mdp.rewards) + rows.total(mdp.probabilities * abs(rises(mdp, values.high)))
     precision = max(4 * float(jnp.finfo(scale.dtype).eps), 1e-13)
     return precision * scale[jnp.arange(mdp.n_states), policy]
 
 
-def iterate(mdp: MDP, values: Values, sweeps: Array, anchor: Array, step: float) -> Values:
+def iterate(
+    mdp: MDP, values: Compensated, sweeps: Array, anchor: Array, step: float
+) -> Compensated:
     """Relative value iteration, which holds the value of state `anchor` fixed."""
 
-    def sweep(_: Array, values: Values) -> Values:
+    def sweep(_: Array, values: Compensated) -> Compensated:
         best = rows.largest(advantages(mdp, values))
         return values.plus(step * (best - best[anchor]))
 

@@ -7,13 +7,19 @@ import numpy as np
 from jax import Array
 
 from jaxstruct._core import limits, rows
-from jaxstruct._core.checks import InputError, expect_shape, is_traced, numbers, within_limit
+from jaxstruct._core.checks import (
+    InputError,
+    expect_shape,
+    floats,
+    is_traced,
+    numbers,
+    within_limit,
+)
 from jaxstruct._core.fusion import stored
 from jaxstruct._core.pytree import PyTree
 from jaxstruct._mdp.tables import (
     checked_range,
     dense_table,
-    floats,
     refuse_pairs,
     sparsify,
     to_unit,

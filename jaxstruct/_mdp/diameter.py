@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxstruct._core import limits, rows
 from jaxstruct._core.checks import within_limit
+from jaxstruct._core.compensated import Compensated
 from jaxstruct._core.lanes import lanewise
 from jaxstruct._mdp import bellman, graph
 from jaxstruct._mdp.model import MDP, is_valid, one_mdp
@@ -35,7 +36,7 @@ def _longest_time_to(mdp: MDP, target: Array, cap: Array) -> Array:
         probabilities=mdp.probabilities * moving[..., None],
         rewards=-jnp.ones_like(mdp.rewards) * moving,
     )
-    State = tuple[bellman.Values, Array, Array]
+    State = tuple[Compensated, Array, Array]
 
     def advance(state: State) -> State:
         values, sweeps, _ = state
@@ -49,7 +50,7 @@ def _longest_time_to(mdp: MDP, target: Array, cap: Array) -> Array:
     values, _, converged = lax.while_loop(
         lambda state: ~state[2] & (state[1] < cap),
         advance,
-        (bellman.Values.zeros(mdp), jnp.int32(0), jnp.bool_(False)),
+        (Compensated.zeros(mdp.n_states), jnp.int32(0), jnp.bool_(False)),
     )
     return jnp.where(converged, abs(values.high).max(), jnp.nan)
 

@@ -13,6 +13,7 @@ from jaxstruct._core import rows
 from jaxstruct._core.checks import (
     InputError,
     expect_shape,
+    floats,
     indices,
     is_traced,
     numbers,
@@ -22,7 +23,6 @@ from jaxstruct._core.pytree import PyTree, static
 from jaxstruct._mdp.tables import (
     checked_range,
     dense_table,
-    floats,
     refuse_pairs,
     sparsify,
     to_unit,

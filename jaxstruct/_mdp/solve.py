@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstruct._core import rows
+from jaxstruct._core.compensated import Compensated
 from jaxstruct._core.lanes import lanewise
 from jaxstruct._core.pytree import PyTree
 from jaxstruct._mdp import bellman, graph
@@ -59,7 +60,7 @@ class _Verdict(NamedTuple):
     finished: Array
 
 
-def _judge(mdp: MDP, values: bellman.Values, reachable: Array) -> _Verdict:
+def _judge(mdp: MDP, values: Compensated, reachable: Array) -> _Verdict:
     """Read convergence off the best advantages, which tend to each state's gain.
 
     Over a set of states that cannot be left, their least and greatest bracket every gain. So a
@@ -97,7 +98,7 @@ def _judge(mdp: MDP, values: bellman.Values, reachable: Array) -> _Verdict:
 def _solve(mdp: MDP, cap: Array) -> Solution:
     valid = is_valid(mdp)
     reachable = graph.reachable_from(mdp.start, mdp.successors, mdp.probabilities > 0)
-    State = tuple[bellman.Values, Array, _Verdict]
+    State = tuple[Compensated, Array, _Verdict]
 
     def advance(state: State) -> State:
         values, sweeps, _ = state
@@ -108,7 +109,7 @@ def _solve(mdp: MDP, cap: Array) -> Solution:
     values, sweeps, verdict = lax.while_loop(
         lambda state: valid & ~state[2].finished & (state[1] < cap),
         advance,
-        (bellman.Values.zeros(mdp), jnp.int32(0), _Verdict(*[jnp.bool_(False)] * 4)),
+        (Compensated.zeros(mdp.n_states), jnp.int32(0), _Verdict(*[jnp.bool_(False)] * 4)),
     )
     advantages = bellman.advantages(mdp, values)
     best, policy = rows.largest(advantages), advantages.argmax(-1).astype(jnp.int32)

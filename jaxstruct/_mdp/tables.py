@@ -75,7 +75,3 @@ def checked_range(reward_range: Any) -> Any:
 def to_unit(rewards: Array, reward_range: Array) -> Array:
     """Rescale mean rewards from their stated range to [0, 1]."""
     return jnp.clip((rewards - reward_range[0]) / (reward_range[1] - reward_range[0]), 0, 1)
-
-
-def floats(value: Any) -> Array:
-    return jnp.asarray(value, jnp.result_type(float))

@@ -10,9 +10,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxstruct._core import checks, laplace, limits, random, rows, segments
+from jaxstruct._core.checks import floats
 from jaxstruct._core.fusion import fold, stored
 from jaxstruct._mdp.counts import Counts, one_table, unit_means
-from jaxstruct._mdp.tables import floats
 from jaxstruct._structure.matching import match, nearest, precedence
 
 DEFAULT_SPLIT = 3.0

@@ -1,0 +1,152 @@
+"""The `colme` command."""
+
+import argparse
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from tabulate import tabulate
+
+from jaxstruct import colme
+from jaxstruct._app import catalog, options, store
+from jaxstruct._app.edges import load_edges
+from jaxstruct._colme.graphs import DEFAULT_DEGREE
+from jaxstruct._colme.simulate import EPSILONS, check_runs, compile_runs, make_job
+from jaxstruct._core import checks, limits
+
+_FIGURE = "colme.png"
+_MEASURES = ("error", "precision", "conv", "unsettled")
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "colme",
+        help="compare ways of estimating means together",
+        description="Collaborative mean estimation. The defaults are the setting of Asadi (2022).",
+    )
+    add = parser.add_argument
+    add("variants", metavar="VARIANT", nargs="+", help=", ".join(catalog.VARIANTS))
+    add("--agents", type=float, help="how many (default 200, or as many as --edges names)")
+    add("--means", default="0.2,0.4,0.8", help="class means; agents draw one (default %(default)s)")
+    add("--sigma", type=float, default=0.5, help="the samples' standard deviation (default 0.5)")
+    add("--eta", type=float, default=0.0, help="the largest gap within a class (default 0)")
+    options.add_common(parser, horizon=2500, runs=20, delta=0.001)
+    graph = parser.add_mutually_exclusive_group().add_argument
+    graph("--degree", type=int, help="of b-colme's and c-colme's random graph (default 10)")
+    graph("--edges", type=Path, help="their graph as a file, two agent numbers a line, from 0 up")
+    parser.set_defaults(command=run)
+
+
+def _means(text: str) -> list[float]:
+    try:
+        return [float(word) for word in text.strip(" ,").split(",")]
+    except ValueError:
+        raise checks.InputError(f"--means must be like 0.2,0.4,0.8, not {text!r}") from None
+
+
+def _agents_and_edges(args: argparse.Namespace, on_graph: bool) -> tuple[int, np.ndarray | None]:
+    if not on_graph and (args.edges or args.degree is not None):
+        raise checks.InputError("--degree and --edges are for b-colme and c-colme")
+    edges = args.edges and load_edges(args.edges.expanduser())
+    default = 200 if edges is None else int(edges.max()) + 1
+    if edges is not None and args.agents is None and edges.min() > 0:
+        raise checks.InputError(
+            f"{args.edges} never names agent 0; number agents from 0, or if agent 0 has no "
+            f"neighbour, pass --agents {default}"
+        )
+    count = default if args.agents is None else args.agents
+    return checks.whole_number("--agents", count, 1, limits.AGENTS), edges
+
+
+def run(args: argparse.Namespace) -> None:
+    settings = options.check_common(args)
+    names = catalog.known_names("variant", args.variants, catalog.VARIANTS)
+    on_graph = [name for name in names if name in catalog.GRAPH_VARIANTS]
+    means, (agents, edges) = _means(args.means), _agents_and_edges(args, bool(on_graph))
+    population = colme.gaussian(means, args.sigma, n_agents=agents)
+    key, jobs = jax.random.key(args.seed), {}
+    for name in sorted(names, key=on_graph.__contains__):  # refuse a size before drawing a graph
+        if name in on_graph and edges is None:
+            degree = DEFAULT_DEGREE if args.degree is None else args.degree
+            edges = colme.random_regular_graph(agents, degree, seed=args.seed)
+        algorithm = catalog.make_variant(
+            name, args.sigma, args.delta, eta=args.eta, radius_scale=args.radius_scale, edges=edges
+        )
+        jobs[name] = make_job(key, population, algorithm, args.horizon)
+        check_runs(jobs[name], args.runs)
+    study = {"command": "colme", "variant": names, "agents": agents, "means": means, **settings}
+    study.update(sigma=args.sigma, eta=args.eta, graph_sha256=store.digest(edges))
+    if args.out:
+        store.claim(args.out, study, [_FIGURE])
+
+    timed = {}
+    for name in names:
+        timed[name] = options.run_timed(name, partial(compile_runs, jobs[name], args.runs), args)
+    data = _dataset(timed, study)
+    summary = _summary(data)
+    print(_as_json(summary) if args.json else _as_text(summary, study), flush=True)
+    if args.out:
+        from jaxstruct._app.plots import colme_figure
+
+        options.save(args, data, summary, {_FIGURE: colme_figure})
+
+
+def _dataset(timed: dict[str, options.Timed], study: dict[str, Any]) -> Any:
+    runs = [entry.result for entry in timed.values()]
+    variables = options.timings(timed, "variant")
+    for name in _MEASURES:
+        last = "time" if name in ("error", "precision") else "epsilon"
+        for prefix, group, axes in (("", "overall", ()), ("class_", "by_class", ("class",))):
+            values = np.stack([getattr(getattr(run, group), name) for run in runs])
+            variables[prefix + name] = (("variant", "run", *axes, last), values)
+    spread = np.stack([run.by_agent.conv.std(1, dtype=float) for run in runs])
+    variables["conv_sd"] = (("variant", "run", "epsilon"), spread)
+    variables["class_size"] = (("run", "class"), runs[0].class_sizes)
+    labels = {"variant": list(timed), "run": np.arange(study["runs"]), "time": runs[0].times[0]}
+    labels.update(epsilon=list(EPSILONS), class_mean=("class", study["means"]))
+    return store.labelled(variables, labels, study)
+
+
+def _summary(data: Any) -> Any:
+    table = data[["seconds", "compile_seconds"]]
+    table["final_error"] = data["error"].isel(time=-1, drop=True).astype(float).mean("run")
+    for epsilon in EPSILONS:
+        at = data[["conv", "conv_sd", "unsettled"]].sel(epsilon=epsilon, drop=True).astype(float)
+        table[f"conv_{epsilon}"] = at["conv"].mean("run")
+        table[f"se_{epsilon}"] = store.standard_error(at["conv"])
+        table[f"sd_{epsilon}"] = ((at["conv_sd"] ** 2).mean("run") + at["conv"].var("run")) ** 0.5
+        table[f"unsettled_{epsilon}"] = at["unsettled"].mean("run")
+    return table.to_dataframe()
+
+
+def _as_json(summary: Any) -> str:
+    fields = [*(f"conv_{e}" for e in EPSILONS), "final_error", "seconds", "compile_seconds"]
+    return json.dumps({"variants": options.json_rows(summary, fields)})
+
+
+def _as_text(summary: Any, study: dict[str, Any]) -> str:
+    headers = ["variant", *(h for e in EPSILONS for h in (f"conv({e})", "unsettled"))]
+    rows = []
+    for name, row in summary.iterrows():
+        rows.append([name])
+        for e in EPSILONS:
+            rows[-1] += [
+                f"{row[f'conv_{e}']:,.1f} ± {row[f'sd_{e}']:,.1f}",
+                f"{row[f'unsettled_{e}']:.0%}",
+            ]
+        rows[-1] += [f"{row['final_error']:.2g}", f"{row['seconds']:.2f}"]
+    table = tabulate(
+        rows,
+        [*headers, "final error", "seconds"],
+        disable_numparse=True,
+        colalign=["left"] + ["right"] * 6,
+    )
+    return (
+        f"{study['agents']:,} agents, means {', '.join(map(str, study['means']))}, "
+        f"sigma {study['sigma']:g}; {study['runs']:,} runs of {study['horizon']:,} steps\n\n{table}\n\n"
+        "conv(e): the step from which an agent's error stays within e, as mean ± s.d. over agents "
+        "and runs.\nAn agent still unsettled at the horizon counts as one step past it."
+    )

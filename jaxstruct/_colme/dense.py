@@ -1,0 +1,95 @@
+"""ColME, Algorithm 9 of Asadi (2022): every agent may query every other."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxstruct._colme.protocol import Algorithm, Audit, reach, same_class
+from jaxstruct._colme.strategies import Strategy
+from jaxstruct._colme.view import View, optimistic_class
+from jaxstruct._colme.weightings import Weighting, estimate
+from jaxstruct._core import checks, limits, rows
+from jaxstruct._core.fusion import fold_rows
+from jaxstruct._core.pytree import static
+
+
+class Memory(NamedTuple):
+    view: View
+    told: Array | None  # the oracle's [peer, agent] true classes
+
+    def members(self) -> Array:
+        return optimistic_class(self.view) if self.told is None else self.told
+
+
+class Dense(Algorithm):
+    strategy: Strategy = static(None)
+    weighting: Weighting = static(None)
+    oracle: bool = static(False)
+
+    def sized(self, n_agents: int) -> Algorithm:
+        advice = "; use the graph versions, b-colme or c-colme"
+        checks.within_limit("the number of agents", n_agents, limits.DENSE_AGENTS, advice)
+        return self
+
+    def needs_means(self) -> bool:
+        return self.oracle
+
+    def start(self, n_agents: int, means: Array | None) -> Memory:
+        blank = jnp.zeros((n_agents, n_agents))
+        view = View(
+            means=blank,
+            counts=blank,
+            radii=blank + jnp.inf,
+            own_mean=blank[0],
+            own_radius=checks.floats(jnp.inf),
+            eta=self.eta,
+            last=jnp.arange(n_agents, dtype=jnp.int32),
+        )
+        if means is None:
+            return Memory(view, None)
+        return Memory(view, same_class(means[:, None], means, reach(means, self.eta)))
+
+    def update(self, key: Array, memory: Memory, time: Array, own: Array) -> tuple[Memory, Array]:
+        agent = jnp.arange(own.size, dtype=jnp.int32)
+        view = dataclasses.replace(
+            memory.view, own_mean=own, own_radius=self.radius(time, own.size)
+        )
+        memory = memory._replace(view=_hear(view, agent, time))
+
+        peer = jnp.asarray(self.strategy(key, memory.view, memory.members()))
+        if peer.shape != agent.shape or not jnp.issubdtype(peer.dtype, jnp.integer):
+            raise checks.InputError("a strategy must return one integer peer for each agent")
+        exists = (peer >= 0) & (peer < own.size)
+        peer = jnp.where(exists, peer, agent).astype(jnp.int32)
+        last = jnp.where(peer == agent, view.last, peer)
+        memory = memory._replace(
+            view=dataclasses.replace(_hear(memory.view, peer, time), last=last)
+        )
+        return memory, estimate(memory.view, memory.members(), self.weighting)
+
+    def peers(self, memory: Memory) -> Array:
+        return memory.members()
+
+    def audit(self, memory: Memory, means: Array, class_sizes: Array) -> Audit:
+        kept, true = memory.members(), same_class(means[:, None], means, reach(means, self.eta))
+        counts = (fold_rows(jnp.add, mask.astype(jnp.int32)) for mask in (kept, kept & true))
+        return Audit(next(counts), next(counts), class_sizes)
+
+
+def _hear(view: View, peer: Array, time: Array) -> View:
+    """Each agent stores its peer's current local mean."""
+    cells = peer, jnp.arange(peer.size, dtype=jnp.int32)
+
+    def store(table: Array, values: Array) -> Array:
+        return table.at[cells].set(
+            values, mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False
+        )
+
+    return dataclasses.replace(
+        view,
+        means=store(view.means, rows.take(view.own_mean, peer)),
+        counts=store(view.counts, checks.floats(time)),
+        radii=store(view.radii, view.own_radius),
+    )

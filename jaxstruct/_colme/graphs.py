@@ -1,0 +1,63 @@
+"""Communication graphs, as [E, 2] arrays of undirected edges."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxstruct._core import checks, limits
+
+DEFAULT_DEGREE = 10
+_SHUFFLES = 20
+
+
+def checked_edges(edges: Any) -> np.ndarray:
+    """Each edge once, as (smaller, larger), sorted. Loops say nothing, and are dropped."""
+    if checks.is_traced(edges):
+        raise checks.InputError("edges must be static: build the algorithm outside jit")
+    table = checks.numbers("edges", edges)
+    if table.size and (table.ndim != 2 or table.shape[1] != 2):
+        raise checks.InputError(f"edges must have shape [E, 2], not {list(table.shape)}")
+    checks.within_limit("the number of edges", table.size // 2, limits.EDGES)
+    pairs = np.asarray(checks.indices("edges", table, limits.AGENTS), np.int64).reshape(-1, 2)
+    return _decode(np.unique(_encode(*pairs[pairs[:, 0] != pairs[:, 1]].T)))
+
+
+def _encode(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.minimum(first, second) * limits.AGENTS + np.maximum(first, second)
+
+
+def _decode(codes: np.ndarray) -> np.ndarray:
+    return np.stack(np.divmod(codes, limits.AGENTS), axis=1).astype(np.int32)
+
+
+def random_regular_graph(
+    n_agents: int, degree: int = DEFAULT_DEGREE, *, seed: int = 0
+) -> np.ndarray:
+    """[E, 2] edges that give every agent `degree` neighbours, or all others if those are fewer.
+
+    A ring lattice on shuffled agents is randomised by rounds of degree-preserving edge swaps, so
+    the graph is close to uniform among the regular ones, but not exactly so.
+
+    >>> np.bincount(random_regular_graph(6, 3).ravel()).tolist()
+    [3, 3, 3, 3, 3, 3]
+    """
+    size = checks.whole_number("n_agents", n_agents, 1, limits.AGENTS)
+    degree = min(checks.whole_number("degree", degree, 0, limits.AGENTS), size - 1)
+    if size * degree % 2:
+        raise checks.InputError(f"no graph gives {size:,} agents {degree} neighbours each")
+    checks.within_limit("the number of edges", size * degree // 2, limits.EDGES)
+    rng = np.random.default_rng(checks.whole_number("seed", seed, 0, 2**32 - 1))
+    ring, across = rng.permutation(size), size // 2 * (degree % 2)
+    lattice = [_encode(ring, np.roll(ring, shift)) for shift in range(1, degree // 2 + 1)]
+    codes = np.concatenate([*lattice, _encode(ring[:across], ring[across : 2 * across])])
+    half = len(codes) // 2
+    for _ in range(_SHUFFLES):
+        rng.shuffle(codes)
+        old = codes[: 2 * half].reshape(2, half)
+        (a, c), (b, d) = np.divmod(old, limits.AGENTS)
+        c, d = np.where(rng.random(half) < 0.5, (c, d), (d, c))
+        new = np.stack([_encode(a, c), _encode(b, d)])
+        _, which, copies = np.unique(np.append(new, codes), return_inverse=True, return_counts=True)
+        fresh = (copies[which[: new.size]] == 1).reshape(new.shape).all(0)
+        np.copyto(old, new, where=fresh & (a != c) & (b != d))
+    return _decode(np.sort(codes))

@@ -1,0 +1,123 @@
+"""One step at a time, for samples that arrive live."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxstruct._colme import populations
+from jaxstruct._colme.protocol import Algorithm
+from jaxstruct._core import checks, limits, random
+from jaxstruct._core.compensated import Compensated
+from jaxstruct._core.fusion import fold, stored
+from jaxstruct._core.pytree import PyTree
+from jaxstruct._core.status import Status
+
+# The children of a run's key.
+LABELS, SAMPLES, QUERIES = range(3)
+
+
+class State(PyTree):
+    """An algorithm in mid-run. Other fields than these are private.
+
+    Attributes:
+        time: The number of steps taken.
+        estimates: [agent]; NaN once `status` is not OK.
+        status: A `Status` value.
+    """
+
+    time: Array
+    estimates: Array
+    status: Array
+    algorithm: Algorithm
+    key: Array
+    local_means: Compensated
+    memory: Any
+
+
+def one_algorithm(algorithm: Any, n_agents: int, has_means: bool) -> Algorithm:
+    if not isinstance(algorithm, Algorithm):
+        raise checks.InputError(
+            f"algorithm must be like collaborative(sigma=0.5), not a {type(algorithm).__name__}"
+        )
+    if algorithm.needs_means() and not has_means:
+        raise checks.InputError("the oracle must be given the agents' true means")
+    return populations.in_default_precision(algorithm.sized(n_agents))
+
+
+def init(
+    algorithm: Algorithm, n_agents: int, *, means: Any = None, key: Array | None = None
+) -> State:
+    """The state before any sample.
+
+    Args:
+        means: [agent] true means, which only the oracle needs or sees.
+        key: For a strategy that is random; key 0 by default.
+    """
+    size = checks.whole_number("n_agents", n_agents, 1, limits.AGENTS)
+    algorithm = one_algorithm(algorithm, size, means is not None)
+    if means is not None:
+        means = populations.MEAN.check(means)
+        checks.expect_shape("means", means, (size,), "[agent]")
+    return begin(random.as_key(jax.random.key(0) if key is None else key), algorithm, size, means)
+
+
+def begin(key: Array, algorithm: Algorithm, n_agents: int, means: Array | None) -> State:
+    return State(
+        time=jnp.int32(0),
+        estimates=jnp.zeros(n_agents),
+        status=jnp.where(algorithm.is_valid(), jnp.int32(Status.OK), int(Status.INVALID_PARAMETER)),
+        algorithm=algorithm,
+        key=random.child(key, QUERIES),
+        local_means=Compensated.zeros(n_agents),
+        memory=algorithm.start(n_agents, means if algorithm.needs_means() else None),
+    )
+
+
+def step(state: State, samples: Any) -> State:
+    """Give every agent its next sample; they perceive, query and estimate.
+
+    >>> from jaxstruct import colme
+    >>> state = init(colme.collaborative(sigma=0.5), n_agents=2)
+    >>> step(state, [0.0, 1.0]).estimates.tolist()
+    [0.5, 0.5]
+    """
+    samples = checks.numbers("samples", samples)
+    checks.expect_shape("samples", samples, state.estimates.shape, "[agent]")
+    if not checks.is_traced(samples, state):
+        populations.refuse_missing(samples[None], int(state.time) + 1)
+        populations.refuse_unresolvable(samples, np.asarray(state.algorithm.sigma))
+    return advance(state, checks.floats(samples))
+
+
+@jax.jit
+def advance(state: State, samples: Array) -> State:
+    time, algorithm, before = state.time + 1, state.algorithm, state.local_means
+    samples = stored(samples)
+    local_means = stored(before.plus((samples - before.high - before.low) / time))
+    memory, estimates = algorithm.update(
+        random.child(state.key, time), state.memory, time, local_means.high
+    )
+    usable = fold(jax.lax.bitwise_and, populations.resolvable(samples, algorithm.sigma), True)
+    status = jnp.where(
+        usable | (state.status != Status.OK), state.status, int(Status.INVALID_SAMPLES)
+    )
+    return State(
+        time=time,
+        estimates=stored(jnp.where(status == Status.OK, estimates, jnp.nan)),
+        status=status,
+        algorithm=algorithm,
+        key=state.key,
+        local_means=local_means,
+        memory=memory,
+    )
+
+
+def peers(state: State) -> Array:
+    """The current classes: a [peer, agent] mask, or on a graph the [E, 2] uncut edges.
+
+    The number of edges varies, so on a graph this works outside `jit` only.
+    """
+    return state.algorithm.peers(state.memory)

@@ -1,0 +1,52 @@
+"""What a run of mean estimation returns."""
+
+from jax import Array
+
+from jaxstruct._core.pytree import PyTree
+
+
+class Measures(PyTree):
+    """Means over a group of agents: everyone, each class, or each agent alone.
+
+    `...` below is no axis, the class or the agent. Steps count from 1, and an agent that has not
+    settled by the horizon H counts as H + 1.
+
+    Attributes:
+        error: [..., checkpoints] (4.13), from the class mean (4.15).
+        precision: [..., checkpoints] (4.12).
+        conv: [..., epsilons] (4.14): one more than the last step with an error above ε.
+        unsettled: [..., epsilons] the share of agents still above ε at the horizon.
+        class_time: [...] one more than the last step with a wrong class; None unless requested.
+    """
+
+    error: Array
+    precision: Array
+    conv: Array
+    unsettled: Array
+    class_time: Array | None
+
+
+class Run(PyTree):
+    """The result of `simulate`. All that follows `status` is None if the means are unknown.
+
+    Attributes:
+        times: [checkpoints] step counts; the last is the horizon.
+        estimates: [agent] at the horizon.
+        status: A `Status` value; unless OK, estimates and measures are NaN.
+        means: [agent] this run's true means.
+        class_means: [class] the distinct means.
+        class_sizes: [class]. An empty class has 0 for every measure.
+        overall: The measures over all agents.
+        by_class: The measures over the agents of each mean.
+        by_agent: Each agent's measures, with the horizon as the only checkpoint.
+    """
+
+    times: Array
+    estimates: Array
+    status: Array
+    means: Array | None = None
+    class_means: Array | None = None
+    class_sizes: Array | None = None
+    overall: Measures | None = None
+    by_class: Measures | None = None
+    by_agent: Measures | None = None

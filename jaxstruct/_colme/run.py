@@ -1,0 +1,103 @@
+"""One run of mean estimation, measured as it goes."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxstruct._colme import online
+from jaxstruct._colme.populations import Population
+from jaxstruct._colme.protocol import Algorithm, class_targets
+from jaxstruct._colme.results import Measures, Run
+from jaxstruct._core import random
+from jaxstruct._core.checks import floats
+from jaxstruct._core.pytree import PyTree, static
+from jaxstruct._core.status import Status
+
+
+class Request(PyTree):
+    times: Array
+    epsilons: Array
+    class_time: bool = static(False)
+
+
+class _Progress(NamedTuple):
+    state: online.State
+    last_far: Array  # [epsilon, agent] the last step with an error above ε
+    last_wrong: Array  # [agent] the last step with a wrong class
+
+
+def true_means(key: Array, population: Population) -> tuple[Array | None, Array | None]:
+    """This run's labels and means."""
+    labels = population.draw_labels(random.child(key, online.LABELS))
+    return labels, None if population.levels is None else population.levels[labels]
+
+
+def run_once(key: Array, population: Population, algorithm: Algorithm, request: Request) -> Run:
+    labels, means = true_means(key, population)
+    sample_key, size = random.child(key, online.SAMPLES), population.n_agents
+    start = online.begin(key, algorithm, size, means)
+    status = jnp.where(population.is_valid(), start.status, int(Status.INVALID_SAMPLES))
+    start = dataclasses.replace(start, status=status)
+
+    def advance(state: online.State) -> online.State:
+        return online.advance(state, population.sample(sample_key, means, state.time))
+
+    if labels is None or means is None or population.levels is None:
+        end = lax.while_loop(lambda state: state.time < request.times[-1], advance, start)
+        return Run(times=request.times, estimates=end.estimates, status=end.status)
+
+    targets, true_sizes = class_targets(means, algorithm.eta)
+    members = jnp.zeros(population.levels.size, jnp.int32).at[labels].add(1)
+
+    def by_class(values: Array) -> Array:
+        sums = jax.ops.segment_sum(values, labels, members.size)
+        return (sums.T / jnp.maximum(members, 1)).T
+
+    def measured_step(now: _Progress) -> _Progress:
+        state, last_wrong = advance(now.state), now.last_wrong
+        far = abs(state.estimates - targets) > request.epsilons[:, None]
+        if request.class_time:
+            kept, right, possible = algorithm.audit(state.memory, means, true_sizes)
+            last_wrong = jnp.where((kept == right) & (right == possible), last_wrong, state.time)
+        return _Progress(state, jnp.where(far, state.time, now.last_far), last_wrong)
+
+    def to_checkpoint(
+        carry: tuple[_Progress, Array], stop: Array
+    ) -> tuple[tuple[_Progress, Array], Array]:
+        now = lax.while_loop(lambda now: now.state.time < stop, measured_step, carry[0])
+        kept, right, _ = algorithm.audit(now.state.memory, means, true_sizes)
+        latest = jnp.stack([abs(now.state.estimates - targets), floats(right) / floats(kept)], 1)
+        return (now, latest), by_class(latest)
+
+    never = jnp.zeros((request.epsilons.size, size), jnp.int32)
+    first = _Progress(start, never, jnp.zeros(size, jnp.int32)), jnp.zeros((size, 2))
+    ((end, last_far, last_wrong), latest), curves = lax.scan(to_checkpoint, first, request.times)
+
+    each = Measures(
+        error=latest[:, :1],
+        precision=latest[:, 1:],
+        conv=floats(last_far.T + 1),
+        unsettled=floats(end.time == last_far.T),
+        class_time=floats(last_wrong + 1) if request.class_time else None,
+    )
+    classes = dataclasses.replace(
+        jax.tree.map(by_class, each), error=curves[..., 0].T, precision=curves[..., 1].T
+    )
+    overall = jax.tree.map(lambda x: (x.T * members).sum(-1) / size, classes)
+    overall, classes, each = jax.tree.map(
+        lambda x: jnp.where(end.status == Status.OK, x, jnp.nan), (overall, classes, each)
+    )
+    return Run(
+        times=request.times,
+        estimates=end.estimates,
+        status=end.status,
+        means=means,
+        class_means=population.levels,
+        class_sizes=members,
+        overall=overall,
+        by_class=classes,
+        by_agent=each,
+    )

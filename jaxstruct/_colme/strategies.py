@@ -1,0 +1,32 @@
+"""Whom to query.
+
+A strategy maps a key, the `View` and the [peer, agent] class to one peer per agent. An agent that
+is given its own number queries nobody.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxstruct._colme.view import View
+from jaxstruct._core.fusion import fold_rows
+
+Strategy = Callable[[Array, View, Array], Array]
+
+
+def round_robin(key: Array, view: View, members: Array) -> Array:
+    """Each agent queries all the others in turn, starting with the next."""
+    size = view.last.size
+    following = (view.last + 1) % size
+    return jnp.where(following == jnp.arange(size), (following + 1) % size, following)
+
+
+def restricted_round_robin(key: Array, view: View, members: Array) -> Array:
+    """As `round_robin`, but skipping the peers outside the agent's class."""
+    size = view.last.size
+    agent = jnp.arange(size, dtype=jnp.int32)
+    peer = agent[:, None]
+    turn = jnp.where(peer > view.last, peer, peer + size)
+    first = fold_rows(jnp.minimum, jnp.where(members & (peer != agent), turn, agent + 2 * size))
+    return first % size

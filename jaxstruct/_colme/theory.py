@@ -1,0 +1,91 @@
+"""Theorems 10 to 13 of Asadi (2022): when collaboration pays."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxstruct._colme.populations import MEAN
+from jaxstruct._colme.protocol import reach, same_class
+from jaxstruct._colme.view import ETA, SIGMA, radius
+from jaxstruct._core import checks, laplace, limits
+from jaxstruct._core.pytree import PyTree
+
+_EPSILON = checks.Domain("epsilon", "at least 0", lambda x: x >= 0)
+
+
+def inverse_radius(
+    epsilon: ArrayLike, *, sigma: ArrayLike, delta: ArrayLike, n_agents: ArrayLike
+) -> Array:
+    """⌈β⁻¹(ε)⌉: the least n whose `radius` is below ε, as a float; infinite if there is none."""
+    epsilon, sigma, delta = (
+        _EPSILON.or_nan(epsilon),
+        SIGMA.or_nan(sigma),
+        checks.DELTA.or_nan(delta),
+    )
+    invalid = jnp.isnan(epsilon + sigma + delta + checks.floats(n_agents))
+    least = laplace.least_samples(
+        lambda n: radius(n, sigma=sigma, delta=delta, n_agents=n_agents) < epsilon, invalid.shape
+    )
+    return jnp.where(invalid, jnp.nan, least)
+
+
+class Guarantees(PyTree):
+    """What the theorems promise each agent under restricted round-robin.
+
+    Attributes:
+        samples: [peer, agent] n*, the samples that settle whether the peer is in the class.
+        class_time: [agent] ζ: after it the class is right, with probability 1 − δ/8.
+        mean_time: [agent] τ: after it the error is at most ε, with probability 1 − δ/4.
+        local_time: The same for an agent alone, ⌈β⁻¹(ε)⌉.
+        threshold: [agent] (4.11): for a smaller ε, the class is found before `local_time`.
+    """
+
+    samples: Array
+    class_time: Array
+    mean_time: Array
+    local_time: Array
+    threshold: Array
+
+
+def guarantees(
+    means: Any, *, sigma: ArrayLike, delta: ArrayLike, epsilon: ArrayLike, eta: ArrayLike = 0.0
+) -> Guarantees:
+    """The theorems for agents with these [agent] means.
+
+    With η = 0 they are Theorems 10 and 11, for simple weights. With η > 0 they are Theorems 12
+    and 13, for class-uniform weights.
+
+    >>> means = [0.2] * 67 + [0.4] * 67 + [0.8] * 66
+    >>> promised = guarantees(means, sigma=0.5, delta=1e-3, epsilon=0.01)
+    >>> round(float(promised.threshold.min()), 3)
+    0.049
+    """
+    means = MEAN.check(means)
+    if means.ndim != 1 or not means.size:
+        raise checks.InputError(f"means must have shape [agent], not {list(means.shape)}")
+    checks.within_limit("the number of agents", means.size, limits.DENSE_AGENTS)
+    numbers = SIGMA.scalar(sigma), checks.DELTA.scalar(delta), _EPSILON.scalar(epsilon)
+    return _guarantees(means, *numbers, ETA.scalar(eta))
+
+
+@jax.jit
+def _guarantees(means: Array, sigma: Array, delta: Array, epsilon: Array, eta: Array) -> Guarantees:
+    others = means.size - 1
+    setting: dict = {"sigma": sigma, "delta": delta, "n_agents": means.size}
+    inside = same_class(means[:, None], means, reach(means, eta))
+    margin = jnp.where(inside, jnp.inf, abs(means[:, None] - means) - ETA.or_nan(eta))
+    samples = inverse_radius(jnp.where(inside, margin.min(0), margin) / 4, **setting)
+    hardest = samples.diagonal()
+    class_time = hardest + others - (~inside & (hardest > samples + others)).sum(0)
+    alone, size = inverse_radius(epsilon, **setting), inside.sum(0)
+    pooled = jnp.where(eta > 0, alone + size - 1, alone / size + (size - 1) / 2)
+    return Guarantees(
+        samples=samples,
+        class_time=class_time,
+        mean_time=jnp.maximum(class_time, pooled),
+        local_time=alone,
+        threshold=jnp.where(class_time == jnp.inf, 0, radius(class_time, **setting)),
+    )

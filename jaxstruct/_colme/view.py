@@ -1,0 +1,56 @@
+"""What an agent knows of its peers, and the class that it infers from that."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxstruct._core import checks, laplace
+from jaxstruct._core.pytree import PyTree
+
+SIGMA = checks.non_negative("sigma")
+ETA = checks.non_negative("eta")
+
+
+def radius(n: ArrayLike, *, sigma: ArrayLike, delta: ArrayLike, n_agents: ArrayLike) -> Array:
+    """β of Lemma 11 of Asadi (2022): σ √(2 (1 + 1/n) ln(√(n + 1) · 8A / δ) / n), infinite at 0.
+
+    >>> round(float(radius(100, sigma=0.5, delta=0.001, n_agents=200)), 4)
+    0.2895
+    """
+    risk = laplace.log_risk(delta, 8 * checks.floats(n_agents))
+    return jnp.where(jnp.asarray(n) > 0, SIGMA.or_nan(sigma) * laplace.radius(n, 2, risk), jnp.inf)
+
+
+class View(PyTree):
+    """The agents' memories. Tables are [peer, agent], so they broadcast against [agent] vectors.
+
+    An agent is its own peer, always up to date. A peer never queried has count 0, mean 0 and an
+    infinite radius.
+
+    Attributes:
+        means: [peer, agent] the local mean that the peer last reported.
+        counts: [peer, agent] the number of samples behind it, as floats.
+        radii: [peer, agent] its confidence radius.
+        own_mean: [agent] each agent's local mean.
+        own_radius: The radius of every local mean.
+        eta: The largest gap within a class.
+        last: [agent] the peer that each agent last queried; itself before any query.
+    """
+
+    means: Array
+    counts: Array
+    radii: Array
+    own_mean: Array
+    own_radius: Array
+    eta: Array
+    last: Array
+
+
+def optimistic_distance(view: View) -> Array:
+    """[peer, agent] (4.2): the gap between two means, less both radii."""
+    return abs(view.means - view.own_mean) - (view.own_radius + view.radii)
+
+
+def optimistic_class(view: View) -> Array:
+    """[peer, agent] Definitions 23 and 27: whether the optimistic distance is at most η."""
+    return optimistic_distance(view) <= view.eta

@@ -1,0 +1,64 @@
+"""How much to trust each peer (Section 4.4.2 of Asadi, 2022).
+
+A weighting maps the `View` to non-negative [peer, agent] scores. `weights` and `estimate` drop
+the peers that are outside the class or were never queried, and normalise the rest.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxstruct._colme.view import View
+from jaxstruct._core.fusion import fold_rows
+
+Weighting = Callable[[View], Array]
+
+
+def simple_weighting(view: View) -> Array:
+    """The peer's number of samples."""
+    return view.counts
+
+
+def _overlap(view: View) -> tuple[Array, Array]:
+    """The length of the two intervals' intersection, and of their union."""
+    both, shorter = view.own_radius + view.radii, 2 * jnp.minimum(view.own_radius, view.radii)
+    shared = jnp.clip(both - abs(view.means - view.own_mean), 0, shorter)
+    return shared, 2 * both - shared
+
+
+def soft_weighting(view: View) -> Array:
+    """The number of samples, times the intervals' intersection over their union."""
+    shared, union = _overlap(view)
+    return view.counts * (shared / jnp.where(union > 0, union, 1))
+
+
+def aggressive_weighting(view: View) -> Array:
+    """As `soft_weighting`, but 0 unless the intersection is longer than the smaller radius."""
+    decisive = _overlap(view)[0] > jnp.minimum(view.own_radius, view.radii)
+    return jnp.where(decisive, soft_weighting(view), 0)
+
+
+def class_uniform_weighting(view: View) -> Array:
+    """The same for every peer, as η-ColME needs in order to estimate the mean of a class."""
+    return jnp.ones_like(view.counts)
+
+
+def _scores(view: View, members: Array, weighting: Weighting) -> Array:
+    return jnp.where(members & (view.counts > 0), weighting(view), 0)
+
+
+def weights(view: View, members: Array, weighting: Weighting) -> Array:
+    """[peer, agent] weights that sum to 1. With no positive score, an agent relies on itself."""
+    scores = _scores(view, members, weighting)
+    total = scores.sum(0)
+    return jnp.where(total == 0, jnp.eye(total.size), scores / jnp.where(total == 0, 1, total))
+
+
+def estimate(view: View, members: Array, weighting: Weighting) -> Array:
+    """[agent] the peers' means under `weights`."""
+    scores = _scores(view, members, weighting)
+    total = fold_rows(jnp.add, scores)
+    # As a correction to the agent's own mean, so that rounding is relative to the gaps.
+    pull = fold_rows(jnp.add, scores * (view.means - view.own_mean))
+    return view.own_mean + pull / jnp.where(total == 0, 1, total)
