@@ -7,9 +7,10 @@ the peers that are outside the class or were never queried, and normalise the re
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxstruct._colme.view import View
+from jaxstruct._core.checks import floats
 from jaxstruct._core.fusion import fold_rows
 
 Weighting = Callable[[View], Array]
@@ -45,7 +46,7 @@ def class_uniform_weighting(view: View) -> Array:
 
 
 def _scores(view: View, members: Array, weighting: Weighting) -> Array:
-    return jnp.where(members & (view.counts > 0), weighting(view), 0)
+    return jnp.where(members & (view.counts > 0), floats(weighting(view)), 0)
 
 
 def weights(view: View, members: Array, weighting: Weighting) -> Array:
@@ -58,7 +59,7 @@ def weights(view: View, members: Array, weighting: Weighting) -> Array:
 def estimate(view: View, members: Array, weighting: Weighting) -> Array:
     """[agent] the peers' means under `weights`."""
     scores = _scores(view, members, weighting)
-    total = fold_rows(jnp.add, scores)
-    # As a correction to the agent's own mean, so that rounding is relative to the gaps.
-    pull = fold_rows(jnp.add, scores * (view.means - view.own_mean))
-    return view.own_mean + pull / jnp.where(total == 0, 1, total)
+    # The result is a correction to the agent's own mean, so that rounding is relative to the gaps.
+    # XLA:CPU makes one pass over the tables for each sum; as one complex sum, the two share it.
+    sums = fold_rows(jnp.add, lax.complex(scores, scores * (view.means - view.own_mean)))
+    return view.own_mean + sums.imag / jnp.where(sums.real == 0, 1, sums.real)
