@@ -7,6 +7,7 @@ from benchmarks.common import command_line, show, start
 JOBS = [
     ("learners", "regret ergodic-riverswim-25 ucrl2-l c-ucrl-known --horizon 2e5 --runs 600"),
     ("learners", "regret ergodic-riverswim-25 c-ucrl --horizon 2e5 --runs 200"),
+    ("variants", "colme restricted --runs 40"),
 ]
 
 

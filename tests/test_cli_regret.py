@@ -1,6 +1,7 @@
 import csv
 import json
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -9,7 +10,7 @@ import pytest
 from matplotlib.image import imread
 
 import jaxstruct as js
-from jaxstruct._app import cli, npz
+from jaxstruct._app import npz
 from tests.helpers import assert_same
 
 MDP = js.envs.river_swim(4)
@@ -18,24 +19,13 @@ SMALL = ["--horizon", "2e3", "--runs", "6"]
 
 
 @pytest.fixture
-def command(capsys):
-    def call(*words):
-        cli.run(["regret", *map(str, words)])
-        return capsys.readouterr()
-
-    return call
+def command(cli):
+    return partial(cli, "regret")
 
 
 @pytest.fixture
-def refusal(command, capsys):
-    def call(*words):
-        with pytest.raises(SystemExit) as exit_:
-            command(*words)
-        printed = capsys.readouterr()
-        assert (exit_.value.code, printed.out, printed.err.count("\n")) == (2, "", 1)
-        return printed.err
-
-    return call
+def refusal(refusal):
+    return partial(refusal, "regret")
 
 
 def test_json_is_the_librarys_result(command):
