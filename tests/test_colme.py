@@ -262,7 +262,7 @@ def test_theorems_by_hand():
 )
 def test_measured_times_respect_the_theorems(variant, eta, means):
     means, horizon = np.repeat(means, 8), 8000
-    promised = colme.guarantees(means, sigma=0.5, delta=0.01, epsilon=0.04, eta=eta)
+    promised = colme.guarantees(means, sigma=0.5, delta=0.01, epsilon=0.05, eta=eta)
     assert promised.mean_time.max() < horizon / 2
 
     def late(scale):
@@ -273,7 +273,7 @@ def test_measured_times_respect_the_theorems(variant, eta, means):
             algorithm,
             horizon,
             runs=40,
-            epsilons=[0.04],
+            epsilons=[0.05],
             class_time=True,
         ).by_agent
         return (each.class_time - 1 > promised.class_time).mean(), (

@@ -84,7 +84,9 @@ def run(args: argparse.Namespace) -> None:
 
     timed = {}
     for name in names:
-        timed[name] = options.run_timed(name, partial(compile_runs, jobs[name], args.runs), args)
+        timed[name] = options.run_timed(
+            name, partial(compile_runs, jobs[name], args.runs, args.schedule), args
+        )
     data = _dataset(timed, study)
     summary = _summary(data)
     print(_as_json(summary) if args.json else _as_text(summary, study), flush=True)
@@ -146,7 +148,8 @@ def _as_text(summary: Any, study: dict[str, Any]) -> str:
     )
     return (
         f"{study['agents']:,} agents, means {', '.join(map(str, study['means']))}, "
-        f"sigma {study['sigma']:g}; {study['runs']:,} runs of {study['horizon']:,} steps\n\n{table}\n\n"
+        f"sigma {study['sigma']:g}; {study['runs']:,} runs of {study['horizon']:,} steps\n\n"
+        f"{table}\n\n"
         "conv(e): the step from which an agent's error stays within e, as mean ± s.d. over agents "
         "and runs.\nAn agent still unsettled at the horizon counts as one step past it."
     )

@@ -10,8 +10,7 @@ from tqdm import tqdm
 
 from jaxstruct._app import store
 from jaxstruct._core import checks, limits
-from jaxstruct._core.batch import Batch
-from jaxstruct._core.status import raise_for
+from jaxstruct._core.batch import SCHEDULES, Batch
 
 
 def add_common(parser: argparse.ArgumentParser, *, horizon: int, runs: int, delta: float) -> None:
@@ -21,6 +20,12 @@ def add_common(parser: argparse.ArgumentParser, *, horizon: int, runs: int, delt
     add("--seed", type=int, default=0, help="the seed of all runs (default %(default)s)")
     add("--delta", type=float, default=delta, help="the risk, in (0, 1) (default %(default)s)")
     add("--radius-scale", type=float, default=1.0, help="multiplies the radii (default 1)")
+    add_output(parser)
+
+
+def add_output(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--schedule", choices=SCHEDULES, default="auto", help="auto: parallel except on a CPU")
     add("--out", type=Path, help="a folder for results.nc, summary.csv and the plot")
     add("--json", action="store_true", help="print one JSON object and nothing else")
 
@@ -53,7 +58,6 @@ def run_timed(name: str, compile_batch: Callable[[], Batch], args: argparse.Name
         bar.reset()
         compiled = time.perf_counter()
         result = batch.run(bar.update)
-        raise_for(result.status)
         return Timed(result, time.perf_counter() - compiled, compiled - began)
 
 

@@ -72,7 +72,9 @@ def run(args: argparse.Namespace) -> None:
     truth = dataclasses.replace(checked_truth(mdp, learners[names[0]], request), classes=classes)
     key, timed = jax.random.key(args.seed), {}
     for name, learner in learners.items():
-        batch = partial(compile_runs, (key, truth, learner, request), args.runs, args.relabel)
+        batch = partial(
+            compile_runs, (key, truth, learner, request), args.runs, args.relabel, args.schedule
+        )
         timed[name] = options.run_timed(name, batch, args)
 
     data = _dataset(timed, study)

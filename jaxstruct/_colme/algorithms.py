@@ -89,7 +89,7 @@ def c_colme(
 
     The consensus weighs k / (k + 1) after k steps. A cut resets k, and the reset spreads along the
     graph; the authors' code resets all agents at once, which no agent could know to do.
-    The arguments are those of `b_colme`.
+    An agent with no neighbour left uses its local mean. The arguments are those of `b_colme`.
     """
     return Consensus(**_graph(edges), **_parameters(sigma, delta, eta, radius_scale))
 

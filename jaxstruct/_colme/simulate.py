@@ -14,7 +14,14 @@ from jaxstruct._colme.protocol import Algorithm
 from jaxstruct._colme.results import Run
 from jaxstruct._colme.run import Request, run_once, true_means
 from jaxstruct._core import checks, limits, random
-from jaxstruct._core.batch import Batch, check_results, run_lanes, size_in_bytes
+from jaxstruct._core.batch import (
+    Batch,
+    check_results,
+    run_traced,
+    runs_together,
+    seeded,
+    size_in_bytes,
+)
 from jaxstruct._core.checkpoints import Checkpoints, checkpoint_times
 from jaxstruct._core.lanes import lanewise
 from jaxstruct._core.status import raise_for
@@ -55,6 +62,7 @@ def simulate_many(
     horizon: float,
     *,
     runs: int,
+    schedule: str = "auto",
     progress: Callable[[int], object] | None = None,
     epsilons: Any = EPSILONS,
     checkpoints: Checkpoints = 100,
@@ -64,7 +72,9 @@ def simulate_many(
     runs = checks.whole_number("runs", runs, 1, limits.RUNS)
     job = make_job(key, population, algorithm, horizon, epsilons, checkpoints, class_time)
     check_runs(job, runs)
-    return run_lanes(_lane, job, runs, compile_runs, progress)
+    if checks.is_traced(job):
+        return run_traced(seeded(run_once if runs_together(schedule) else _run), job, runs)
+    return jax.device_put(compile_runs(job, runs, schedule).run(progress))
 
 
 def draw(key: Array, population: Population, horizon: float) -> tuple[Array | None, Array]:
@@ -113,17 +123,13 @@ def check_runs(job: Job, runs: int) -> None:
     check_results(4 * runs * (2 * classes * request.times.size + population.n_agents * per_agent))
 
 
-def compile_runs(job: Job, runs: int) -> Batch:
+def compile_runs(job: Job, runs: int, schedule: str) -> Batch:
     key, population, algorithm, _ = job
-    size = population.n_agents
+    size, together = population.n_agents, runs_together(schedule)
     state = jax.eval_shape(lambda a: online.begin(key, a, size, jnp.zeros(size)), algorithm)
-    return Batch(_lane, job, runs, 4 * size_in_bytes(state))
+    return Batch(
+        seeded(run_once if together else _run), job, runs, 4 * size_in_bytes(state), together
+    )
 
 
 _run = lanewise(run_once, "colme.simulate")
-
-
-@jax.jit
-def _lane(index: Array, job: Job) -> Run:
-    key, *rest = job
-    return _run(random.child(key, index), *rest)

@@ -126,9 +126,12 @@ class Consensus(OnGraph):
             signal, mode="promise_in_bounds", wrap_negative_indices=False
         )
 
-        degree = rows.take(self.degrees(alive, own.size), self.ends)
+        neighbours = self.degrees(alive, own.size)
+        degree = rows.take(neighbours, self.ends)
         level = rows.take(estimates, self.ends)
         flow = jnp.where(alive, (level[1] - level[0]) / (1 + jnp.maximum(degree[0], degree[1])), 0)
         mixed = estimates - own + self.inflow(jnp.stack([flow, -flow]), own.size)
-        estimates = own + checks.floats(age) / checks.floats(age + 1) * mixed
+        # Alone, an agent would only mix in its own older, worse means.
+        inertia = jnp.where(neighbours > 0, checks.floats(age) / checks.floats(age + 1), 0)
+        estimates = own + inertia * mixed
         return (estimates, age), estimates

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxstruct._core import limits
-from jaxstruct._core.checks import is_traced, within_limit
+from jaxstruct._core import limits, random
+from jaxstruct._core.checks import InputError, within_limit
+from jaxstruct._core.lanes import LANES
 from jaxstruct._core.status import raise_for
 
 _CPU_LANES = 64
@@ -23,6 +24,27 @@ _ACCELERATOR_LANES = 16_384
 _ACCELERATOR_CHUNK_BYTES = 2**31
 
 Lane = Callable[[Array, Any], Any]
+SCHEDULES = ("auto", "sequential", "parallel")
+
+
+def runs_together(schedule: str) -> bool:
+    """Whether lanes are vectorised; for "auto", unless the default device is a CPU."""
+    if schedule not in SCHEDULES:
+        raise InputError(f"schedule must be one of {', '.join(SCHEDULES)}, not {schedule!r}")
+    if schedule != "auto":
+        return schedule == "parallel"
+    return default_device().platform != "cpu"
+
+
+def default_device() -> Any:
+    with jax.ensure_compile_time_eval():
+        return next(iter(jnp.zeros(()).devices()))
+
+
+@functools.cache
+def seeded(run: Callable[..., Any]) -> Lane:
+    """Lane i of `run(key, ...)`, on child i of the job's key. Cached, so that JAX's cache hits."""
+    return jax.jit(lambda index, job: run(random.child(job[0], index), *job[1:]))
 
 
 def usable_cores() -> int:
@@ -56,33 +78,32 @@ def _in_turn(lane: Lane, capacity: int, shared: Any, first: Array, count: Array)
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _together(lane: Lane, capacity: int, shared: Any, first: Array, count: Array) -> Any:
+    """Spare lanes of the last chunk repeat its last run."""
     slots = jnp.minimum(jnp.arange(capacity, dtype=jnp.int32), count - 1)
-    return jax.vmap(lane, (0, None))(first + slots, shared)
+    return jax.vmap(lane, (0, None), axis_name=LANES)(first + slots, shared)
 
 
 class Batch:
     """`lane(index, shared)` for each index below `size`. Constructing it compiles it.
 
     Args:
-        lane: A jitted function. It is a key of JAX's cache, so reuse the same object.
-        working_bytes: About what one lane needs while it runs, to size an accelerator's chunks.
-        together: Whether a chunk's lanes are vectorised; by default, except on a CPU.
+        working_bytes: About what one lane needs while it runs, to size vectorised chunks.
+        together: Whether a chunk's lanes are vectorised, or run in turn.
     """
 
     def __init__(
-        self, lane: Lane, shared: Any, size: int, working_bytes: int, together: bool | None = None
+        self, lane: Lane, shared: Any, size: int, working_bytes: int, together: bool
     ) -> None:
-        self._shared, self._size = shared, size
-        self._shapes = jax.eval_shape(lane, np.int32(0), shared)
+        self._shared, self._size, self._together = shared, size, together
+        self._shapes = jax.make_jaxpr(lane, axis_env=[(LANES, 1)] * together, return_shape=True)(
+            np.int32(0), shared
+        )[1]
         result_bytes = size_in_bytes(self._shapes)
         check_results(size * result_bytes)
-        if together is None:
-            device = next(iter(jnp.zeros(()).devices()))
-            together = device.platform != "cpu"
-        self._together = together
         if together:
             fits = _ACCELERATOR_CHUNK_BYTES // (working_bytes + result_bytes)
-            self._capacity = max(1, min(size, _ACCELERATOR_LANES, fits))
+            chunks = -(-size // max(1, min(_ACCELERATOR_LANES, fits)))
+            self._capacity = -(-size // chunks)
         else:
             self._capacity = max(1, min(_CPU_LANES, _CPU_CHUNK_BYTES // result_bytes))
         schedule = _together if together else _in_turn
@@ -90,7 +111,10 @@ class Batch:
         self._program = lowered.compile()
 
     def run(self, progress: Callable[[int], object] | None = None) -> Any:
-        """Return NumPy results stacked by lane; call `progress` with each chunk's size."""
+        """Return NumPy results stacked by lane; call `progress` with each chunk's size.
+
+        A lane whose `status` is not OK raises.
+        """
         results = jax.tree.map(lambda s: np.empty((self._size, *s.shape), s.dtype), self._shapes)
 
         def chunk(first: int, count: int) -> tuple[int, float]:
@@ -120,19 +144,10 @@ class Batch:
                     timely = max(1, int(count * _CPU_CHUNK_SECONDS / seconds))
                     if progress is not None:
                         progress(count)
+        raise_for(results.status)
         return results
 
 
-def run_lanes(
-    lane: Lane,
-    shared: Any,
-    size: int,
-    make_batch: Callable[[Any, int], Batch],
-    progress: Callable[[int], object] | None,
-) -> Any:
-    """Run the batch and raise for a failed lane; or, if `shared` is traced, stage a `vmap`."""
-    if is_traced(shared):
-        return jax.vmap(lane, (0, None))(jnp.arange(size, dtype=jnp.int32), shared)
-    result = make_batch(shared, size).run(progress)
-    raise_for(result.status)
-    return jax.device_put(result)
+def run_traced(lane: Lane, shared: Any, size: int) -> Any:
+    """What `Batch.run` gives, staged as a `vmap`, for use under `jit`."""
+    return jax.vmap(lane, (0, None), axis_name=LANES)(jnp.arange(size, dtype=jnp.int32), shared)

@@ -6,20 +6,27 @@ from typing import Any
 import jax
 from jax import lax
 
+LANES = "jaxstruct_lanes"  # the name of the axis when lanes are vectorised
 
-def lanewise(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+
+def lanewise(
+    function: Callable[..., Any], name: str, together: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
     """Under `jax.vmap`, run lanes one after another on a CPU and together elsewhere.
 
     Vectorised loops make every lane wait for the slowest and turn scalar updates into scatters,
     which costs a CPU over ten times the time. `function` must take every traced value as an
     argument. Differentiating the result raises, as autodiff through these loops would be wrong.
+
+    Args:
+        together: What each lane runs when lanes are vectorised, if not `function`.
     """
 
-    def isolated(*args: Any) -> Any:
-        # Folding a caller's constants into the loops would change their rounding.
-        return function(*lax.optimization_barrier(args))
-
-    one_lane = jax.custom_batching.custom_vmap(isolated)
+    # Without the barrier, folding a caller's constants into the loops could change their rounding.
+    one_lane = jax.custom_batching.custom_vmap(
+        lambda *args: function(*lax.optimization_barrier(args))
+    )
+    vector_lane = together or function
 
     @one_lane.def_vmap
     def many_lanes(size: int, is_batched: list[Any], *args: Any) -> tuple[Any, Any]:
@@ -34,7 +41,9 @@ def lanewise(function: Callable[..., Any], name: str) -> Callable[..., Any]:
 
         result = lax.platform_dependent(
             cpu=lambda: lax.map(lambda lane: one_lane(*arguments(lane)), batched),
-            default=lambda: jax.vmap(lambda lane: isolated(*arguments(lane)))(batched),
+            default=lambda: jax.vmap(lambda lane: vector_lane(*arguments(lane)), axis_name=LANES)(
+                batched
+            ),
         )
         return result, jax.tree.map(lambda _: True, result)
 

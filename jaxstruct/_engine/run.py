@@ -1,10 +1,11 @@
-"""One run: a loop over episodes, each a plan and then steps up to each checkpoint."""
+"""The moves that make up one run: plan, step and record. A schedule puts them in order."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxstruct._core import random, segments
 from jaxstruct._core.checks import InputError, expect_shape, floats
@@ -30,12 +31,12 @@ class Request(PyTree):
     trace_length: int = static(0)
 
 
-class _State(NamedTuple):
-    tally: stepping.Tally
-    state: Array
+class Ledger(NamedTuple):
+    """What changes only between episodes."""
+
+    route: stepping.Route
     memory: Any
-    checkpoint: Array  # the next to be reached
-    curves: Array  # [checkpoints, 2 or 4]: regret, pseudo-regret, then the mis-clustering measures
+    measures: tuple[Array, ...]  # the mis-clustering ratio and bias, if requested
     episodes: Array
     cap_hits: Array
     status: Array
@@ -43,87 +44,106 @@ class _State(NamedTuple):
     trace: Trace | None
 
 
-def run_once(key: Array, truth: Truth, learner: Learner, request: Request) -> Run:
-    mdp, times = truth.mdp, request.times
-    sampler, unit = stepping.Sampler.of(mdp), unit_rewards(mdp)
-    keys = random.children(key, 4)
-    step_key, plan_key = keys[STEPPING], keys[PLANNING]
+class Leg(NamedTuple):
+    """What changes within an episode."""
 
-    def episode(before: _State) -> _State:
-        counts = before.tally.counts(sampler, unit, floats([0, 1]))
-        plan, memory = learner.plan(random.child(plan_key, before.episodes), before.memory, counts)
-        usable = _check_plan(plan, mdp, request)
-        stop = jnp.where(usable, times[-1], 0)
-        measures = (
-            misclustering(counts, plan.budget.classes, truth.classes)
-            if request.misclustering
-            else ()
-        )
-        route, walk = stepping.begin(sampler, plan, before.tally, before.state)
-        Leg = tuple[stepping.Walk, Array, Array]
+    walk: stepping.Walk
+    checkpoint: Array  # the next to be reached
+    curves: Array  # [checkpoints, 2 or 4]: regret, pseudo-regret, then the measures
 
-        def to_checkpoint(leg: Leg) -> Leg:
-            walk, checkpoint, curves = leg
-            walk = stepping.advance(step_key, sampler, route, walk, times[checkpoint])
-            pseudo_regret = (walk.tally.visits(mdp) * truth.gaps).sum()
-            row = jnp.stack([walk.tally.regret(mdp, truth.gain), pseudo_regret, *measures])
-            # A row written short of its checkpoint is written again by the next episode.
-            reached = walk.tally.time == times[checkpoint]
-            return walk, checkpoint + reached, curves.at[checkpoint].set(row)
 
-        walk, checkpoint, curves = lax.while_loop(
-            lambda leg: stepping.can_step(route, leg[0], stop),
-            to_checkpoint,
-            (walk, before.checkpoint, before.curves),
-        )
-        left = before.left
-        if left is not None and plan.confidence is not None:
-            left |= ~plan.confidence.contains(mdp)
-        return _State(
-            tally=walk.tally,
-            state=walk.state(sampler),
-            memory=memory,
-            checkpoint=checkpoint,
-            curves=curves,
-            episodes=before.episodes + 1,
-            cap_hits=before.cap_hits + jnp.logical_not(plan.converged),
-            status=jnp.where(usable, before.status, jnp.int32(Status.INVALID_PLAN)),
-            left=left,
-            trace=before.trace and _traced(before.trace, before, plan, mdp),
-        )
+State = tuple[Ledger, Leg]
 
-    zero = jnp.int32(0)
-    briefing = brief(keys[BRIEFING], truth, learner)
-    end = lax.while_loop(
-        lambda now: (now.tally.time < times[-1]) & (now.status == Status.OK),
-        episode,
-        _State(
-            tally=stepping.Tally.empty(sampler),
-            state=mdp.start,
-            memory=learner.init(keys[INIT], briefing),
-            checkpoint=zero,
-            curves=jnp.zeros((times.size, 4 if request.misclustering else 2)),
+
+class Runner:
+    def __init__(self, key: Array, truth: Truth, learner: Learner, request: Request) -> None:
+        self._truth, self._learner, self._request = truth, learner, request
+        self._mdp, self._times = truth.mdp, request.times
+        self._sampler, self._unit = stepping.Sampler.of(truth.mdp), unit_rewards(truth.mdp)
+        self._keys = list(random.children(key, 4))
+
+    def start(self) -> State:
+        learner, request, zero = self._learner, self._request, jnp.int32(0)
+        route, walk = stepping.before_any_plan(self._sampler, self._mdp.start)
+        briefing = brief(self._keys[BRIEFING], self._truth, learner)
+        ledger = Ledger(
+            route=route,
+            memory=learner.init(self._keys[INIT], briefing),
+            measures=(floats(0),) * (2 * request.misclustering),
             episodes=zero,
             cap_hits=zero,
-            status=jnp.where(learner.is_valid(), truth.status, jnp.int32(Status.INVALID_PARAMETER)),
+            status=jnp.where(learner.is_valid(), self._truth.status, int(Status.INVALID_PARAMETER)),
             left=jnp.bool_(False) if request.coverage else None,
-            trace=_blank_trace(request.trace_length, mdp) if request.trace_length else None,
-        ),
-    )
-    curves = jnp.where(end.status == Status.OK, end.curves.T, jnp.nan)
-    return Run(
-        times=times,
-        regret=curves[0],
-        pseudo_regret=curves[1],
-        counts=end.tally.counts(sampler, mdp.rewards, mdp.reward_range),
-        episodes=end.episodes,
-        cap_hits=end.cap_hits,
-        status=end.status,
-        left_confidence_set=end.left,
-        misclustering_ratio=curves[2] if request.misclustering else None,
-        misclustering_bias=curves[3] if request.misclustering else None,
-        trace=end.trace,
-    )
+            trace=_blank_trace(request.trace_length, self._mdp) if request.trace_length else None,
+        )
+        return ledger, Leg(walk, zero, jnp.zeros((self._times.size, 2 + len(ledger.measures))))
+
+    def is_running(self, state: State) -> Array:
+        return state[1].walk.tally.time < self._end(state[0])
+
+    def can_step(self, ledger: Ledger, leg: Leg) -> Array:
+        return stepping.can_step(ledger.route, leg.walk, self._end(ledger))
+
+    def _end(self, ledger: Ledger) -> Array:
+        return jnp.where(ledger.status == Status.OK, self._times[-1], 0)
+
+    def replan(self, state: State, idle: Array | None = None) -> State:
+        """Begin the next episode. An `idle` lane, whose plan is not used, gets an easy problem."""
+        (ledger, leg), mdp = state, self._mdp
+        tally = leg.walk.tally
+        seen = tally if idle is None else jax.tree.map(lambda x: jnp.where(idle, 0, x), tally)
+        counts = seen.counts(self._sampler, self._unit, floats([0, 1]))
+        key = random.child(self._keys[PLANNING], ledger.episodes)
+        plan, memory = self._learner.plan(key, ledger.memory, counts)
+        usable = _check_plan(plan, mdp, self._request)
+        route, walk = stepping.begin(self._sampler, plan, tally, leg.walk.state(self._sampler))
+        left = ledger.left
+        if left is not None and plan.confidence is not None:
+            left |= ~plan.confidence.contains(mdp)
+        return Ledger(
+            route=route,
+            memory=memory,
+            measures=ledger.measures
+            and tuple(misclustering(counts, plan.budget.classes, self._truth.classes)),
+            episodes=ledger.episodes + 1,
+            cap_hits=ledger.cap_hits + jnp.logical_not(plan.converged),
+            status=jnp.where(usable, ledger.status, int(Status.INVALID_PLAN)),
+            left=left,
+            trace=ledger.trace and _traced(ledger.trace, ledger.episodes, tally.time, plan, mdp),
+        ), leg._replace(walk=walk)
+
+    def move(self, ledger: Ledger, leg: Leg, advance: Callable[..., stepping.Walk]) -> Leg:
+        """Step towards the next checkpoint, and write its row.
+
+        A row written short of its checkpoint is written again by a later move.
+        """
+        target = self._times[jnp.minimum(leg.checkpoint, self._times.size - 1)]
+        stop = jnp.minimum(target, self._end(ledger))
+        walk = advance(self._keys[STEPPING], self._sampler, ledger.route, leg.walk, stop)
+        regret = walk.tally.regret(self._mdp, self._truth.gain)
+        pseudo_regret = (walk.tally.visits(self._mdp) * self._truth.gaps).sum()
+        row = jnp.stack([regret, pseudo_regret, *ledger.measures])
+        curves = leg.curves.at[leg.checkpoint].set(row, mode="drop")
+        return Leg(walk, leg.checkpoint + (walk.tally.time == target), curves)
+
+    def finish(self, state: State) -> Run:
+        (ledger, leg), mdp = state, self._mdp
+        regret, pseudo_regret, *measures = jnp.where(
+            ledger.status == Status.OK, leg.curves.T, jnp.nan
+        )
+        return Run(
+            times=self._times,
+            regret=regret,
+            pseudo_regret=pseudo_regret,
+            counts=leg.walk.tally.counts(self._sampler, mdp.rewards, mdp.reward_range),
+            episodes=ledger.episodes,
+            cap_hits=ledger.cap_hits,
+            status=ledger.status,
+            left_confidence_set=ledger.left,
+            misclustering_ratio=measures[0] if measures else None,
+            misclustering_bias=measures[1] if measures else None,
+            trace=ledger.trace,
+        )
 
 
 def _check_plan(plan: Plan, mdp: MDP, request: Request) -> Array:
@@ -155,12 +175,12 @@ def _blank_trace(length: int, mdp: MDP) -> Trace:
     )
 
 
-def _traced(trace: Trace, before: _State, plan: Plan, mdp: MDP) -> Trace:
+def _traced(trace: Trace, episode: Array, time: Array, plan: Plan, mdp: MDP) -> Trace:
     low, high = mdp.reward_range
     row = Trace(
-        start=before.tally.time,
+        start=time,
         policy=plan.policy.astype(jnp.int32),
         classes=segments.renumber(plan.budget.classes),
         gain=low + (high - low) * plan.gain,
     )
-    return jax.tree.map(lambda rows, x: rows.at[before.episodes].set(x, mode="drop"), trace, row)
+    return jax.tree.map(lambda rows, x: rows.at[episode].set(x, mode="drop"), trace, row)

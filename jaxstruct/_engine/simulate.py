@@ -1,30 +1,38 @@
 """One run, or many."""
 
-import dataclasses
 from collections.abc import Callable
-from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxstruct._core import checks, limits, random, segments
-from jaxstruct._core.batch import Batch, check_results, run_lanes, size_in_bytes
+from jaxstruct._core import checks, limits, random
+from jaxstruct._core.batch import (
+    Batch,
+    Lane,
+    check_results,
+    run_traced,
+    runs_together,
+    seeded,
+    size_in_bytes,
+)
 from jaxstruct._core.checkpoints import Checkpoints
 from jaxstruct._core.lanes import lanewise
 from jaxstruct._core.status import raise_for
+from jaxstruct._engine import blocks
+from jaxstruct._engine.relabelled import relabelled
 from jaxstruct._engine.request import (
     check_learner,
     checked_truth,
     make_request,
 )
-from jaxstruct._engine.results import Run, Trace
-from jaxstruct._engine.run import RELABELLING, Request, run_once
+from jaxstruct._engine.results import Run
+from jaxstruct._engine.run import Request
+from jaxstruct._engine.schedules import run_alone, run_together
 from jaxstruct._engine.truth import Truth
+from jaxstruct._learners.grouping import LearnedClasses
 from jaxstruct._learners.protocol import Learner
-from jaxstruct._mdp.counts import observed
 from jaxstruct._mdp.model import MDP, one_mdp
-from jaxstruct._mdp.relabel import Relabelling
 
 _Job = tuple[Array, Truth, Learner, Request]
 
@@ -75,6 +83,7 @@ def simulate_many(
     *,
     runs: int,
     relabel: bool = False,
+    schedule: str = "auto",
     progress: Callable[[int], object] | None = None,
     checkpoints: Checkpoints = 100,
     coverage: bool = False,
@@ -90,6 +99,8 @@ def simulate_many(
     Args:
         relabel: Give each run its own random numbering of states and actions, so that a learner
             cannot gain from a lucky one. Results come back in the original numbering.
+        schedule: "sequential" makes runs one after another on each core, and "parallel" advances
+            them all at once; "auto" is sequential on a CPU only. The counts are the same.
         progress: Called with the number of runs just finished, like a `tqdm` bar's `update`.
     """
     key, mdp = random.as_key(key), one_mdp(mdp)
@@ -97,9 +108,9 @@ def simulate_many(
     request = make_request(mdp, horizon, checkpoints, coverage, misclustering, trace)
     check_runs(mdp, learner, request, runs)
     job = (key, checked_truth(mdp, learner, request), learner, request)
-    return run_lanes(
-        _lane(job, relabel), job, runs, partial(compile_runs, relabel=relabel), progress
-    )
+    if checks.is_traced(job):
+        return run_traced(_lane(job, relabel, runs_together(schedule)), job, runs)
+    return jax.device_put(compile_runs(job, runs, relabel, schedule).run(progress))
 
 
 def check_runs(mdp: MDP, learner: Learner, request: Request, runs: int) -> None:
@@ -107,56 +118,25 @@ def check_runs(mdp: MDP, learner: Learner, request: Request, runs: int) -> None:
     check_results(runs * (size_in_bytes(mdp) + 3 * size_in_bytes(request.times)))
 
 
-def compile_runs(job: _Job, runs: int, relabel: bool, together: bool | None = None) -> Batch:
-    mdp = job[1].mdp
-    clustered = min(mdp.rewards.size, limits.CLUSTERED_PAIRS)
-    working_bytes = 16 * size_in_bytes(mdp) + 16 * clustered**2 + 2**13
-    return Batch(_lane(job, relabel), job, runs, working_bytes, together)
+def compile_runs(job: _Job, runs: int, relabel: bool, schedule: str) -> Batch:
+    mdp, together = job[1].mdp, runs_together(schedule)
+    grouping = getattr(job[2], "grouping", None)
+    tables = mdp.rewards.size**2 if isinstance(grouping, LearnedClasses) else 0
+    working_bytes = 16 * (size_in_bytes(mdp) + tables) + blocks.WORKING_BYTES
+    return Batch(_lane(job, relabel, together), job, runs, working_bytes, together)
 
 
-def _lane(job: _Job, relabel: bool) -> Callable[[Array, _Job], Run]:
+def _lane(job: _Job, relabel: bool, together: bool) -> Lane:
+    run = run_together if together else _run
     if not relabel:
-        return _plain_lane
+        return seeded(run)
     _, truth, learner, _ = job
     if any(jnp.shape(leaf)[:1] == (truth.mdp.n_states,) for leaf in jax.tree.leaves(learner)):
         raise checks.InputError(
             "relabel=True would scramble the learner's own tables, such as its classes, "
             "which follow the original numbering"
         )
-    return _relabelled_lane
+    return seeded(relabelled(run))
 
 
-_run = lanewise(run_once, "simulate")
-
-
-@jax.jit
-def _plain_lane(index: Array, job: _Job) -> Run:
-    key, *rest = job
-    return _run(random.child(key, index), *rest)
-
-
-@jax.jit
-def _relabelled_lane(index: Array, job: _Job) -> Run:
-    key, truth, learner, request = job
-    key = random.child(key, index)
-    forth = Relabelling.draw(random.child(key, RELABELLING), *truth.gaps.shape)
-    truth = dataclasses.replace(
-        truth,
-        mdp=forth.mdp(truth.mdp),
-        gaps=forth.pairs(truth.gaps),
-        classes=None if truth.classes is None else segments.renumber(forth.pairs(truth.classes)),
-    )
-    run, back = _run(key, truth, learner, request), forth.inverse()
-    counts = observed(
-        back.rename(back.pairs(run.counts.successors)),
-        back.pairs(run.counts.transitions),
-        back.pairs(run.counts.reward_sums),
-        run.counts.reward_range,
-    )
-
-    def restore(row: Trace) -> Trace:
-        policy, classes = back.policy(row.policy), segments.renumber(back.pairs(row.classes))
-        policy, classes = (jnp.where(row.start < 0, -1, table) for table in (policy, classes))
-        return dataclasses.replace(row, policy=policy, classes=classes)
-
-    return dataclasses.replace(run, counts=counts, trace=run.trace and jax.vmap(restore)(run.trace))
+_run = lanewise(run_alone, "simulate", run_together)

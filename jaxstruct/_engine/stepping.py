@@ -4,6 +4,7 @@ The step loop touches a few scalars only, so that XLA:CPU compiles it into one n
 larger body falls back to one kernel launch per operation, and is about fifty times slower.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -38,6 +39,11 @@ class Sampler(NamedTuple):
         pays = jnp.round(unit_rewards(mdp).ravel() * 2.0**31).astype(jnp.uint32)
         tails = lax.cumsum(weights, axis=2, reverse=True).ravel()
         return Sampler(successors, tails, pays if mdp.bernoulli else None)
+
+    def is_paid(self, lookup: Callable[[Array, Array], Array], pair: Array, word: Array) -> Array:
+        """1 if the word wins the Bernoulli reward of the pair with this flat index, else 0."""
+        assert self.pays is not None
+        return (word >> 1 < lookup(self.pays, pair)).astype(jnp.int32)
 
 
 class Tally(NamedTuple):
@@ -82,6 +88,7 @@ class Route(NamedTuple):
     multiplication and a bounds check off the path from one step to the next.
     """
 
+    played: Array  # [S] the pair that the policy plays in each state
     next_pair: Array  # [S·A·W] the pair that the policy plays after each outcome
     classes: Array  # [S·A·W]
 
@@ -106,8 +113,17 @@ def begin(sampler: Sampler, plan: Plan, tally: Tally, state: Array) -> tuple[Rou
         jnp.clip(budget, 1, UNLIMITED).astype(jnp.int32)
         for budget in (plan.budget.per_class, jnp.repeat(plan.budget.per_pair, width))
     )
-    route = Route(rows.take(played, sampler.successors).ravel(), classes)
+    route = Route(played, rows.take(played, sampler.successors).ravel(), classes)
     return route, Walk(tally, played[state], class_left, pair_left)
+
+
+def before_any_plan(sampler: Sampler, start: Array) -> tuple[Route, Walk]:
+    """A walk with no budget left, so that the first thing to happen is a plan."""
+    states, actions, width = sampler.successors.shape
+    nothing = jnp.zeros(sampler.tails.shape, jnp.int32)
+    route = Route(jnp.zeros(states, jnp.uint32), *[nothing.astype(jnp.uint32)] * 2)
+    pair = (start * actions * width).astype(jnp.uint32)
+    return route, Walk(Tally.empty(sampler), pair, nothing[: states * actions], nothing)
 
 
 def _at(table: Array, index: Array) -> Array:
@@ -155,10 +171,10 @@ def advance(key: Array, sampler: Sampler, route: Route, walk: Walk, stop: Array)
         def step(walk: Walk) -> Walk:
             (time, transitions, payments), pair = walk.tally, walk.pair
             entry = _outcome(sampler, pair, _at(moves, time - first))
-            if payments is not None and sampler.pays is not None:
+            if payments is not None:
                 number = lax.div(pair, jnp.uint32(sampler.successors.shape[-1]))
-                paid = _at(coins, time - first) >> 1 < _at(sampler.pays, number)
-                payments = _add(payments, number, paid.astype(jnp.int32))
+                paid = sampler.is_paid(_at, number, _at(coins, time - first))
+                payments = _add(payments, number, paid)
             return Walk(
                 Tally(time + 1, _add(transitions, entry, 1), payments),
                 _at(route.next_pair, entry),

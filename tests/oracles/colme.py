@@ -71,7 +71,7 @@ def on_graph(samples, variant, edges, sigma, delta, depth=4):
         near = [peers - lost for peers, lost in zip(near, cut, strict=True)]
         if variant == "b-colme":
             old, messages = messages, {}
-            for a, b in ((a, b) for a in range(size) for b in near[a]):
+            for a, b in [(i, j) for i in range(size) for j in near[i]]:
                 messages[b, a, 1] = np.array([(t - 1) * before[b], t - 1])
                 for h in range(2, depth + 1):
                     messages[b, a, h] = sum(
@@ -91,7 +91,7 @@ def on_graph(samples, variant, edges, sigma, delta, depth=4):
                 for b in near[a]:
                     mixing[a, b] = 1 / (1 + max(len(near[a]), len(near[b])))
                 mixing[a, a] = 1 - mixing[a].sum()
-            memory = np.array(k) / (np.array(k) + 1)
+            memory = np.array(k) / (np.array(k) + 1) * [bool(peers) for peers in near]
             y = (1 - memory) * now + memory * (mixing @ y)
         before = now
         yield y, [peers | {a} for a, peers in enumerate(near)]
