@@ -41,7 +41,9 @@ def main() -> None:
     js.solve(mdp)  # once for all runs, and not part of the batch
 
     def batch(schedule: str) -> js.Run:
-        return js.simulate_many(jax.random.key(0), mdp, js.ucrl2_l(), 2e5, runs=runs, schedule=schedule)
+        return js.simulate_many(
+            jax.random.key(0), mdp, js.ucrl2_l(), 2e5, runs=runs, schedule=schedule
+        )
 
     parallel, iterations = count_iterations(lambda: batch("parallel"))
     for loop, count in iterations.items():

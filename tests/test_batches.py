@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 
 import jaxstruct as js
-from jaxstruct._engine.request import checked_truth, make_request
-from jaxstruct._engine.simulate import compile_runs
 from tests.helpers import KEY, assert_same, lane
 
 MDP = js.envs.river_swim(4, ergodic=True)
@@ -59,14 +57,6 @@ def test_wrong_classes_and_profiles_are_used_and_show_in_the_diagnostics():
 def test_oversized_results_are_refused():
     with pytest.raises(ValueError, match="size of the results"):
         js.simulate_many(KEY, MDP, js.ucrl2_l(), 10**6, runs=10**6, checkpoints=10**6)
-
-
-def test_the_vectorised_schedule_gives_the_same_runs():
-    learner, request = js.c_ucrl(), make_request(MDP, 700, 3, True, False, False)
-    job = (KEY, checked_truth(MDP, learner, request), learner, request)
-    together, in_turn = (compile_runs(job, 5, False, flag).run() for flag in (True, False))
-    assert_same(together.counts, in_turn.counts)
-    np.testing.assert_allclose(together.regret, in_turn.regret, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

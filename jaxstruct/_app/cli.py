@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from jaxstruct._app import colme, regret
+from jaxstruct._app import bench, colme, regret
 from jaxstruct._core.checks import InputError
 
 
@@ -25,8 +25,8 @@ def run(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--version", action="version", version=version("jaxstruct"))
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    regret.add_parser(commands)
-    colme.add_parser(commands)
+    for command in (regret, colme, bench):
+        command.add_parser(commands)
     args = parser.parse_args(argv)
     try:
         args.command(args)

@@ -3,7 +3,6 @@
 import argparse
 import json
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -36,7 +35,11 @@ def add_parser(commands: Any) -> None:
     options.add_common(parser, horizon=2500, runs=20, delta=0.001)
     graph = parser.add_mutually_exclusive_group().add_argument
     graph("--degree", type=int, help="of b-colme's and c-colme's random graph (default 10)")
-    graph("--edges", type=Path, help="their graph as a file, two agent numbers a line, from 0 up")
+    graph(
+        "--edges",
+        type=options.path,
+        help="their graph as a file, two agent numbers a line, from 0 up",
+    )
     parser.set_defaults(command=run)
 
 
@@ -50,7 +53,7 @@ def _means(text: str) -> list[float]:
 def _agents_and_edges(args: argparse.Namespace, on_graph: bool) -> tuple[int, np.ndarray | None]:
     if not on_graph and (args.edges or args.degree is not None):
         raise checks.InputError("--degree and --edges are for b-colme and c-colme")
-    edges = args.edges and load_edges(args.edges.expanduser())
+    edges = args.edges and load_edges(args.edges)
     default = 200 if edges is None else int(edges.max()) + 1
     if edges is not None and args.agents is None and edges.min() > 0:
         raise checks.InputError(
@@ -84,9 +87,8 @@ def run(args: argparse.Namespace) -> None:
 
     timed = {}
     for name in names:
-        timed[name] = options.run_timed(
-            name, partial(compile_runs, jobs[name], args.runs, args.schedule), args
-        )
+        batch = partial(compile_runs, jobs[name], args.runs, args.schedule)
+        timed[name] = options.run_timed(name, batch, args.runs, args.json)
     data = _dataset(timed, study)
     summary = _summary(data)
     print(_as_json(summary) if args.json else _as_text(summary, study), flush=True)

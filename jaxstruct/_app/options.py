@@ -13,6 +13,10 @@ from jaxstruct._core import checks, limits
 from jaxstruct._core.batch import SCHEDULES, Batch
 
 
+def path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
 def add_common(parser: argparse.ArgumentParser, *, horizon: int, runs: int, delta: float) -> None:
     add = parser.add_argument
     add("--horizon", type=float, default=horizon, help="steps per run (default %(default)s)")
@@ -26,7 +30,7 @@ def add_common(parser: argparse.ArgumentParser, *, horizon: int, runs: int, delt
 def add_output(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--schedule", choices=SCHEDULES, default="auto", help="auto: parallel except on a CPU")
-    add("--out", type=Path, help="a folder for results.nc, summary.csv and the plot")
+    add("--out", type=path, help="a folder for results.nc, summary.csv and the plot")
     add("--json", action="store_true", help="print one JSON object and nothing else")
 
 
@@ -34,7 +38,6 @@ def check_common(args: argparse.Namespace) -> dict[str, Any]:
     """Check the common flags, and return those that determine the results."""
     args.horizon = checks.whole_number("--horizon", args.horizon, 1, limits.HORIZON)
     args.runs = checks.whole_number("--runs", args.runs, 1, limits.RUNS)
-    args.out = args.out and args.out.expanduser()
     checks.whole_number("--seed", args.seed, 0, 2**32 - 1)
     checks.DELTA.check(args.delta)
     checks.RADIUS_SCALE.check(args.radius_scale)
@@ -48,10 +51,8 @@ class Timed(NamedTuple):
     compile_seconds: float
 
 
-def run_timed(name: str, compile_batch: Callable[[], Batch], args: argparse.Namespace) -> Timed:
-    with tqdm(
-        total=args.runs, desc=name, unit="run", postfix="compiling", disable=args.json
-    ) as bar:
+def run_timed(name: str, compile_batch: Callable[[], Batch], runs: int, quiet: bool) -> Timed:
+    with tqdm(total=runs, desc=name, unit="run", postfix="compiling", disable=quiet) as bar:
         began = time.perf_counter()
         batch = compile_batch()
         bar.set_postfix_str("", refresh=False)

@@ -49,3 +49,15 @@ def colme_figure(data: xarray.Dataset) -> Figure:
     agents = json.loads(data.attrs["study"])["agents"]
     figure.suptitle(f"{agents:,} agents: mean of {data.sizes['run']} runs, 95% bands")
     return figure
+
+
+def bench_figure(data: xarray.Dataset) -> Figure:
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    axes, study = figure.subplots(), json.loads(data.attrs["study"])
+    for name, speeds in zip(study["learner"], data["steps_per_second"], strict=True):
+        axes.loglog(data["runs"], speeds, "o-", label=name)
+    axes.set_title(f"{study['device']}; {study['schedule']} schedule", parse_math=False)
+    axes.set(xlabel="runs in the batch", ylabel="steps a second")
+    axes.grid(alpha=0.3, which="both")
+    axes.legend()
+    return figure

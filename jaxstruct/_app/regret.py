@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> None:
         batch = partial(
             compile_runs, (key, truth, learner, request), args.runs, args.relabel, args.schedule
         )
-        timed[name] = options.run_timed(name, batch, args)
+        timed[name] = options.run_timed(name, batch, args.runs, args.json)
 
     data = _dataset(timed, study)
     data.attrs.update(gain=float(truth.gain), classes=int(np.max(classes)) + 1)
