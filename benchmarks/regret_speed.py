@@ -67,6 +67,20 @@ def measure(env: str, name: str, program: Path | None, repeats: int, others: boo
     return speeds
 
 
+def manual_learner(repeats: int) -> float:
+    """The speed of the manual's example learner over that of `ucrl2-l`."""
+    page = (Path(__file__).parent.parent / "docs" / "learners.md").read_text("utf-8")
+    names: dict = {"__name__": __name__}
+    exec(page.split("```python")[1].split("```")[0], names)
+    mdp, key = make_environment("ergodic-riverswim-25"), jax.random.key(0)
+    learners = names["SupportAware"](), js.ucrl2_l()
+    work = [partial(js.simulate_many, key, mdp, learner, 2e5, runs=50) for learner in learners]
+    for call in work:
+        call()  # compile
+    own, built_in = side_by_side([partial(seconds, call) for call in work], repeats)
+    return built_in / own
+
+
 def main() -> None:
     args = start(__doc__)
     program = args.yardstick and compile_c(args.yardstick / "ucrl.c")
@@ -77,6 +91,7 @@ def main() -> None:
             ratios.append(ours / others[0])
             rows.append([env, name, f"{ours / 1e6:.1f}", *(f"{ours / x:.2f}" for x in others)])
     show(rows, ["Environment", "Learner", "M steps/s", "× C", "× own vmap", "× NumPy"])
+    print(f"the manual's learner: {manual_learner(args.repeats):.2f} × ucrl2-l")
     if program:
         print(
             f"× C: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}"

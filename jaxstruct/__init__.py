@@ -8,6 +8,8 @@ from jaxstruct._app.store import load_results
 from jaxstruct._core.status import Status
 from jaxstruct._engine.results import Run
 from jaxstruct._engine.simulate import simulate, simulate_many
+from jaxstruct._gradients.expected import expected, expected_regret, sensitivity
+from jaxstruct._gradients.tuning import tune
 from jaxstruct._learners.confidence import L1Set, confidence_set
 from jaxstruct._learners.evi import evi
 from jaxstruct._learners.protocol import Briefing, Budget, Learner, Plan, doubling
@@ -22,6 +24,7 @@ from jaxstruct._structure.clustering import approx_equivalence
 from jaxstruct._structure.pooling import pool
 from jaxstruct._structure.profiles import similar, sort_profiles
 from jaxstruct._structure.quality import misclustering
+from jaxstruct._structure.soft import soft_equivalence, soft_pool
 
 __all__ = [
     "MDP",
@@ -44,17 +47,23 @@ __all__ = [
     "envs",
     "evi",
     "exact_classes",
+    "expected",
+    "expected_regret",
     "load_results",
     "misclustering",
     "pool",
     "radii",
     "relabel",
+    "sensitivity",
     "similar",
     "simulate",
     "simulate_many",
+    "soft_equivalence",
+    "soft_pool",
     "solve",
     "sort_profiles",
     "theory",
+    "tune",
     "ucrl2",
     "ucrl2_l",
 ]

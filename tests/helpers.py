@@ -23,3 +23,11 @@ def lane(tree, index):
 
 def assert_same(first, second):
     jax.tree.map(np.testing.assert_array_equal, first, second)
+
+
+def assert_same_but_for_rounding(first, second):
+    for one, other in zip(*map(jax.tree.leaves, (first, second)), strict=True):
+        if one.dtype.kind == "f":
+            np.testing.assert_allclose(one, other, rtol=1e-5, atol=1e-4)
+        else:
+            np.testing.assert_array_equal(one, other)

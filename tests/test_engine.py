@@ -133,7 +133,7 @@ def test_nested_vmap_over_mdps_and_keys():
 
 
 def test_differentiation_raises_instead_of_returning_zero():
-    with pytest.raises(TypeError, match="simulate cannot be differentiated"):
+    with pytest.raises(TypeError, match=r"use jaxstruct\.expected_regret"):
         jax.grad(lambda d: js.simulate(KEY, MDP, js.ucrl2_l(delta=d), 10).regret[-1])(0.05)
 
 

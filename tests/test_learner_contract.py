@@ -9,7 +9,7 @@ import pytest
 
 import jaxstruct as js
 from jaxstruct._app.catalog import LEARNERS
-from tests.helpers import KEY, assert_same, lane
+from tests.helpers import KEY, assert_same, assert_same_but_for_rounding, lane
 
 HORIZON, RUNS = 40_000, 24
 MDP = js.envs.river_swim(4, ergodic=True)
@@ -80,6 +80,13 @@ def test_a_run_is_the_same_in_any_batch_and_bad_lanes_are_flagged(name):
         lane(sweep(jnp.array([1, 2, 3]), jnp.array([0.3, 0.05, 0.1])), 1), lane(runs(name), 2)
     )
     assert len(traces) == 1
+
+
+def test_the_parallel_schedule_gives_the_same_runs(name):
+    together = js.simulate_many(
+        KEY, MDP, LEARNERS[name](), HORIZON, runs=4, schedule="parallel", **RECORD
+    )
+    assert_same_but_for_rounding(together, lane(runs(name), slice(4)))
 
 
 def test_zero_rewards_give_zero_regret(name):

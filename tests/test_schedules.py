@@ -8,7 +8,7 @@ import jaxstruct as js
 from benchmarks.loop_count import count_iterations
 from jaxstruct import colme
 from jaxstruct._app.catalog import LEARNERS, make_variant
-from tests.helpers import KEY, assert_same, random_arrays
+from tests.helpers import KEY, assert_same, assert_same_but_for_rounding, random_arrays
 
 RIVER = js.envs.river_swim(4, ergodic=True)
 
@@ -33,17 +33,14 @@ def assert_schedules_agree(mdp, learner, horizon, **options):
         js.simulate_many(KEY, mdp, learner, horizon, runs=6, schedule=schedule, **options)
         for schedule in ("sequential", "parallel")
     )
-    for one, other in zip(*map(jax.tree.leaves, (first, second)), strict=True):
-        if one.dtype.kind == "f":
-            np.testing.assert_allclose(one, other, rtol=1e-5, atol=1e-4)
-        else:
-            np.testing.assert_array_equal(one, other)
+    assert_same_but_for_rounding(first, second)
 
 
-@pytest.mark.parametrize("name", LEARNERS)
-def test_every_learner(name):
-    record = {"coverage": True, "trace": True, "misclustering": name == "c-ucrl"}
-    assert_schedules_agree(RIVER, LEARNERS[name](), 4000, checkpoints=[1, 128, 129, 700], **record)
+def test_checkpoints_at_block_edges_and_every_record():
+    record = {"coverage": True, "trace": True, "misclustering": True}
+    assert_schedules_agree(
+        RIVER, js.c_ucrl_classes(), 4000, checkpoints=[1, 128, 129, 700], **record
+    )
 
 
 @pytest.mark.parametrize(("states", "width"), [(12, 10), (200, 3)], ids=["wide", "long"])

@@ -36,14 +36,14 @@ GRAPH_VARIANTS: dict[str, Callable[..., Algorithm]] = {
     "b-colme": colme.b_colme,
     "c-colme": colme.c_colme,
 }
-_BASELINES: dict[str, Callable[..., Algorithm]] = {"local": colme.local, "oracle": colme.oracle}
+BASELINES: dict[str, Callable[..., Algorithm]] = {"local": colme.local, "oracle": colme.oracle}
 VARIANTS: dict[str, Callable[..., Algorithm]] = {
     "rr": partial(colme.collaborative, strategy=colme.round_robin),
     "restricted": colme.collaborative,
     "soft": partial(colme.collaborative, weighting=colme.soft_weighting),
     "aggressive": partial(colme.collaborative, weighting=colme.aggressive_weighting),
     "eta-colme": partial(colme.collaborative, weighting=colme.class_uniform_weighting),
-    **_BASELINES,
+    **BASELINES,
     **GRAPH_VARIANTS,
 }
 
@@ -80,7 +80,7 @@ def make_variant(
     radius_scale: float = 1,
     edges: Any = None,
 ) -> Algorithm:
-    if name in _BASELINES:
+    if name in BASELINES:
         return VARIANTS[name](eta=eta)
     graph = {"edges": edges} if name in GRAPH_VARIANTS else {}
     return VARIANTS[name](sigma, delta, eta=eta, radius_scale=radius_scale, **graph)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from jaxstruct._app import bench, colme, regret
+from jaxstruct._app import bench, colme, regret, sensitivity, tune
 from jaxstruct._core.checks import InputError
 
 
@@ -25,7 +25,7 @@ def run(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--version", action="version", version=version("jaxstruct"))
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (regret, colme, bench):
+    for command in (regret, colme, sensitivity, tune, bench):
         command.add_parser(commands)
     args = parser.parse_args(argv)
     try:

@@ -43,13 +43,6 @@ def add_parser(commands: Any) -> None:
     parser.set_defaults(command=run)
 
 
-def _means(text: str) -> list[float]:
-    try:
-        return [float(word) for word in text.strip(" ,").split(",")]
-    except ValueError:
-        raise checks.InputError(f"--means must be like 0.2,0.4,0.8, not {text!r}") from None
-
-
 def _agents_and_edges(args: argparse.Namespace, on_graph: bool) -> tuple[int, np.ndarray | None]:
     if not on_graph and (args.edges or args.degree is not None):
         raise checks.InputError("--degree and --edges are for b-colme and c-colme")
@@ -68,7 +61,10 @@ def run(args: argparse.Namespace) -> None:
     settings = options.check_common(args)
     names = catalog.known_names("variant", args.variants, catalog.VARIANTS)
     on_graph = [name for name in names if name in catalog.GRAPH_VARIANTS]
-    means, (agents, edges) = _means(args.means), _agents_and_edges(args, bool(on_graph))
+    means, (agents, edges) = (
+        options.numbers("--means", args.means),
+        _agents_and_edges(args, bool(on_graph)),
+    )
     population = colme.gaussian(means, args.sigma, n_agents=agents)
     key, jobs = jax.random.key(args.seed), {}
     for name in sorted(names, key=on_graph.__contains__):  # refuse a size before drawing a graph

@@ -17,6 +17,18 @@ def path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def numbers(flag: str, text: str) -> list[float]:
+    try:
+        return [float(word) for word in text.strip(" ,").split(",")]
+    except ValueError:
+        raise checks.InputError(f"{flag} must be like 0.2,0.4,0.8, not {text!r}") from None
+
+
+def title(env: str) -> str:
+    """An environment's name, without folders or bytes that are not text."""
+    return Path(env).name.encode(errors="replace").decode()
+
+
 def add_common(parser: argparse.ArgumentParser, *, horizon: int, runs: int, delta: float) -> None:
     add = parser.add_argument
     add("--horizon", type=float, default=horizon, help="steps per run (default %(default)s)")

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import json
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -58,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
         check_runs(mdp, learner, request, args.runs)
     study = {
         "command": "regret",
-        "env": Path(args.env).name.encode(errors="replace").decode(),
+        "env": options.title(args.env),
         "env_sha256": store.digest(mdp, *[True] * mdp.bernoulli),
         "learner": names,
         **settings,

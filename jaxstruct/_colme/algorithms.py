@@ -10,7 +10,7 @@ from jaxstruct._colme.graphs import checked_edges
 from jaxstruct._colme.protocol import Algorithm
 from jaxstruct._colme.sparse import Consensus, Messages
 from jaxstruct._colme.strategies import Strategy, restricted_round_robin
-from jaxstruct._colme.view import ETA, SIGMA
+from jaxstruct._colme.view import ETA, EXPONENT, SIGMA
 from jaxstruct._colme.weightings import Weighting, simple_weighting
 from jaxstruct._core import checks, limits
 
@@ -23,6 +23,8 @@ def collaborative(
     weighting: Weighting = simple_weighting,
     eta: ArrayLike = 0.0,
     radius_scale: ArrayLike = 1.0,
+    alpha: ArrayLike | None = None,
+    temperature: ArrayLike | None = None,
 ) -> Algorithm:
     """ColME, Algorithm 9 of Asadi (2022). All agents perceive, then all query, then all estimate.
 
@@ -36,10 +38,17 @@ def collaborative(
         weighting: `(view) -> [peer, agent]` non-negative scores.
         eta: Agents whose means are within this gap share a class, and estimate its mean.
         radius_scale: Multiplies every confidence radius.
+        alpha: Multiplies the scores by `overlap_power`: with the default weighting, 0 is simple
+            and 1 is soft.
+        temperature: Weighs peers by `soft_class` in the estimate. Queries keep the hard class.
     """
     if not (callable(strategy) and callable(weighting)):
         raise checks.InputError("strategy and weighting must be functions, like soft_weighting")
     parameters = _parameters(sigma, delta, eta, radius_scale)
+    if alpha is not None:
+        parameters["alpha"] = EXPONENT.scalar(alpha)
+    if temperature is not None:
+        parameters["temperature"] = checks.TEMPERATURE.scalar(temperature)
     return Dense(strategy=strategy, weighting=weighting, **parameters)
 
 

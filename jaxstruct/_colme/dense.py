@@ -1,15 +1,15 @@
 """ColME, Algorithm 9 of Asadi (2022): every agent may query every other."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxstruct._colme.protocol import Algorithm, Audit, reach, same_class
 from jaxstruct._colme.strategies import Strategy
-from jaxstruct._colme.view import View, optimistic_class
-from jaxstruct._colme.weightings import Weighting, estimate
+from jaxstruct._colme.view import EXPONENT, View, optimistic_class, soft_class
+from jaxstruct._colme.weightings import Weighting, estimate, overlap_power
 from jaxstruct._core import checks, limits, rows
 from jaxstruct._core.fusion import fold_rows
 from jaxstruct._core.pytree import static
@@ -24,6 +24,10 @@ class Memory(NamedTuple):
 
 
 class Dense(Algorithm):
+    scales: ClassVar[dict[str, str]] = {"alpha": "non_negative"}
+
+    alpha: Array | None = None
+    temperature: Array | None = None
     strategy: Strategy = static(None)
     weighting: Weighting = static(None)
     oracle: bool = static(False)
@@ -32,6 +36,12 @@ class Dense(Algorithm):
         advice = "; use the graph versions, b-colme or c-colme"
         checks.within_limit("the number of agents", n_agents, limits.DENSE_AGENTS, advice)
         return self
+
+    def is_valid(self) -> Array:
+        valid = super().is_valid()
+        for domain, value in ((EXPONENT, self.alpha), (checks.TEMPERATURE, self.temperature)):
+            valid &= value is None or domain.holds(value)
+        return valid
 
     def needs_means(self) -> bool:
         return self.oracle
@@ -67,7 +77,16 @@ class Dense(Algorithm):
         memory = memory._replace(
             view=dataclasses.replace(_hear(memory.view, peer, time), last=last)
         )
-        return memory, estimate(memory.view, memory.members(), self.weighting)
+        members = (
+            memory.members()
+            if self.temperature is None
+            else soft_class(memory.view, self.temperature)
+        )
+        return memory, estimate(memory.view, members, self._score)
+
+    def _score(self, view: View) -> Array:
+        scores = self.weighting(view)
+        return scores if self.alpha is None else scores * overlap_power(view, self.alpha)
 
     def peers(self, memory: Memory) -> Array:
         return memory.members()

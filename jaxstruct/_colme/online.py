@@ -1,5 +1,6 @@
 """One step at a time, for samples that arrive live."""
 
+import math
 from typing import Any
 
 import jax
@@ -86,10 +87,14 @@ def step(state: State, samples: Any) -> State:
     """
     samples = checks.numbers("samples", samples)
     checks.expect_shape("samples", samples, state.estimates.shape, "[agent]")
-    if not checks.is_traced(samples, state):
-        populations.refuse_missing(samples[None], int(state.time) + 1)
-        populations.refuse_unresolvable(samples, np.asarray(state.algorithm.sigma))
+    _check(state, samples[None])
     return advance(state, checks.floats(samples))
+
+
+def _check(state: State, samples: Any) -> None:
+    if samples.size and not checks.is_traced(samples, state):
+        populations.refuse_missing(samples, int(state.time) + 1)
+        populations.refuse_unresolvable(samples, np.asarray(state.algorithm.sigma))
 
 
 @jax.jit
@@ -113,6 +118,37 @@ def advance(state: State, samples: Array) -> State:
         local_means=local_means,
         memory=memory,
     )
+
+
+def replay(state: State, samples: Any) -> tuple[State, Array]:
+    """`step` through [time, agent] samples; return the last state and [time, agent] estimates.
+
+    Estimates have exact derivatives in the samples and the algorithm's parameters, given who
+    queried whom. Reverse mode keeps about 2√time states in memory.
+    """
+    samples = checks.numbers("samples", samples)
+    checks.expect_shape(
+        "samples", samples, (*samples.shape[:1], state.estimates.size), "[time, agent]"
+    )
+    _check(state, samples)
+    return _replay(state, checks.floats(samples))
+
+
+@jax.jit
+def _replay(state: State, samples: Array) -> tuple[State, Array]:
+    @jax.checkpoint
+    def one(state: State, row: Array) -> tuple[State, Array]:
+        state = advance(state, row)
+        return state, state.estimates
+
+    def several(state: State, block: Array) -> tuple[State, Array]:
+        return jax.lax.scan(one, state, block)
+
+    side = math.isqrt(len(samples))
+    square, rest = samples[: side**2].reshape(side, side, samples.shape[1]), samples[side**2 :]
+    state, early = jax.lax.scan(jax.checkpoint(several), state, square)
+    state, late = several(state, rest)
+    return state, jnp.concatenate([early.reshape(-1, samples.shape[1]), late])
 
 
 def peers(state: State) -> Array:

@@ -23,7 +23,7 @@ from jaxstruct._core.batch import (
     size_in_bytes,
 )
 from jaxstruct._core.checkpoints import Checkpoints, checkpoint_times
-from jaxstruct._core.lanes import lanewise
+from jaxstruct._core.lanes import lanewise, not_differentiable
 from jaxstruct._core.status import raise_for
 
 Job = tuple[Array, Population, Algorithm, Request]
@@ -73,7 +73,7 @@ def simulate_many(
     job = make_job(key, population, algorithm, horizon, epsilons, checkpoints, class_time)
     check_runs(job, runs)
     if checks.is_traced(job):
-        return run_traced(seeded(run_once if runs_together(schedule) else _run), job, runs)
+        return run_traced(seeded(one_run(runs_together(schedule))), job, runs)
     return jax.device_put(compile_runs(job, runs, schedule).run(progress))
 
 
@@ -124,12 +124,25 @@ def check_runs(job: Job, runs: int) -> None:
 
 
 def compile_runs(job: Job, runs: int, schedule: str) -> Batch:
-    key, population, algorithm, _ = job
-    size, together = population.n_agents, runs_together(schedule)
-    state = jax.eval_shape(lambda a: online.begin(key, a, size, jnp.zeros(size)), algorithm)
-    return Batch(
-        seeded(run_once if together else _run), job, runs, 4 * size_in_bytes(state), together
+    together = runs_together(schedule)
+    return Batch(seeded(one_run(together)), job, runs, working_bytes(*job[1:3]), together)
+
+
+def one_run(together: bool) -> Callable[..., Run]:
+    return _run_together if together else _run
+
+
+def working_bytes(population: Population, algorithm: Algorithm) -> int:
+    size, key = population.n_agents, jax.random.key(0)
+    state = jax.eval_shape(
+        lambda a: online.begin(random.as_key(key), a, size, jnp.zeros(size)), algorithm
     )
+    return 4 * size_in_bytes(state)
 
 
-_run = lanewise(run_once, "colme.simulate")
+_REFUSAL = (
+    "colme.simulate cannot be differentiated, as its measures jump with the parameters; use "
+    "jaxstruct.expected for their means, or colme.replay for the estimates on given samples"
+)
+_run = lanewise(run_once, _REFUSAL)
+_run_together = not_differentiable(run_once, _REFUSAL)

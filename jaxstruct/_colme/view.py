@@ -1,5 +1,6 @@
 """What an agent knows of its peers, and the class that it infers from that."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -8,6 +9,7 @@ from jaxstruct._core import checks, laplace
 from jaxstruct._core.pytree import PyTree
 
 SIGMA = checks.non_negative("sigma")
+EXPONENT = checks.non_negative("alpha")
 ETA = checks.non_negative("eta")
 
 
@@ -54,3 +56,10 @@ def optimistic_distance(view: View) -> Array:
 def optimistic_class(view: View) -> Array:
     """[peer, agent] Definitions 23 and 27: whether the optimistic distance is at most η."""
     return optimistic_distance(view) <= view.eta
+
+
+def soft_class(view: View, temperature: ArrayLike) -> Array:
+    """[peer, agent] σ((η − distance) / temperature): `optimistic_class` made smooth."""
+    heard = view.radii < jnp.inf  # an infinite distance would make gradients NaN
+    margin = view.eta - jnp.where(heard, optimistic_distance(view), 0)
+    return jnp.where(heard, jax.nn.sigmoid(margin / checks.TEMPERATURE.or_nan(temperature)), 1)

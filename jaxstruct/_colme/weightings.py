@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from jaxstruct._colme.view import View
+from jaxstruct._colme.view import EXPONENT, View
 from jaxstruct._core.checks import floats
 from jaxstruct._core.fusion import fold_rows
 
@@ -28,10 +29,25 @@ def _overlap(view: View) -> tuple[Array, Array]:
     return shared, 2 * both - shared
 
 
+def _overlap_ratio(view: View) -> Array:
+    shared, union = _overlap(view)
+    return shared / jnp.where(union > 0, union, 1)
+
+
+def overlap_power(view: View, alpha: ArrayLike) -> Array:
+    """The intervals' intersection over their union, to the power α.
+
+    Times `simple_weighting`, α = 0 gives that weighting and α = 1 the soft one.
+    """
+    ratio, alpha = _overlap_ratio(view), EXPONENT.or_nan(alpha)
+    return jnp.where(
+        ratio > 0, jnp.exp(alpha * jnp.log(jnp.where(ratio > 0, ratio, 1))), alpha == 0
+    )
+
+
 def soft_weighting(view: View) -> Array:
     """The number of samples, times the intervals' intersection over their union."""
-    shared, union = _overlap(view)
-    return view.counts * (shared / jnp.where(union > 0, union, 1))
+    return view.counts * _overlap_ratio(view)
 
 
 def aggressive_weighting(view: View) -> Array:
@@ -46,7 +62,10 @@ def class_uniform_weighting(view: View) -> Array:
 
 
 def _scores(view: View, members: Array, weighting: Weighting) -> Array:
-    return jnp.where(members & (view.counts > 0), floats(weighting(view)), 0)
+    """`members` is a mask, or degrees of membership."""
+    if members.dtype == bool:
+        return jnp.where(members & (view.counts > 0), floats(weighting(view)), 0)
+    return members * jnp.where(view.counts > 0, floats(weighting(view)), 0)
 
 
 def weights(view: View, members: Array, weighting: Weighting) -> Array:

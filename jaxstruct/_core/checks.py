@@ -135,4 +135,5 @@ def non_negative(name: str) -> Domain:
 
 DELTA = Domain("delta", "strictly between 0 and 1", lambda x: (x > 0) & (x < 1))
 ALPHA = Domain("alpha", "at least 1", lambda x: x >= 1)
+TEMPERATURE = Domain("temperature", "finite and above 0", lambda x: (x > 0) & (x < np.inf))
 RADIUS_SCALE = non_negative("radius_scale")

@@ -10,7 +10,7 @@ LANES = "jaxstruct_lanes"  # the name of the axis when lanes are vectorised
 
 
 def lanewise(
-    function: Callable[..., Any], name: str, together: Callable[..., Any] | None = None
+    function: Callable[..., Any], refusal: str, together: Callable[..., Any] | None = None
 ) -> Callable[..., Any]:
     """Under `jax.vmap`, run lanes one after another on a CPU and together elsewhere.
 
@@ -19,6 +19,7 @@ def lanewise(
     argument. Differentiating the result raises, as autodiff through these loops would be wrong.
 
     Args:
+        refusal: The message of that error.
         together: What each lane runs when lanes are vectorised, if not `function`.
     """
 
@@ -47,13 +48,14 @@ def lanewise(
         )
         return result, jax.tree.map(lambda _: True, result)
 
-    guarded = jax.custom_jvp(lambda *args: one_lane(*args))
+    return jax.jit(not_differentiable(one_lane, refusal))
+
+
+def not_differentiable(function: Callable[..., Any], refusal: str) -> Callable[..., Any]:
+    guarded = jax.custom_jvp(lambda *args: function(*args))
 
     @guarded.defjvp
     def refuse(primals: Any, tangents: Any) -> Any:
-        raise TypeError(
-            f"{name} cannot be differentiated: autodiff through its loops and discrete choices "
-            "would give a wrong derivative; use finite differences, with shared keys"
-        )
+        raise TypeError(refusal)
 
-    return jax.jit(guarded)
+    return guarded

@@ -24,7 +24,7 @@ def log_risk(delta: ArrayLike, events: ArrayLike) -> Array:
 def radius(n: ArrayLike, factor: ArrayLike, log_term: ArrayLike) -> Array:
     """√(factor · (1 + 1/n) · (ln √(n + 1) + log_term) / n), with n at least 1."""
     n = samples(n)
-    return jnp.sqrt(factor * (jnp.log(n + 1) / 2 + log_term) * (n + 1)) / n
+    return jnp.sqrt(checks.floats(factor)) * jnp.sqrt((jnp.log(n + 1) / 2 + log_term) * (n + 1)) / n
 
 
 def l1_terms(n_states: int) -> tuple[float, float]:

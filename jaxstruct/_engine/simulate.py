@@ -17,7 +17,7 @@ from jaxstruct._core.batch import (
     size_in_bytes,
 )
 from jaxstruct._core.checkpoints import Checkpoints
-from jaxstruct._core.lanes import lanewise
+from jaxstruct._core.lanes import lanewise, not_differentiable
 from jaxstruct._core.status import raise_for
 from jaxstruct._engine import blocks
 from jaxstruct._engine.relabelled import relabelled
@@ -119,15 +119,12 @@ def check_runs(mdp: MDP, learner: Learner, request: Request, runs: int) -> None:
 
 
 def compile_runs(job: _Job, runs: int, relabel: bool, schedule: str) -> Batch:
-    mdp, together = job[1].mdp, runs_together(schedule)
-    grouping = getattr(job[2], "grouping", None)
-    tables = mdp.rewards.size**2 if isinstance(grouping, LearnedClasses) else 0
-    working_bytes = 16 * (size_in_bytes(mdp) + tables) + blocks.WORKING_BYTES
-    return Batch(_lane(job, relabel, together), job, runs, working_bytes, together)
+    together = runs_together(schedule)
+    return Batch(_lane(job, relabel, together), job, runs, working_bytes(*job[1:3]), together)
 
 
 def _lane(job: _Job, relabel: bool, together: bool) -> Lane:
-    run = run_together if together else _run
+    run = one_run(together)
     if not relabel:
         return seeded(run)
     _, truth, learner, _ = job
@@ -139,4 +136,18 @@ def _lane(job: _Job, relabel: bool, together: bool) -> Lane:
     return seeded(relabelled(run))
 
 
-_run = lanewise(run_alone, "simulate", run_together)
+def one_run(together: bool) -> Callable[..., Run]:
+    return _run_together if together else _run
+
+
+def working_bytes(truth: Truth, learner: Learner) -> int:
+    clusters = isinstance(getattr(learner, "grouping", None), LearnedClasses)
+    return 16 * (size_in_bytes(truth.mdp) + clusters * truth.gaps.size**2) + blocks.WORKING_BYTES
+
+
+_REFUSAL = (
+    "simulate cannot be differentiated: one run is a step function of its parameters, so autodiff "
+    "would return a wrong zero; use jaxstruct.expected_regret, or jaxstruct.expected"
+)
+_run = lanewise(run_alone, _REFUSAL, run_together)
+_run_together = not_differentiable(run_together, _REFUSAL)

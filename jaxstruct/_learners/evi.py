@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxstruct._core import random, rows
+from jaxstruct._core import implicit, random, rows
 from jaxstruct._core.checks import floats
 from jaxstruct._core.fusion import largest_of_each
 from jaxstruct._core.pytree import PyTree
@@ -52,13 +52,24 @@ def evi(
 ) -> OptimisticSolution:
     """Find the policy of highest gain over a set of MDPs (Jaksch et al., 2010).
 
+    The gain is differentiated at the fixed point, so its derivative in the set, and through that in
+    δ, is as exact as the tolerance allows. The derivative of the values is NaN.
+
     Args:
         key: Breaks ties between actions whose values agree to within rounding, or 1e-9.
-        confidence: An `L1Set`, or any object with its `bellman` method.
+        confidence: An `L1Set`, or any pytree with its `bellman` method.
         values: [S] the values to start from: zeros, or those of the last call.
         tolerance: Stop once the span of an update is below this, or below what rounding allows.
     """
-    key, values = random.as_key(key), floats(values)
+    return _evi(
+        random.as_key(key), confidence, floats(values), floats(tolerance), jnp.asarray(max_sweeps)
+    )
+
+
+@jax.custom_jvp
+def _evi(
+    key: Array, confidence: ConfidenceSet, values: Array, tolerance: Array, max_sweeps: Array
+) -> OptimisticSolution:
     rounding = 4 * float(jnp.finfo(values.dtype).eps)
     bellman = confidence.bellman()
 
@@ -88,3 +99,16 @@ def evi(
         sweeps=last.sweeps,
         converged=last.excess < 0,
     )
+
+
+@_evi.defjvp
+def _evi_jvp(primals: tuple, tangents: tuple) -> tuple[OptimisticSolution, OptimisticSolution]:
+    best = _evi(*primals)
+
+    def advantages(confidence: ConfidenceSet, values: Array) -> Array:
+        return confidence.bellman()(values) - values[:, None]
+
+    change = implicit.gain_tangent(
+        advantages, primals[1], tangents[1], best.values, best.policy, best.values.argmax()
+    )
+    return best, implicit.only_gain(best, change)

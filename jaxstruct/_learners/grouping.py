@@ -70,6 +70,7 @@ class KnownClasses(Grouping):
 
 class LearnedClasses(Grouping):
     estimated: ClassVar[bool] = True
+    scales: ClassVar[dict[str, str]] = {"alpha": "at_least_one"}
 
     alpha: Array
     rule: clustering.MergeRule = static(None)
@@ -84,6 +85,6 @@ class LearnedClasses(Grouping):
     def estimate(self, key: Array, counts: Counts, briefing: Briefing, delta: Array) -> Estimate:
         split = jnp.asarray(clustering.DEFAULT_SPLIT)
         keys = random.children(key, 2)
-        classes = clustering.cluster(keys[0], counts, delta, self.alpha, split, self.rule)
+        classes, _ = clustering.cluster(keys[0], counts, delta, self.alpha, split, self.rule)
         profiles = sort_profiles(keys[1], counts, highest_index_first=self.highest_index_first)
         return pool(counts, classes, profiles)

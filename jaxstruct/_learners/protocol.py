@@ -1,7 +1,7 @@
 """What the engine and a learner say to each other."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import jax.numpy as jnp
 from jax import Array
@@ -97,7 +97,13 @@ class Learner(PyTree):
 
     Its fields are traced, so a new value causes no new compilation. Declare a field that must be
     static with `dataclasses.field(metadata={"static": True})`. Its methods must be pure.
+
+    `scales` says how `expected` may vary a float field: "probability" keeps it in (0, 1),
+    "at_least_one" and "non_negative" keep it from 1 and 0 up, and "relative" keeps its sign.
+    The default is "probability" for a field named delta and "relative" for any other.
     """
+
+    scales: ClassVar[dict[str, str]] = {}
 
     def told(self) -> tuple[str, ...]:
         """The oracle level: which of "classes", "profiles" and "rewards" the briefing holds."""

@@ -75,4 +75,4 @@ def _diameter(mdp: MDP, cap: Array) -> Array:
     )[1]
 
 
-_diameter_lanes = lanewise(_diameter, "diameter")
+_diameter_lanes = lanewise(_diameter, "diameter cannot be differentiated")

@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxstruct._core import rows
+from jaxstruct._core import implicit, rows
 from jaxstruct._core.compensated import Compensated
 from jaxstruct._core.lanes import lanewise
 from jaxstruct._core.pytree import PyTree
@@ -45,12 +46,15 @@ def solve(mdp: MDP, *, max_sweeps: int | None = None) -> Solution:
     Iteration goes on until the gain is known to within rounding. `max_sweeps` defaults to ten
     million, or fewer for a large MDP.
 
+    The gain has exact derivatives in the transitions and rewards; they are NaN unless it is
+    constant. Those of the bias and the gaps are NaN.
+
     >>> cycle = MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]])
     >>> round(float(solve(cycle).gain), 6)
     0.5
     """
     mdp = one_mdp(mdp)
-    return _solve_lanes(mdp, bellman.sweep_cap(max_sweeps, mdp.successors.size))
+    return _differentiable(mdp, bellman.sweep_cap(max_sweeps, mdp.successors.size))
 
 
 class _Verdict(NamedTuple):
@@ -139,4 +143,26 @@ def _solve(mdp: MDP, cap: Array) -> Solution:
     )
 
 
-_solve_lanes = lanewise(_solve, "solve")
+_solve_lanes = lanewise(_solve, "solve has first derivatives only")
+
+
+@jax.custom_jvp
+def _differentiable(mdp: MDP, cap: Array) -> Solution:
+    return _solve_lanes(mdp, cap)
+
+
+@_differentiable.defjvp
+def _solve_jvp(
+    primals: tuple[MDP, Array], tangents: tuple[MDP, Array]
+) -> tuple[Solution, Solution]:
+    mdp, solution = primals[0], _solve_lanes(*primals)
+
+    def advantages(mdp: MDP, bias: Array) -> Array:
+        return mdp.rewards + rows.total(mdp.probabilities * bellman.rises(mdp, bias))
+
+    change = implicit.gain_tangent(
+        advantages, mdp, tangents[0], solution.bias, solution.policy, mdp.start
+    )
+    return solution, implicit.only_gain(
+        solution, change * jnp.where(solution.constant_gain, 1, jnp.nan)
+    )

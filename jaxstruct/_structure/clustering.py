@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -86,7 +86,7 @@ def _approx_equivalence(
 ) -> Array:
     valid = checks.DELTA.holds(delta) & checks.ALPHA.holds(alpha) & DELTA_SPLIT.holds(split)
     valid &= ~jnp.isnan(counts.reward_sums).any()
-    labels = cluster(key, counts, delta, alpha, split, rule)
+    labels, _ = cluster(key, counts, delta, alpha, split, rule)
     return jnp.where(valid, segments.renumber(labels), -1)
 
 
@@ -142,10 +142,28 @@ def _until_passed(
     return lax.while_loop(lambda state: fold(lax.bitwise_or, state[2], False), attempt, start)[1]
 
 
+class Summary(NamedTuple):
+    """Each cluster at the start of a round, by label."""
+
+    samples: Array
+    size: Array
+    profile: Array  # [K, W]
+    reward: Array
+
+
 def cluster(
-    key: Array, counts: Counts, delta: Array, alpha: Array, split: Array, rule: MergeRule
-) -> Array:
-    """[S, A] labels, each the flat index of its cluster's first pair."""
+    key: Array,
+    counts: Counts,
+    delta: Array,
+    alpha: Array,
+    split: Array,
+    rule: MergeRule,
+    watch: tuple[Callable[[Any, Array, Summary], Any], Any] = (lambda *_: None, None),
+) -> tuple[Array, Any]:
+    """[S, A] labels, each the flat index of its cluster's first pair; and a record of the rounds.
+
+    `watch` is a function of the record, the labels and their summary, and the first record.
+    """
     visits = floats(counts.visits.ravel())
     index, risk = segments.singletons(visits.shape), laplace.log_risk(delta, split * visits.size)
     factor, log_subsets = laplace.l1_terms(counts.n_states)
@@ -163,7 +181,8 @@ def cluster(
             visits,
             visits * (laplace.radius(visits, factor, log_subsets + risk) if rule.weighted else 0),
             visits * unit_means(counts).ravel(),
-            floats(counts.transitions.reshape(visits.size, -1).T),
+            # With one state the radius is 0, and rounding alone would part equal profiles.
+            floats(counts.transitions.reshape(visits.size, -1).T) * (counts.n_states > 1),
         ]
     )
     pairs = balls(initial)
@@ -174,6 +193,7 @@ def cluster(
         clashes: Array  # [cluster, pair]: some member is too far from that pair
         rounds: Array
         changed: Array
+        record: Any
 
     def merge_round(state: State) -> State:
         labels, sums, clashes = state.labels, state.sums, state.clashes
@@ -211,8 +231,12 @@ def cluster(
             clashes=clashes | rows.take(clashes, partner),
             rounds=state.rounds + 1,
             changed=fold(lax.bitwise_or, partner != index, False),
+            record=watch[0](
+                state.record, labels, Summary(samples, size, own.profile.T, own.reward)
+            ),
         )
 
-    start = State(index, initial, _distances(pairs, pairs) > 0, jnp.int32(0), jnp.bool_(True))
-    labels = lax.while_loop(lambda state: state.changed, merge_round, start).labels
-    return labels.reshape(counts.reward_sums.shape)
+    clashes = _distances(pairs, pairs) > 0
+    start = State(index, initial, clashes, jnp.int32(0), jnp.bool_(True), watch[1])
+    end = lax.while_loop(lambda state: state.changed, merge_round, start)
+    return end.labels.reshape(counts.reward_sums.shape), end.record

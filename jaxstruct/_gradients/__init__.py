@@ -1,0 +1,1 @@
+"""Expected results of the real algorithms, their derivatives, and tuning."""

@@ -1,0 +1,91 @@
+"""The float parameters of a learner or algorithm, and the scales on which they are varied."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxstruct._core.checks import InputError, floats
+
+SCALES = ("probability", "at_least_one", "non_negative", "relative")
+
+
+class Parameter(NamedTuple):
+    name: str
+    leaf: int  # its position among the pytree's leaves
+    scale: str
+
+    def position(self, value: Array) -> Array:
+        """Where a value lies on the scale: logit x, ln(1 + x) or ln |x|."""
+        if self.scale == "probability":
+            return jnp.log(value) - jnp.log1p(-value)
+        return jnp.log1p(value) if self.scale == "non_negative" else jnp.log(abs(value))
+
+    def value(self, position: Array) -> Array:
+        """The inverse of `position`, for a value that is not negative."""
+        if self.scale == "probability":
+            return jax.nn.sigmoid(position)
+        return jnp.expm1(position) if self.scale == "non_negative" else jnp.exp(position)
+
+    def neighbours(self, value: Array, width: Array) -> tuple[Array, Array, Array]:
+        """Values `width` to each side on the scale, and the factor from difference to slope."""
+        # A relative scale has no 0, so from there the step is one-sided and absolute.
+        scale = self._replace(scale="non_negative")
+        at_zero = (value == 0) & (self.scale == "relative")
+        inside = self._neighbours(jnp.where(at_zero, 1, value), width)
+        edge = scale._neighbours(jnp.zeros_like(value), width)
+        return jax.tree.map(lambda x, y: jnp.where(at_zero, x, y), edge, inside)
+
+    def _neighbours(self, value: Array, width: Array) -> tuple[Array, Array, Array]:
+        centre, stretch = jax.jvp(self.position, (value,), (jnp.ones_like(value),))
+        low, high = centre - width, centre + width
+        if self.scale in ("at_least_one", "non_negative"):
+            low = jnp.maximum(low, 0)
+        if self.scale == "probability":  # keep clear of rounding to 1
+            high = jnp.minimum(high, jnp.maximum(centre, -jnp.log(jnp.finfo(value.dtype).eps) - 1))
+        sign = jnp.where(value < 0, -1, 1)
+        return sign * self.value(low), sign * self.value(high), stretch / (high - low)
+
+
+def parameters_of(subject: Any) -> list[Parameter]:
+    """Every float leaf, named by its field; by its whole path if two fields share a name."""
+    found = []
+    for index, (path, leaf) in enumerate(jax.tree.flatten_with_path(subject)[0]):
+        if not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
+            continue
+        owner: Any = subject
+        for step in path[:-1]:
+            owner = getattr(owner, getattr(step, "name", ""), None)
+        name = getattr(path[-1], "name", None) or jax.tree_util.keystr(path).lstrip(".")
+        scale = getattr(owner, "scales", {}).get(
+            name, "probability" if name == "delta" else "relative"
+        )
+        if scale not in SCALES:
+            raise InputError(f"the scale of {name} must be one of {SCALES}, not {scale!r}")
+        found.append((Parameter(name, index, scale), jax.tree_util.keystr(path).lstrip(".")))
+    names = [parameter.name for parameter, _ in found]
+    return [p if names.count(p.name) == 1 else p._replace(name=path) for p, path in found]
+
+
+def named(subject: Any, names: Any) -> list[Parameter]:
+    known = {parameter.name: parameter for parameter in parameters_of(subject)}
+    names = list(dict.fromkeys([names] if isinstance(names, str) else names))
+    for name in names or [None]:
+        if name not in known:
+            raise InputError(
+                f"{name!r} is not a float parameter here; choose from {', '.join(known)}"
+            )
+    return [known[name] for name in names]
+
+
+def values_of(subject: Any, parameters: list[Parameter]) -> list[Array]:
+    leaves = jax.tree.leaves(subject)
+    return [floats(leaves[parameter.leaf]) for parameter in parameters]
+
+
+def with_values(subject: Any, parameters: Any, values: Any) -> Any:
+    leaves, tree = jax.tree.flatten(subject)
+    for parameter, value in zip(parameters, values, strict=True):
+        leaves[parameter.leaf] = value
+    return jax.tree.unflatten(tree, leaves)

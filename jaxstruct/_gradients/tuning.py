@@ -1,0 +1,171 @@
+"""Stochastic descent on an expected result."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxstruct._core import checks, random
+from jaxstruct._core.pytree import PyTree
+from jaxstruct._gradients.expected import WIDTH, expectation
+from jaxstruct._gradients.parameters import Parameter, named, values_of, with_values
+from jaxstruct._gradients.problems import make_problem, mean_and_error, scores
+
+WEAKER = "raising delta weakens the guarantee: the confidence sets fail more often"
+LEARNING_RATE = 0.4
+
+
+class Tuned(PyTree):
+    """The result of `tune`. Its figures come from seeds that the search never saw.
+
+    Attributes:
+        learner: The learner or algorithm with its tuned parameters.
+        parameters: Those parameters, by name.
+        value: The objective with them.
+        value_se: Its standard error.
+        initial_value: The objective at the starting parameters, on the same seeds.
+        improvement_se: The standard error of `initial_value - value`.
+        path: [steps + 1] values of each parameter, from the start to the result.
+        values: [steps] the objective as the search measured it.
+    """
+
+    learner: Any
+    parameters: dict[str, Array]
+    value: Array
+    value_se: Array
+    initial_value: Array
+    improvement_se: Array
+    path: dict[str, Array]
+    values: Array
+
+
+def default_optimizer(steps: int, learning_rate: float) -> Any:
+    """Adam with short memories: gradients change quickly, and there are few steps."""
+    import optax  # slow to import, and only needed here
+
+    return optax.adam(optax.cosine_decay_schedule(learning_rate, steps), b1=0.5, b2=0.9)
+
+
+def tune(
+    key: Array,
+    env: Any,
+    learner: Any,
+    horizon: float,
+    *,
+    bounds: Mapping[str, tuple[float, float]],
+    optimizer: Any = None,
+    steps: int = 30,
+    runs: int = 200,
+    progress: Callable[[int], object] | None = None,
+    measure: str | None = None,
+    epsilon: ArrayLike = 0.01,
+    tail: ArrayLike = 1.0,
+    width: ArrayLike = WIDTH,
+    schedule: str = "auto",
+) -> Tuned:
+    """Lower `expected` by varying the parameters named in `bounds`, starting from the learner's.
+
+    Every step uses new seeds. The optimiser sees each parameter on its scale (logit δ, ln α), and
+    the objective divided by its first value. It warns if δ ends higher than it began. Call it
+    outside `jit`. The arguments from `measure` on are those of `expected`.
+
+    Args:
+        bounds: (low, high) for each parameter to tune.
+        optimizer: Any optax optimiser; by default Adam with a rate that falls from 0.4 to 0.
+        runs: Seeds per evaluation. The final report uses four times as many.
+        progress: Called with 1 after each step.
+    """
+    import optax
+
+    if checks.is_traced(key, env, learner):
+        raise checks.InputError("tune cannot run under jit or vmap; build on expected instead")
+    steps = checks.whole_number("steps", steps, 1, 10**6)
+    problem, subject = make_problem(
+        key,
+        env,
+        learner,
+        horizon,
+        runs=runs,
+        measure=measure,
+        epsilon=epsilon,
+        tail=tail,
+        width=width,
+        schedule=schedule,
+    )
+    varied = named(subject, bounds)
+    initial = values_of(subject, varied)
+    edges = jnp.stack(
+        [
+            _checked_bounds(p, bounds[p.name], x, subject)
+            for p, x in zip(varied, initial, strict=True)
+        ]
+    )
+    limits = jnp.stack([p.position(row) for p, row in zip(varied, edges, strict=True)])
+
+    def values_at(position: Array) -> list[Array]:
+        values = jnp.stack([p.value(x) for p, x in zip(varied, position, strict=True)])
+        # Clipping undoes rounding and a line search's overshoot, and must not stop the gradient.
+        return list(values + jax.lax.stop_gradient(jnp.clip(values, *edges.T) - values))
+
+    if optimizer is None:
+        optimizer = default_optimizer(steps, LEARNING_RATE)
+    optimizer = optax.with_extra_args_support(optimizer)
+    position = jnp.stack([p.position(x) for p, x in zip(varied, initial, strict=True)])
+    state, path, values = optimizer.init(position), [initial], []
+    for step in range(steps):
+        seeded = dataclasses.replace(problem, key=random.child(problem.key, step + 1))
+
+        def objective(position: Array, seeded: Any = seeded) -> Array:
+            return expectation(seeded, with_values(subject, varied, values_at(position)))
+
+        value, gradient = jax.value_and_grad(objective)(position)
+        values.append(value)
+        unit = abs(float(values[0])) or 1.0
+        updates, state = optimizer.update(
+            gradient / unit,
+            state,
+            position,
+            value=value / unit,
+            grad=gradient / unit,
+            value_fn=lambda x, f=objective, unit=unit: f(x) / unit,
+        )
+        position = jnp.clip(position + updates, *limits.T)
+        path.append(list(jnp.clip(jnp.stack(values_at(position)), *edges.T)))
+        if progress is not None:
+            progress(1)
+
+    fresh = dataclasses.replace(problem, key=random.child(problem.key, 0), runs=4 * problem.runs)
+    ends = [jnp.stack(pair) for pair in zip(initial, path[-1], strict=True)]
+    before, after = scores(fresh, subject, varied, ends)
+    if any(p.name == "delta" and end > start for p, (start, end) in zip(varied, ends, strict=True)):
+        warnings.warn(WEAKER, stacklevel=2)
+    return Tuned(
+        learner=with_values(subject, varied, path[-1]),
+        parameters={p.name: x for p, x in zip(varied, path[-1], strict=True)},
+        value=after.mean(),
+        value_se=mean_and_error(after)[1],
+        initial_value=before.mean(),
+        improvement_se=mean_and_error(before - after)[1],
+        path={p.name: column for p, column in zip(varied, jnp.array(path).T, strict=True)},
+        values=jnp.stack(values),
+    )
+
+
+def _checked_bounds(parameter: Parameter, bounds: Any, start: Array, subject: Any) -> Array:
+    name, edges = parameter.name, checks.floats(checks.numbers("bounds", bounds))
+    if start.ndim or edges.shape != (2,):
+        raise checks.InputError(f"{name} must be one number, with bounds (low, high)")
+    usable = (edges >= 0).all() and np.isfinite(parameter.position(edges)).all()
+    if not usable or not all(with_values(subject, [parameter], [x]).is_valid() for x in edges):
+        raise checks.InputError(
+            f"the bounds of {name}, {tuple(bounds)}, must be finite, positive and valid for it"
+        )
+    if not edges[0] <= start <= edges[1]:
+        raise checks.InputError(f"{name} starts at {start:.6g}, outside its bounds {tuple(bounds)}")
+    return edges
