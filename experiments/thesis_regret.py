@@ -27,7 +27,7 @@ Runs = dict[str, dict[str, js.Run]]
 
 
 def regret_figure(runs: Runs, environments: list[str], path: Path) -> None:
-    figure = Figure(figsize=(11, 4), layout="constrained")
+    figure = Figure(figsize=(11, 5.2), layout="constrained")
     for axes, env in zip(figure.subplots(1, 2), environments, strict=True):
         named = {
             f"{name} (lost true MDP: {run.left_confidence_set.mean():.0%})": run.regret
@@ -35,7 +35,7 @@ def regret_figure(runs: Runs, environments: list[str], path: Path) -> None:
         }
         draw_bands(axes, curves(named, runs[env]["c-ucrl"].times[0]))
         axes.set(title=env, ylabel="regret")
-        axes.legend(fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=2)
+        axes.legend(fontsize=9, loc="upper center", bbox_to_anchor=(0.5, -0.16))
     figure.savefig(path, dpi=100)
 
 

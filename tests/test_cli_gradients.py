@@ -27,7 +27,8 @@ def test_a_colme_grid(cli, tmp_path):
     printed = cli("sensitivity", *COLME, "--alpha", "0,2", "--out", tmp_path)
     data = js.load_results(tmp_path)
     assert dict(data["d_alpha_se"].sizes) == {"delta": 3, "alpha": 2}
-    assert f"{float(data['value'][0, 0]):,.5g} ±" in printed.out
+    first_row = printed.out.splitlines()[4].split()
+    assert float(first_row[2]) == pytest.approx(data["value"][0, 0].item(), abs=0.5)
 
 
 def test_tune_says_that_delta_weakens_the_guarantee(cli, tmp_path):

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from jaxstruct import colme
 from jaxstruct._app import catalog, options, store
 from jaxstruct._core import checks, limits
-from jaxstruct._gradients.expected import WIDTH
-from jaxstruct._gradients.problems import COLME_MEASURES, MDP_MEASURES
+from jaxstruct._gradients.problems import COLME_MEASURES, MDP_MEASURES, WIDTH
 
 _COLME_FLAGS = {"agents": 200, "means": "0.2,0.4,0.8", "sigma": 0.5, "eta": 0.0, "epsilon": 0.01}
 _COLME_VARIANTS = [name for name in catalog.VARIANTS if name not in catalog.BASELINES]

@@ -1,6 +1,7 @@
 """What every command shares: its common flags, the timing of its batches, and its output."""
 
 import argparse
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -85,6 +86,14 @@ def save(args: argparse.Namespace, data: Any, summary: Any, figures: dict) -> No
     if not args.json:
         files = ", ".join([store.DATA_FILE, store.SUMMARY_FILE, *figures])
         print(f"\nSaved {files} in {args.out}")
+
+
+def with_error(value: float, error: float) -> str:
+    """Both, to the error's second significant digit, or to whole numbers."""
+    if not 0 < error < math.inf:
+        return f"{value:,.6g} ± {error:g}"
+    decimals = max(0, 1 - math.floor(math.log10(error)))
+    return f"{value:,.{decimals}f} ± {error:,.{decimals}f}"
 
 
 def json_rows(summary: Any, fields: list[str]) -> dict:

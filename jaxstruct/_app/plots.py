@@ -102,6 +102,8 @@ def _draw_with_tangents(
     reach = np.outer([-0.15, 0.15], x if x.min() > 0 else 1 + x)
     axes.plot(x + reach, y + slope * reach, color=line.get_color(), lw=2)
     axes.set_xscale("log" if x.min() > 0 else "linear")
+    axes.set_xticks(x, [f"{value:g}" for value in x])
+    axes.minorticks_off()
 
 
 def tuning_figure(data: xarray.Dataset) -> Figure:

@@ -82,7 +82,7 @@ def _as_text(rows: list[dict], grid: dict, study: dict[str, Any]) -> str:
     table = [
         [
             *(f"{row[name]:g}" for name in grid),
-            *(f"{row[x]:,.5g} ± {row[se]:,.3g}" for x, se in pairs),
+            *(options.with_error(row[x], row[se]) for x, se in pairs),
         ]
         for row in rows
     ]

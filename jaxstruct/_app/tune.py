@@ -81,7 +81,8 @@ def run(args: argparse.Namespace) -> None:
         "parameters": {name: float(x) for name, x in tuned.parameters.items()}
     }
     report |= {name: float(getattr(tuned, name)) for name in _FIGURES}
-    report["warning"] = WEAKER if report["parameters"].get("delta", 0) > np.float32(delta) else None
+    raised = "delta" in bounds and tuned.path["delta"][-1] > tuned.path["delta"][0]
+    report["warning"] = WEAKER if raised else None
     print(json.dumps(report) if args.json else _as_text(report, study), flush=True)
     if args.out:
         from jaxstruct._app.plots import tuning_figure
@@ -96,9 +97,9 @@ def run(args: argparse.Namespace) -> None:
 def _as_text(report: dict[str, Any], study: dict[str, Any]) -> str:
     lines = [gradients.heading(study), ""]
     lines += [f"{name}: {study[name]:g} -> {x:.4g}" for name, x in report["parameters"].items()]
+    before, after = report["initial_value"], options.with_error(report["value"], report["value_se"])
+    gained = options.with_error(before - report["value"], report["improvement_se"])
     lines.append(
-        f"On {4 * study['runs']:,} fresh seeds: {report['initial_value']:,.5g} -> "
-        f"{report['value']:,.5g} ± {report['value_se']:,.3g}, an improvement of "
-        f"{report['initial_value'] - report['value']:,.5g} ± {report['improvement_se']:,.3g}."
+        f"On {4 * study['runs']:,} fresh seeds: {before:,.6g} -> {after}, better by {gained}."
     )
     return "\n".join(lines + [f"Note: {report['warning']}."] * bool(report["warning"]))

@@ -11,11 +11,9 @@ from jax.typing import ArrayLike
 
 from jaxstruct._core.pytree import PyTree
 from jaxstruct._gradients.parameters import Parameter, named, parameters_of, values_of
-from jaxstruct._gradients.problems import Problem, make_problem, mean_and_error, scores
+from jaxstruct._gradients.problems import WIDTH, Problem, make_problem, mean_and_error, scores
 from jaxstruct._learners.protocol import Learner
 from jaxstruct._mdp.model import MDP
-
-WIDTH = 0.5
 
 
 class Sensitivity(PyTree):
@@ -91,25 +89,10 @@ def sensitivity(
     *,
     runs: int,
     wrt: str | Sequence[str],
-    measure: str | None = None,
-    epsilon: ArrayLike = 0.01,
-    tail: ArrayLike = 1.0,
-    width: ArrayLike = WIDTH,
-    schedule: str = "auto",
+    **options: Any,
 ) -> Sensitivity:
-    """`expected` and its derivatives in the parameters named by `wrt`, with standard errors."""
-    problem, subject = make_problem(
-        key,
-        env,
-        learner,
-        horizon,
-        runs=runs,
-        measure=measure,
-        epsilon=epsilon,
-        tail=tail,
-        width=width,
-        schedule=schedule,
-    )
+    """`expected`, with its options, and its derivatives in the parameters named by `wrt`."""
+    problem, subject = make_problem(key, env, learner, horizon, runs=runs, **options)
     return paired(problem, subject, named(subject, wrt))
 
 

@@ -19,6 +19,7 @@ from jaxstruct._engine.request import check_learner, checked_truth, make_request
 from jaxstruct._gradients.parameters import Parameter, with_values
 from jaxstruct._mdp.model import one_mdp
 
+WIDTH = 0.5
 Reader = Callable[[Any], Array]
 MDP_MEASURES: dict[str, Reader] = {
     "regret": lambda run: run.regret[-1],
@@ -55,11 +56,11 @@ def make_problem(
     horizon: float,
     *,
     runs: int,
-    measure: str | None,
-    epsilon: Any,
-    tail: Any,
-    width: Any,
-    schedule: str,
+    measure: str | None = None,
+    epsilon: Any = 0.01,
+    tail: Any = 1.0,
+    width: Any = WIDTH,
+    schedule: str = "auto",
 ) -> tuple[Problem, Any]:
     """Check the arguments. The subject comes back too, completed for this environment."""
     is_colme = isinstance(env, Population)

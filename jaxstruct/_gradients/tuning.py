@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxstruct._core import checks, random
 from jaxstruct._core.pytree import PyTree
-from jaxstruct._gradients.expected import WIDTH, expectation
+from jaxstruct._gradients.expected import expectation
 from jaxstruct._gradients.parameters import Parameter, named, values_of, with_values
 from jaxstruct._gradients.problems import make_problem, mean_and_error, scores
 
@@ -63,17 +62,13 @@ def tune(
     steps: int = 30,
     runs: int = 200,
     progress: Callable[[int], object] | None = None,
-    measure: str | None = None,
-    epsilon: ArrayLike = 0.01,
-    tail: ArrayLike = 1.0,
-    width: ArrayLike = WIDTH,
-    schedule: str = "auto",
+    **options: Any,
 ) -> Tuned:
     """Lower `expected` by varying the parameters named in `bounds`, starting from the learner's.
 
     Every step uses new seeds. The optimiser sees each parameter on its scale (logit δ, ln α), and
     the objective divided by its first value. It warns if δ ends higher than it began. Call it
-    outside `jit`. The arguments from `measure` on are those of `expected`.
+    outside `jit`. The options are those of `expected`.
 
     Args:
         bounds: (low, high) for each parameter to tune.
@@ -86,18 +81,7 @@ def tune(
     if checks.is_traced(key, env, learner):
         raise checks.InputError("tune cannot run under jit or vmap; build on expected instead")
     steps = checks.whole_number("steps", steps, 1, 10**6)
-    problem, subject = make_problem(
-        key,
-        env,
-        learner,
-        horizon,
-        runs=runs,
-        measure=measure,
-        epsilon=epsilon,
-        tail=tail,
-        width=width,
-        schedule=schedule,
-    )
+    problem, subject = make_problem(key, env, learner, horizon, runs=runs, **options)
     varied = named(subject, bounds)
     initial = values_of(subject, varied)
     edges = jnp.stack(
