@@ -15,7 +15,7 @@ Tree = TypeVar("Tree")
 def stored(tree: Tree) -> Tree:
     """Compute these arrays once. XLA would otherwise recompute them in each kernel that uses them.
 
-    Under a broadcast it even does so per element, which makes random bits fifty times dearer.
+    Under a broadcast it even does so per element, which makes random bits many times dearer.
     """
     if jax.__version_info__ >= (0, 11):
         return lax.optimization_barrier(tree)
@@ -36,6 +36,7 @@ def largest_of_each(*arrays: Array) -> tuple[Array, ...]:
 
 def fold(combine: Callable[[Array, Array], Array], x: Array, neutral: ArrayLike) -> Array:
     """Reduce a short vector in one kernel; XLA splits a plain reduction past 32 items in two."""
+    # XLA leaves a reduction of two arrays whole. They are equal, and crossed so that both stay.
     start = jnp.asarray(neutral, x.dtype)
     both = lax.reduce(
         (x, x), (start, start), lambda u, v: (combine(u[1], v[0]), combine(u[0], v[1])), (0,)

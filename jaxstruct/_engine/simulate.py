@@ -21,11 +21,7 @@ from jaxstruct._core.lanes import lanewise, not_differentiable
 from jaxstruct._core.status import raise_for
 from jaxstruct._engine import blocks
 from jaxstruct._engine.relabelled import relabelled
-from jaxstruct._engine.request import (
-    check_learner,
-    checked_truth,
-    make_request,
-)
+from jaxstruct._engine.request import check_learner, checked_truth, make_request
 from jaxstruct._engine.results import Run
 from jaxstruct._engine.run import Request
 from jaxstruct._engine.schedules import run_alone, run_together

@@ -1,7 +1,7 @@
 """The environment's steps under a fixed policy.
 
 The step loop touches a few scalars only, so that XLA:CPU compiles it into one native loop. A
-larger body falls back to one kernel launch per operation, and is about fifty times slower.
+larger body falls back to one kernel launch per operation, and is many times slower.
 """
 
 from collections.abc import Callable
