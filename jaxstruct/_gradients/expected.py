@@ -112,7 +112,9 @@ def paired(problem: Problem, subject: Any, varied: list[Parameter]) -> Sensitivi
         first += value.size
 
     results = scores(problem, subject, varied, table)
-    slopes = (results[2::2] - results[1::2]) * jnp.concatenate(factors)[:, None]
+    value, value_se = mean_and_error(results[0])
+    rise, rise_se = mean_and_error(results[2::2] - results[1::2])
+    slope, slope_se = rise * jnp.concatenate(factors), rise_se * abs(jnp.concatenate(factors))
 
     def by_name(flat: Array) -> dict[str, Array]:
         parts = jax.lax.split(flat, [value.size for value in values])
@@ -120,7 +122,6 @@ def paired(problem: Problem, subject: Any, varied: list[Parameter]) -> Sensitivi
             p.name: part.reshape(v.shape) for p, part, v in zip(varied, parts, values, strict=True)
         }
 
-    (value, value_se), (slope, slope_se) = mean_and_error(results[0]), mean_and_error(slopes)
     return Sensitivity(
         value=value, value_se=value_se, derivative=by_name(slope), derivative_se=by_name(slope_se)
     )
@@ -128,7 +129,7 @@ def paired(problem: Problem, subject: Any, varied: list[Parameter]) -> Sensitivi
 
 @jax.custom_jvp
 def expectation(problem: Problem, subject: Any) -> Array:
-    return scores(problem, subject, [], []).mean()
+    return mean_and_error(scores(problem, subject, [], [])[0])[0]
 
 
 def _expectation_jvp(

@@ -159,4 +159,6 @@ def _tail_scores(values: Array, tail: Array) -> Array:
 
 def mean_and_error(scores: Array) -> tuple[Array, Array]:
     """Over the last axis. One run has no standard error, and gives NaN."""
-    return scores.mean(-1), scores.std(-1, ddof=1) / scores.shape[-1] ** 0.5
+    mean = scores.mean(-1)
+    mean += (scores - mean[..., None]).mean(-1)  # recovers what a long float32 sum rounds away
+    return mean, scores.std(-1, ddof=1) / scores.shape[-1] ** 0.5

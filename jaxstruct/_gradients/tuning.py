@@ -132,9 +132,9 @@ def tune(
     return Tuned(
         learner=with_values(subject, varied, path[-1]),
         parameters={p.name: x for p, x in zip(varied, path[-1], strict=True)},
-        value=after.mean(),
+        value=mean_and_error(after)[0],
         value_se=mean_and_error(after)[1],
-        initial_value=before.mean(),
+        initial_value=mean_and_error(before)[0],
         improvement_se=mean_and_error(before - after)[1],
         path={p.name: column for p, column in zip(varied, jnp.array(path).T, strict=True)},
         values=jnp.stack(values),
