@@ -10,11 +10,21 @@ from jax.typing import ArrayLike
 
 from jaxstruct._core import checks, limits, random, rows
 from jaxstruct._mdp import grid
+from jaxstruct._mdp.gym import from_gymnasium
+from jaxstruct._mdp.hard import hard_mdp
 from jaxstruct._mdp.model import MDP
 
-__all__ = ["four_room", "grid_world", "random_mdp", "river_swim", "two_room"]
+__all__ = [
+    "four_room",
+    "from_gymnasium",
+    "grid_world",
+    "hard_mdp",
+    "random_mdp",
+    "river_swim",
+    "two_room",
+]
 
-_LEFT_REWARD = checks.Domain("left_reward", "between 0 and 1", lambda x: (x >= 0) & (x <= 1))
+_LEFT_REWARD = checks.in_unit_interval("left_reward")
 
 
 def river_swim(

@@ -1,4 +1,4 @@
-"""The bounds of Asadi (2022), as printed. Regret bounds are for rewards in [0, 1].
+"""The bounds of Asadi (2022), as printed. Those for MDPs assume rewards in [0, 1].
 
 Arguments broadcast and may be traced; a bad traced one gives NaN.
 """
@@ -18,13 +18,32 @@ __all__ = [
     "episode_bound",
     "sample_size",
     "samples_to_separate",
+    "simple_regret_bound",
     "sufficient_alpha",
+    "ucb_regret_bound",
     "ucrl2_regret_bound",
 ]
 
 
-def _at_least(low: int, name: str, value: ArrayLike) -> Array:
-    return checks.Domain(name, f"at least {low}", lambda x: x >= low).or_nan(value)
+def ucb_regret_bound(horizon: ArrayLike, *, gaps: ArrayLike, sigma: ArrayLike = 1.0) -> Array:
+    """Section 2.2.1: at δ = 1 / T², UCB's expected regret is at most 8 σ √(T k ln T) + 3 Σ Δ.
+
+    `gaps` holds every arm's Δ on its last axis, the best arm's 0 included.
+    """
+    horizon = checks.at_least(1, "horizon").or_nan(horizon)
+    gaps = jnp.atleast_1d(checks.non_negative("gaps").or_nan(gaps))
+    root = jnp.sqrt(horizon * gaps.shape[-1] * jnp.log(horizon))
+    return 8 * checks.non_negative("sigma").or_nan(sigma) * root + 3 * gaps.sum(-1)
+
+
+def simple_regret_bound(horizon: ArrayLike, *, n_arms: ArrayLike, sigma: ArrayLike = 1.0) -> Array:
+    """Section 2.2.2: uniform exploration's simple regret is at most σ √(2 ln k / ⌊T / k⌋).
+
+    The thesis leaves the constant open. This one is the expected maximum of k sub-Gaussian errors.
+    """
+    arms = checks.at_least(1, "n_arms").or_nan(n_arms)
+    each = jnp.floor(checks.at_least(1, "horizon").or_nan(horizon) / arms)
+    return checks.non_negative("sigma").or_nan(sigma) * jnp.sqrt(2 * jnp.log(arms) / each)
 
 
 def ucrl2_regret_bound(
@@ -36,10 +55,16 @@ def ucrl2_regret_bound(
     delta: ArrayLike,
 ) -> Array:
     """Theorem 7: with probability 1 − δ, UCRL2's regret is at most 34 D S √(A T ln(T / δ))."""
-    horizon = _at_least(1, "horizon", horizon)
+    horizon = checks.at_least(1, "horizon").or_nan(horizon)
     logarithm = jnp.log(horizon) - jnp.log(checks.DELTA.or_nan(delta))
-    size = _at_least(0, "diameter", diameter) * _at_least(1, "n_states", n_states)
-    return 34 * size * jnp.sqrt(_at_least(1, "n_actions", n_actions) * horizon * logarithm)
+    size = checks.at_least(0, "diameter").or_nan(diameter) * checks.at_least(1, "n_states").or_nan(
+        n_states
+    )
+    return (
+        34
+        * size
+        * jnp.sqrt(checks.at_least(1, "n_actions").or_nan(n_actions) * horizon * logarithm)
+    )
 
 
 def c_ucrl_regret_bound(
@@ -57,11 +82,16 @@ def c_ucrl_regret_bound(
     The constant is the printed one. The proof uses Lemma 9, which is false as printed: its factor
     ½ should be 2, unless b is the width of the range.
     """
-    horizon, classes = _at_least(1, "horizon", horizon), _at_least(1, "n_classes", n_classes)
+    horizon, classes = (
+        checks.at_least(1, "horizon").or_nan(horizon),
+        checks.at_least(1, "n_classes").or_nan(n_classes),
+    )
     logarithm = jnp.log(4 * classes * jnp.sqrt(horizon + 1)) - jnp.log(checks.DELTA.or_nan(delta))
-    root = jnp.sqrt(classes * horizon * (_at_least(1, "n_states", n_states) + logarithm))
+    root = jnp.sqrt(
+        classes * horizon * (checks.at_least(1, "n_states").or_nan(n_states) + logarithm)
+    )
     episodes = episode_bound(horizon, n_classes=classes)
-    return _at_least(0, "diameter", diameter) * (20 * root + episodes)
+    return checks.at_least(0, "diameter").or_nan(diameter) * (20 * root + episodes)
 
 
 def episode_bound(horizon: ArrayLike, *, n_classes: ArrayLike) -> Array:
@@ -70,7 +100,10 @@ def episode_bound(horizon: ArrayLike, *, n_classes: ArrayLike) -> Array:
     >>> float(episode_bound(64, n_classes=4))
     28.0
     """
-    horizon, classes = _at_least(1, "horizon", horizon), _at_least(1, "n_classes", n_classes)
+    horizon, classes = (
+        checks.at_least(1, "horizon").or_nan(horizon),
+        checks.at_least(1, "n_classes").or_nan(n_classes),
+    )
     return jnp.where(horizon < classes, horizon, classes * jnp.log2(8 * horizon / classes))
 
 
@@ -88,8 +121,8 @@ def samples_to_separate(
     The theorem as printed looks at the profile gap alone.
     """
     pairs = n_states * checks.whole_number("n_actions", n_actions, 1, limits.ENTRIES)
-    profile_gap = _at_least(0, "profile_gap", profile_gap)
-    reward_gap = _at_least(0, "reward_gap", reward_gap)
+    profile_gap = checks.at_least(0, "profile_gap").or_nan(profile_gap)
+    reward_gap = checks.at_least(0, "reward_gap").or_nan(reward_gap)
     delta = checks.DELTA.or_nan(delta)
 
     def enough(n: Array) -> Array:
@@ -134,5 +167,5 @@ def sufficient_alpha(time: ArrayLike, samples: ArrayLike) -> Array:
 
     `samples` is that theorem's sample size n. The result is never below 1.
     """
-    least = jnp.maximum(1, _at_least(0, "samples", samples))
-    return jnp.maximum(1, _at_least(1, "time", time) / least)
+    least = jnp.maximum(1, checks.at_least(0, "samples").or_nan(samples))
+    return jnp.maximum(1, checks.at_least(1, "time").or_nan(time) / least)

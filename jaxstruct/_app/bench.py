@@ -3,25 +3,28 @@
 import argparse
 import json
 import math
-from functools import partial
+import time
 from typing import Any
 
 import jax
 import numpy as np
 from tabulate import tabulate
+from tqdm import tqdm
 
 from jaxstruct._app import catalog, options, store
 from jaxstruct._core import batch, checks, limits
 from jaxstruct._engine.request import checked_truth, make_request
-from jaxstruct._engine.simulate import compile_runs
+from jaxstruct._engine.simulate import work_for
 
-_ENV, _HORIZON, _FIGURE = "ergodic-riverswim-25", 200_000, "bench.png"
+FIGURES = options.figures("bench.png", "plots:bench_figure")
+_ENV, _HORIZON = "ergodic-riverswim-25", 200_000
 # Final regret in that setting from an independent C program: mean, standard error, runs.
 REFERENCE = {
     "ucrl2-l": (61_486, 284, 500),
     "c-ucrl-known": (16_659, 454, 500),
     "c-ucrl-classes": (58_724, 1_995, 200),
     "c-ucrl": (4_747, 183, 500),
+    "c-psrl-known": (459, 21, 500),
 }
 _FEWEST_TO_CHECK = 16  # regret is skewed, so a smaller mean is too far from normal
 
@@ -53,8 +56,7 @@ def run(args: argparse.Namespace) -> None:
         + f", {batch.usable_cores()} cores" * (device.platform == "cpu"),
         "schedule": "parallel" if together else "sequential",
     }
-    if args.out:
-        store.claim(args.out, study, [_FIGURE])
+    folder = options.open_folder(args, study, FIGURES)
 
     rows = [[_measure(name, runs, args) for runs in sizes] for name in names]
     variables = {
@@ -64,10 +66,7 @@ def run(args: argparse.Namespace) -> None:
     data = store.labelled(variables, {"learner": names, "runs": sizes}, study)
     summary = data.to_dataframe()
     print(_as_json(summary, study) if args.json else _as_text(summary, study), flush=True)
-    if args.out:
-        from jaxstruct._app.plots import bench_figure
-
-        options.save(args, data, summary, {_FIGURE: bench_figure})
+    options.save(args, folder, data, summary)
     if (worst := summary["z"].abs().max()) > 4:
         raise SystemExit(
             f"jaxstruct: a mean regret is {worst:.1f} standard errors off its reference"
@@ -76,18 +75,21 @@ def run(args: argparse.Namespace) -> None:
 
 def _measure(name: str, runs: int, args: argparse.Namespace) -> dict[str, float]:
     mdp, learner = catalog.make_environment(_ENV), catalog.LEARNERS[name]()
-    request = make_request(mdp, _HORIZON, 1, coverage=False, misclustering=False, trace=False)
+    request = make_request(mdp, _HORIZON, 1)
     job = (jax.random.key(0), checked_truth(mdp, learner, request), learner, request)
-    timed = options.run_timed(
-        name, partial(compile_runs, job, runs, False, args.schedule), runs, args.json
-    )
-    regret = float(np.mean(timed.result.regret, dtype=float))
+    with tqdm(total=runs, desc=name, unit="run", disable=args.json) as bar:
+        began = time.perf_counter()
+        program = batch.Batch(work_for(job, False, args.schedule), runs)
+        bar.reset()
+        compiled = time.perf_counter()
+        regret = float(np.mean(program.run(bar.update).regret, dtype=float))
+        seconds = time.perf_counter() - compiled
     expected, error, reference_runs = REFERENCE[name]
     score = (regret - expected) / (error * math.sqrt(1 + reference_runs / runs))
     return {
-        "steps_per_second": runs * _HORIZON / timed.seconds,
-        "seconds": timed.seconds,
-        "compile_seconds": timed.compile_seconds,
+        "steps_per_second": runs * _HORIZON / seconds,
+        "seconds": seconds,
+        "compile_seconds": compiled - began,
         "regret": regret,
         "z": score if runs >= _FEWEST_TO_CHECK else math.nan,
     }

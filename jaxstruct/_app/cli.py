@@ -1,12 +1,14 @@
 """The `jaxstruct` command."""
 
 import argparse
+import contextlib
 import signal
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from jaxstruct._app import bench, colme, regret, sensitivity, tune
+from jaxstruct._app import bandit, bench, classes, colme, redraw, regret, sensitivity, sweep, tune
+from jaxstruct._app.text import printable
 from jaxstruct._core.checks import InputError
 
 
@@ -16,7 +18,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **kwargs)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"jaxstruct: {' '.join(message.splitlines())}\n")
+        self.exit(2, f"jaxstruct: {printable(message)}\n")
 
 
 def run(argv: Sequence[str] | None = None) -> None:
@@ -25,11 +27,12 @@ def run(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--version", action="version", version=version("jaxstruct"))
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (regret, colme, sensitivity, tune, bench):
+    for command in (regret, colme, bandit, sweep, redraw, classes, sensitivity, tune, bench):
         command.add_parser(commands)
     args = parser.parse_args(argv)
     try:
-        args.command(args)
+        with contextlib.ExitStack() as args.held:  # the lock on --out
+            args.command(args)
     except (InputError, OSError) as error:
         parser.error(str(error))
 

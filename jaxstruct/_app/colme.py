@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,14 +9,17 @@ import numpy as np
 from tabulate import tabulate
 
 from jaxstruct import colme
-from jaxstruct._app import catalog, options, store
+from jaxstruct._app import catalog, options, samples, store, summaries
+from jaxstruct._app.cells import Grid
 from jaxstruct._app.edges import load_edges
+from jaxstruct._app.families import colme_cell
+from jaxstruct._app.team import Team
 from jaxstruct._colme.graphs import DEFAULT_DEGREE
-from jaxstruct._colme.simulate import EPSILONS, check_runs, compile_runs, make_job
+from jaxstruct._colme.simulate import EPSILONS, check_runs, make_job
 from jaxstruct._core import checks, limits
 
-_FIGURE = "colme.png"
-_MEASURES = ("error", "precision", "conv", "unsettled")
+FIGURES = options.figures("colme.png", "curves:colme_figure")
+_DEFAULTS: dict[str, Any] = {"means": "0.2,0.4,0.8", "sigma": 0.5, "horizon": 2500, "runs": 20}
 
 
 def add_parser(commands: Any) -> None:
@@ -29,10 +31,23 @@ def add_parser(commands: Any) -> None:
     add = parser.add_argument
     add("variants", metavar="VARIANT", nargs="+", help=", ".join(catalog.VARIANTS))
     add("--agents", type=float, help="how many (default 200, or as many as --edges names)")
-    add("--means", default="0.2,0.4,0.8", help="class means; agents draw one (default %(default)s)")
-    add("--sigma", type=float, default=0.5, help="the samples' standard deviation (default 0.5)")
+    add(
+        "--means",
+        default=_DEFAULTS["means"],
+        help="class means; agents draw one (default %(default)s)",
+    )
+    add(
+        "--sigma",
+        type=float,
+        help="the samples' standard deviation (default 0.5, except with --data)",
+    )
+    add(
+        "--data",
+        type=options.path,
+        help="a CSV file of your own samples, one named column per agent",
+    )
     add("--eta", type=float, default=0.0, help="the largest gap within a class (default 0)")
-    options.add_common(parser, horizon=2500, runs=20, delta=0.001)
+    options.add_common(parser, horizon=_DEFAULTS["horizon"], runs=_DEFAULTS["runs"], delta=0.001)
     graph = parser.add_mutually_exclusive_group().add_argument
     graph("--degree", type=int, help="of b-colme's and c-colme's random graph (default 10)")
     graph(
@@ -43,9 +58,26 @@ def add_parser(commands: Any) -> None:
     parser.set_defaults(command=run)
 
 
-def _agents_and_edges(args: argparse.Namespace, on_graph: bool) -> tuple[int, np.ndarray | None]:
-    if not on_graph and (args.edges or args.degree is not None):
-        raise checks.InputError("--degree and --edges are for b-colme and c-colme")
+def _random_graph(args: argparse.Namespace, agents: int) -> Any:
+    degree = DEFAULT_DEGREE if args.degree is None else args.degree
+    return colme.random_regular_graph(agents, degree, seed=args.seed)
+
+
+def _on_data(args: argparse.Namespace, names: list[str], on_graph: bool) -> None:
+    if args.sigma is None:
+        raise checks.InputError(
+            "--data needs --sigma, the samples' standard deviation or a bound on it"
+        )
+    for flag in ("agents", "means", "horizon", "runs"):
+        if getattr(args, flag) not in (None, _DEFAULTS.get(flag)):
+            raise checks.InputError(f"--{flag} is for simulated agents; --data uses the whole file")
+    if args.edges:
+        samples.run(args, names, lambda _: load_edges(args.edges))
+    else:
+        samples.run(args, names, lambda agents: _random_graph(args, agents) if on_graph else None)
+
+
+def _agents_and_edges(args: argparse.Namespace) -> tuple[int, np.ndarray | None]:
     edges = args.edges and load_edges(args.edges)
     default = 200 if edges is None else int(edges.max()) + 1
     if edges is not None and args.agents is None and edges.min() > 0:
@@ -61,16 +93,17 @@ def run(args: argparse.Namespace) -> None:
     settings = options.check_common(args)
     names = catalog.known_names("variant", args.variants, catalog.VARIANTS)
     on_graph = [name for name in names if name in catalog.GRAPH_VARIANTS]
-    means, (agents, edges) = (
-        options.numbers("--means", args.means),
-        _agents_and_edges(args, bool(on_graph)),
-    )
+    if not on_graph and (args.edges or args.degree is not None):
+        raise checks.InputError("--degree and --edges are for b-colme and c-colme")
+    if args.data:
+        return _on_data(args, names, bool(on_graph))
+    args.sigma = _DEFAULTS["sigma"] if args.sigma is None else args.sigma
+    means, (agents, edges) = options.numbers("--means", args.means), _agents_and_edges(args)
     population = colme.gaussian(means, args.sigma, n_agents=agents)
     key, jobs = jax.random.key(args.seed), {}
     for name in sorted(names, key=on_graph.__contains__):  # refuse a size before drawing a graph
         if name in on_graph and edges is None:
-            degree = DEFAULT_DEGREE if args.degree is None else args.degree
-            edges = colme.random_regular_graph(agents, degree, seed=args.seed)
+            edges = _random_graph(args, agents)
         algorithm = catalog.make_variant(
             name, args.sigma, args.delta, eta=args.eta, radius_scale=args.radius_scale, edges=edges
         )
@@ -78,36 +111,19 @@ def run(args: argparse.Namespace) -> None:
         check_runs(jobs[name], args.runs)
     study = {"command": "colme", "variant": names, "agents": agents, "means": means, **settings}
     study.update(sigma=args.sigma, eta=args.eta, graph_sha256=store.digest(edges))
-    if args.out:
-        store.claim(args.out, study, [_FIGURE])
+    cells = [colme_cell(name, jobs[name], args.schedule) for name in names]
+    grid = Grid({"variant": len(names)}, cells, args.runs)
+    folder = options.open_folder(args, study, FIGURES)
 
-    timed = {}
-    for name in names:
-        batch = partial(compile_runs, jobs[name], args.runs, args.schedule)
-        timed[name] = options.run_timed(name, batch, args.runs, args.json)
-    data = _dataset(timed, study)
+    grid.fill(folder, Team(shared=False), quiet=args.json)
+    labels = {"variant": names, **grid.coordinates(), "epsilon": list(EPSILONS)}
+    data = store.labelled(
+        grid.timings() | grid.variables(), labels | {"class_mean": ("class", means)}, study
+    )
+    data["class_size"] = data["class_size"].isel(variant=0, drop=True)
     summary = _summary(data)
     print(_as_json(summary) if args.json else _as_text(summary, study), flush=True)
-    if args.out:
-        from jaxstruct._app.plots import colme_figure
-
-        options.save(args, data, summary, {_FIGURE: colme_figure})
-
-
-def _dataset(timed: dict[str, options.Timed], study: dict[str, Any]) -> Any:
-    runs = [entry.result for entry in timed.values()]
-    variables = options.timings(timed, "variant")
-    for name in _MEASURES:
-        last = "time" if name in ("error", "precision") else "epsilon"
-        for prefix, group, axes in (("", "overall", ()), ("class_", "by_class", ("class",))):
-            values = np.stack([getattr(getattr(run, group), name) for run in runs])
-            variables[prefix + name] = (("variant", "run", *axes, last), values)
-    spread = np.stack([run.by_agent.conv.std(1, dtype=float) for run in runs])
-    variables["conv_sd"] = (("variant", "run", "epsilon"), spread)
-    variables["class_size"] = (("run", "class"), runs[0].class_sizes)
-    labels = {"variant": list(timed), "run": np.arange(study["runs"]), "time": runs[0].times[0]}
-    labels.update(epsilon=list(EPSILONS), class_mean=("class", study["means"]))
-    return store.labelled(variables, labels, study)
+    options.save(args, folder, data, summary)
 
 
 def _summary(data: Any) -> Any:
@@ -116,10 +132,11 @@ def _summary(data: Any) -> Any:
     for epsilon in EPSILONS:
         at = data[["conv", "conv_sd", "unsettled"]].sel(epsilon=epsilon, drop=True).astype(float)
         table[f"conv_{epsilon}"] = at["conv"].mean("run")
-        table[f"se_{epsilon}"] = store.standard_error(at["conv"])
+        table[f"se_{epsilon}"] = summaries.standard_error(at["conv"])
         table[f"sd_{epsilon}"] = ((at["conv_sd"] ** 2).mean("run") + at["conv"].var("run")) ** 0.5
         table[f"unsettled_{epsilon}"] = at["unsettled"].mean("run")
-    return table.to_dataframe()
+    spread = summaries.statistics(summaries.final(data, "error")[1]).drop_vars("mean")
+    return table.to_dataframe().join(spread.to_dataframe().add_prefix("final_error_"))
 
 
 def _as_json(summary: Any) -> str:

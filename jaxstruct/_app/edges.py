@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxstruct._core import checks, limits
+from jaxstruct._app.text import read_text
+from jaxstruct._core import limits
 from jaxstruct._core.checks import InputError
 
 _FIELD = re.compile(r'[^\s,;"]+')
@@ -20,11 +21,7 @@ def _number(field: str) -> float | None:
 
 def load_edges(path: Path) -> np.ndarray:
     """Read two agent numbers a line, after any headings; # starts a comment."""
-    checks.within_limit(f"the size of {path} in bytes", path.stat().st_size, 32 * limits.EDGES)
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    text = read_text(path, 32 * limits.EDGES)
     numbers: list[int] = []
     for index, whole in enumerate(text.splitlines(), 1):
         line = whole.partition("#")[0].strip().removesuffix("{}")  # NetworkX's empty attributes

@@ -25,7 +25,7 @@ def add_subject(parser: argparse.ArgumentParser) -> None:
     add("--measure", choices=[*MDP_MEASURES, *COLME_MEASURES], help="default regret, or conv")
     add("--tail", type=float, default=1.0, help="average this share of worst runs (default 1)")
     add("--width", type=float, default=WIDTH, help="of the perturbation (default %(default)s)")
-    add("--reward-range", type=float, nargs=2, metavar=("LOW", "HIGH"), help="of an .npz's rewards")
+    options.add_file_options(parser)
     for name, default in _COLME_FLAGS.items():
         add(
             f"--{name}",
@@ -49,9 +49,11 @@ def read_subject(args: argparse.Namespace) -> Subject:
     (name,) = catalog.known_names(
         "learner", [args.learner], _COLME_VARIANTS if is_colme else catalog.LEARNERS
     )
+    if not is_colme and "delta" not in catalog.parameters(catalog.LEARNERS[name]):
+        raise checks.InputError(f"{name} has no delta to vary; sweep its parameters instead")
     if args.alpha is not None and name not in _HAS_ALPHA:
         raise checks.InputError(f"{name} has no alpha; only {', '.join(_HAS_ALPHA)} do")
-    for flag in ["reward_range"] if is_colme else _COLME_FLAGS:
+    for flag in ["reward_range", "layout"] if is_colme else _COLME_FLAGS:
         if getattr(args, flag) is not None:
             raise checks.InputError(f"--{flag.replace('_', '-')} does not apply to {args.env}")
     defaults = (
@@ -75,7 +77,7 @@ def read_subject(args: argparse.Namespace) -> Subject:
             options.numbers("--means", given["means"]), given["sigma"], n_agents=agents
         )
     else:
-        env = catalog.make_environment(args.env, args.reward_range)
+        env = options.environment(args.env, args, given["horizon"])
 
     def build(delta: float, alpha: Any) -> Any:
         if not is_colme:

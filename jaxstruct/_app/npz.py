@@ -16,7 +16,7 @@ _OPTIONAL = ("start", "reward_range", "bernoulli")
 _LARGEST_ARRAY = 8 * limits.DENSE_ENTRIES + 2**16  # float64 entries and a header
 
 
-def load_mdp(path: Path, reward_range: list[float] | None = None) -> MDP:
+def load_mdp(path: Path, reward_range: list[float] | None = None, layout: str = "SAS") -> MDP:
     """`reward_range`, if given, replaces the file's."""
     try:
         arrays: dict = _read(path)
@@ -26,7 +26,7 @@ def load_mdp(path: Path, reward_range: list[float] | None = None) -> MDP:
             flag = checks.numbers("bernoulli", arrays["bernoulli"])
             if flag.size != 1 or flag.item() not in (0, 1):
                 raise InputError("bernoulli must be one value, True or False")
-        return MDP.from_arrays(**arrays)
+        return MDP.from_arrays(**arrays, layout=layout)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError) as error:

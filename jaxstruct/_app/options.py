@@ -1,17 +1,17 @@
-"""What every command shares: its common flags, the timing of its batches, and its output."""
+"""What every command shares: its common flags and its output."""
 
 import argparse
 import math
-import time
-from collections.abc import Callable
+import pkgutil
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from tqdm import tqdm
-
-from jaxstruct._app import store
+from jaxstruct._app import catalog, store
+from jaxstruct._app.text import printable
 from jaxstruct._core import checks, limits
-from jaxstruct._core.batch import SCHEDULES, Batch
+from jaxstruct._core.batch import SCHEDULES
+from jaxstruct._mdp.model import MDP
+from jaxstruct._mdp.tables import LAYOUTS
 
 
 def path(text: str) -> Path:
@@ -27,24 +27,48 @@ def numbers(flag: str, text: str) -> list[float]:
 
 def title(env: str) -> str:
     """An environment's name, without folders or bytes that are not text."""
-    return Path(env).name.encode(errors="replace").decode()
+    return printable(Path(env).name)
 
 
-def add_common(parser: argparse.ArgumentParser, *, horizon: int, runs: int, delta: float) -> None:
+def add_sizes(parser: argparse.ArgumentParser, *, horizon: int, runs: int) -> None:
     add = parser.add_argument
     add("--horizon", type=float, default=horizon, help="steps per run (default %(default)s)")
     add("--runs", type=float, default=runs, help="independent runs (default %(default)s)")
     add("--seed", type=int, default=0, help="the seed of all runs (default %(default)s)")
+
+
+def add_common(parser: argparse.ArgumentParser, *, horizon: int, runs: int, delta: float) -> None:
+    add_sizes(parser, horizon=horizon, runs=runs)
+    add = parser.add_argument
     add("--delta", type=float, default=delta, help="the risk, in (0, 1) (default %(default)s)")
     add("--radius-scale", type=float, default=1.0, help="multiplies the radii (default 1)")
     add_output(parser)
 
 
-def add_output(parser: argparse.ArgumentParser) -> None:
+def add_output(parser: argparse.ArgumentParser, schedule: bool = True) -> None:
     add = parser.add_argument
-    add("--schedule", choices=SCHEDULES, default="auto", help="auto: parallel except on a CPU")
+    if schedule:
+        add("--schedule", choices=SCHEDULES, default="auto", help="auto: parallel except on a CPU")
     add("--out", type=path, help="a folder for results.nc, summary.csv and the plot")
     add("--json", action="store_true", help="print one JSON object and nothing else")
+
+
+def add_bounds(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--bounds", action="store_true", help="store and plot the regret bounds that apply"
+    )
+
+
+def add_file_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--reward-range", type=float, nargs=2, metavar=("LOW", "HIGH"), help="of a file's rewards")
+    add("--layout", type=str.upper, choices=LAYOUTS, help="of an .npz's transitions (default SAS)")
+
+
+def environment(name: str, args: argparse.Namespace, horizon: int) -> MDP:
+    return catalog.make_environment(
+        name, horizon, reward_range=args.reward_range, layout=args.layout
+    )
 
 
 def check_common(args: argparse.Namespace) -> dict[str, Any]:
@@ -58,34 +82,27 @@ def check_common(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names}
 
 
-class Timed(NamedTuple):
-    result: Any
-    seconds: float
-    compile_seconds: float
+def figures(file: str, function: str) -> store.Figures:
+    """`function` is MODULE:NAME in this package. Matplotlib is slow to import, so that waits."""
+    return {file: lambda *args: pkgutil.resolve_name(f"jaxstruct._app.{function}")(*args)}
 
 
-def run_timed(name: str, compile_batch: Callable[[], Batch], runs: int, quiet: bool) -> Timed:
-    with tqdm(total=runs, desc=name, unit="run", postfix="compiling", disable=quiet) as bar:
-        began = time.perf_counter()
-        batch = compile_batch()
-        bar.set_postfix_str("", refresh=False)
-        bar.reset()
-        compiled = time.perf_counter()
-        result = batch.run(bar.update)
-        return Timed(result, time.perf_counter() - compiled, compiled - began)
+def open_folder(
+    args: argparse.Namespace, study: dict[str, Any], drawn: store.Figures
+) -> store.Folder | None:
+    """The --out folder, if any, locked until the command ends."""
+    return args.out and args.held.enter_context(store.Folder(args.out, study, drawn).locked())
 
 
-def timings(timed: dict[str, Timed], axis: str) -> dict:
-    """The two times of each batch, as variables of a dataset."""
-    names = ("seconds", "compile_seconds")
-    return {name: (axis, [getattr(entry, name) for entry in timed.values()]) for name in names}
+def save(args: argparse.Namespace, folder: store.Folder | None, data: Any, summary: Any) -> None:
+    if folder:
+        folder.save(data, summary)
+        announce(args, folder.figures)
 
 
-def save(args: argparse.Namespace, data: Any, summary: Any, figures: dict) -> None:
-    store.save(args.out, data, summary, figures)
-    if not args.json:
-        files = ", ".join([store.DATA_FILE, store.SUMMARY_FILE, *figures])
-        print(f"\nSaved {files} in {args.out}")
+def announce(args: argparse.Namespace, drawn: store.Figures) -> None:
+    if args.out and not args.json:
+        print(f"\nSaved {', '.join([store.DATA_FILE, store.SUMMARY_FILE, *drawn])} in {args.out}")
 
 
 def with_error(value: float, error: float) -> str:

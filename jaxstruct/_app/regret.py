@@ -1,23 +1,21 @@
 """The `regret` command."""
 
 import argparse
-import dataclasses
 import json
-from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 from tabulate import tabulate
 
-from jaxstruct._app import catalog, options, store
+from jaxstruct._app import catalog, options, store, summaries
+from jaxstruct._app.cells import TIMINGS, Grid
+from jaxstruct._app.families import Setting
+from jaxstruct._app.team import Team
 from jaxstruct._core import checks
-from jaxstruct._engine.request import checked_truth, make_request
-from jaxstruct._engine.simulate import check_runs, compile_runs
+from jaxstruct._engine.request import check_learner
 from jaxstruct._mdp.model import MDP
-from jaxstruct._structure.classes import exact_classes
 
-_FIGURE = "regret.png"
+FIGURES = options.figures("regret.png", "curves:sweep_figure")
 _CAVEAT = (
     "c-ucrl's radius has no coverage guarantee, and much of its lead is narrowness, not structure:"
     "\ncompare with ucrl2-l at --radius-scale 0.2."
@@ -32,29 +30,38 @@ def add_parser(commands: Any) -> None:
         epilog=_CAVEAT,
     )
     add = parser.add_argument
-    add("env", metavar="ENV", help=f"{', '.join(catalog.ENVIRONMENTS)}, or an .npz file")
+    add(
+        "env",
+        metavar="ENV",
+        help=f"{', '.join(catalog.ENVIRONMENTS)}, {catalog.OTHER_ENVIRONMENTS}",
+    )
     add("learners", metavar="LEARNER", nargs="+", help=", ".join(catalog.LEARNERS))
     options.add_common(parser, horizon=100_000, runs=100, delta=0.05)
     add("--alpha", type=float, default=4.0, help="c-ucrl's merge limit, at least 1 (default 4)")
     add("--relabel", action="store_true", help="renumber states and actions at random in each run")
-    add("--reward-range", type=float, nargs=2, metavar=("LOW", "HIGH"), help="of an .npz's rewards")
+    add("--growth", type=float, default=1.0, help="of a count in one episode (default 1, doubling)")
+    options.add_file_options(parser)
+    options.add_bounds(parser)
     parser.set_defaults(command=run)
 
 
 def run(args: argparse.Namespace) -> None:
     settings = options.check_common(args)
     checks.ALPHA.check(args.alpha)
+    checks.GROWTH.check(args.growth)
     names = catalog.known_names("learner", args.learners, catalog.LEARNERS)
-    mdp = catalog.make_environment(args.env, args.reward_range)
-    learners = {
-        name: catalog.make_learner(
-            name, delta=args.delta, alpha=args.alpha, radius_scale=args.radius_scale
-        )
-        for name in names
-    }
-    request = make_request(mdp, args.horizon, 100, coverage=True, misclustering=False, trace=False)
-    for learner in learners.values():
-        check_runs(mdp, learner, request, args.runs)
+    mdp = options.environment(args.env, args, args.horizon)
+    learners = [catalog.make_learner(name, **vars(args)) for name in names]
+    for learner in learners:
+        check_learner(mdp, learner)
+    setting, shared = (
+        Setting(mdp),
+        {name: getattr(args, name) for name in ("seed", "horizon", "relabel")},
+    )
+    cells = [
+        setting.cell(*pair, args.schedule, **shared) for pair in zip(names, learners, strict=True)
+    ]
+    grid = Grid({"learner": len(names)}, cells, args.runs)
     study = {
         "command": "regret",
         "env": options.title(args.env),
@@ -64,44 +71,26 @@ def run(args: argparse.Namespace) -> None:
         "alpha": args.alpha,
         "relabel": args.relabel,
     }
-    if args.out:
-        store.claim(args.out, study, [_FIGURE])
+    study |= {"growth": args.growth} if args.growth != 1 else {}  # a stored study may lack the key
+    folder = options.open_folder(args, study, FIGURES)
 
-    classes = exact_classes(mdp)
-    truth = dataclasses.replace(checked_truth(mdp, learners[names[0]], request), classes=classes)
-    key, timed = jax.random.key(args.seed), {}
-    for name, learner in learners.items():
-        batch = partial(
-            compile_runs, (key, truth, learner, request), args.runs, args.relabel, args.schedule
-        )
-        timed[name] = options.run_timed(name, batch, args.runs, args.json)
-
-    data = _dataset(timed, study)
-    data.attrs.update(gain=float(truth.gain), classes=int(np.max(classes)) + 1)
+    grid.fill(folder, Team(shared=False), quiet=args.json)
+    variables = grid.timings() | grid.variables(args.bounds)
+    data = store.labelled(variables, {"learner": names, **grid.coordinates()}, study)
+    if data["left_confidence_set"].notnull().all():
+        data["left_confidence_set"] = data["left_confidence_set"].astype(bool)
+    data.attrs.update(gain=float(setting.truth.gain), classes=int(np.max(setting.classes)) + 1)
     summary = _summary(data)
     print(_as_json(data, summary) if args.json else _as_text(data, summary, study, mdp), flush=True)
-    if args.out:
-        from jaxstruct._app.plots import regret_figure
-
-        options.save(args, data, summary, {_FIGURE: regret_figure})
-
-
-def _dataset(timed: dict[str, options.Timed], study: dict[str, Any]) -> Any:
-    runs = [entry.result for entry in timed.values()]
-    variables = options.timings(timed, "learner")
-    for name in ("regret", "pseudo_regret", "episodes", "cap_hits", "left_confidence_set"):
-        values = np.stack([getattr(run, name) for run in runs])
-        variables[name] = (("learner", "run", "time")[: values.ndim], values)
-    labels = {"learner": list(timed), "run": np.arange(study["runs"]), "time": runs[0].times[0]}
-    return store.labelled(variables, labels, study)
+    options.save(args, folder, data, summary)
 
 
 def _summary(data: Any) -> Any:
-    final = data.isel(time=-1, drop=True).astype(float)
-    table = final.mean("run").rename(left_confidence_set="share_left_confidence_set")
-    table["se"] = store.standard_error(final["regret"])
+    table = summaries.summarize(data).rename(columns={"mean": "regret"})
     table["cap_hits"] = data["cap_hits"].sum("run")
-    return table[["regret", "se", *sorted(set(table) - {"regret", "se"})]].to_dataframe()
+    table = table.join(data[list(TIMINGS)].to_dataframe())
+    first = ["regret", "se", "cap_hits", "compile_seconds", "episodes", "pseudo_regret", "seconds"]
+    return table[list(dict.fromkeys([*first, "share_left_confidence_set", *table]))]
 
 
 def _as_json(data: Any, summary: Any) -> str:
@@ -113,6 +102,8 @@ def _as_text(data: Any, summary: Any, study: dict[str, Any], mdp: MDP) -> str:
     columns = {
         "regret": ("regret", ",.1f"),
         "se": ("s.e.", ",.1f"),
+        "median": ("median", ",.1f"),
+        "p95": ("95th perc.", ",.1f"),
         "episodes": ("episodes", ",.0f"),
         "share_left_confidence_set": ("lost true MDP", ".0%"),
         "seconds": ("seconds", ".2f"),
@@ -120,6 +111,7 @@ def _as_text(data: Any, summary: Any, study: dict[str, Any], mdp: MDP) -> str:
     }
     if summary["regret"].abs().max() < 10:
         columns.update(regret=("regret", ".4g"), se=("s.e.", ".2g"))
+        columns.update(median=("median", ".4g"), p95=("95th perc.", ".4g"))
     headers, formats = zip(("learner", ""), *columns.values(), strict=True)
     rows = [
         [name, *map(options.json_number, row)] for name, row in summary[list(columns)].iterrows()

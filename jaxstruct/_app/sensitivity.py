@@ -13,7 +13,7 @@ from tqdm import tqdm
 from jaxstruct._app import gradients, options, store
 from jaxstruct._gradients.expected import sensitivity
 
-_FIGURE = "sensitivity.png"
+FIGURES = options.figures("sensitivity.png", "plots:sensitivity_figure")
 
 
 def add_parser(commands: Any) -> None:
@@ -41,8 +41,7 @@ def run(args: argparse.Namespace) -> None:
         subject.build(*cell) for cell in itertools.product(grid["delta"], grid.get("alpha", [None]))
     ]
     study = {"command": "sensitivity", **subject.study, **grid}
-    if args.out:
-        store.claim(args.out, study, [_FIGURE])
+    folder = options.open_folder(args, study, FIGURES)
 
     cells = []
     with tqdm(total=len(learners), unit="setting", disable=args.json, delay=1e-3) as bar:
@@ -71,10 +70,7 @@ def run(args: argparse.Namespace) -> None:
         else _as_text(rows, grid, study),
         flush=True,
     )
-    if args.out:
-        from jaxstruct._app.plots import sensitivity_figure
-
-        options.save(args, data, summary, {_FIGURE: sensitivity_figure})
+    options.save(args, folder, data, summary)
 
 
 def _as_text(rows: list[dict], grid: dict, study: dict[str, Any]) -> str:

@@ -1,10 +1,12 @@
 """The results folder: labelled data in NetCDF, beside files that are drawn from it."""
 
+import contextlib
 import hashlib
+import io
 import json
 import os
-import tempfile
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +22,11 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 DATA_FILE = "results.nc"
 SUMMARY_FILE = "summary.csv"
+UNFINISHED = "unfinished"  # a folder of the runs that are not yet in DATA_FILE
+HEADER_FILE = "study.json"  # in that folder
+_ADVICE = "choose another --out folder"
+
+Figures = dict[str, Callable[..., Any]]  # by file name, a function that draws from the data
 
 
 def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
@@ -27,17 +34,22 @@ def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
     import xarray
 
     file = Path(path) / DATA_FILE if Path(path).is_dir() else Path(path)
+    if not file.exists() and (Path(path) / UNFINISHED).is_dir():
+        raise InputError(f"{path} holds an unfinished study; repeat its command to finish it")
     file.stat()  # a missing file is the system's error, not a damaged store
     try:
         data = xarray.load_dataset(file, engine="h5netcdf")
     except (OSError, ValueError) as error:
         raise InputError(f"{file} is not a readable results file: {error}") from None
-    found = data.attrs.get("format_version")
-    if found is None or "study" not in data.attrs:
-        raise InputError(f"{file} was not written by jaxstruct")
-    if found != FORMAT_VERSION:
-        raise InputError(f"{file} has format version {found}; upgrade jaxstruct to read it")
+    _check_format(file, data.attrs)
     return data
+
+
+def _check_format(file: Path, attributes: Any) -> None:
+    if not (isinstance(attributes, dict) and {"format_version", "study"} <= set(attributes)):
+        raise InputError(f"{file} was not written by jaxstruct")
+    if (found := attributes["format_version"]) != FORMAT_VERSION:
+        raise InputError(f"{file} has format version {found}; upgrade jaxstruct to read it")
 
 
 def digest(*trees: Any) -> str:
@@ -46,61 +58,145 @@ def digest(*trees: Any) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def labelled(variables: dict, coordinates: dict, study: dict[str, Any]) -> "xarray.Dataset":
-    import xarray
-
+def attributes(study: dict[str, Any]) -> dict[str, Any]:
     versions = {name: version(name) for name in ("jaxstruct", "jax", "jaxlib", "numpy")}
-    attributes = {
+    return {
         "format_version": FORMAT_VERSION,
         "study": json.dumps(study),
         "versions": json.dumps(versions),
     }
-    return xarray.Dataset(variables, coordinates, attributes)
 
 
-def standard_error(values: "xarray.DataArray") -> "xarray.DataArray":
-    """Of the mean over runs; NaN for a single run."""
-    if values.sizes["run"] == 1:
-        return values.mean("run") * float("nan")
-    return values.astype(float).std("run", ddof=1) / values.sizes["run"] ** 0.5
+def labelled(variables: dict, coordinates: dict, study: dict[str, Any]) -> "xarray.Dataset":
+    import xarray
+
+    return xarray.Dataset(variables, coordinates, attributes(study))
 
 
-def claim(folder: Path, study: dict[str, Any], figures: Iterable[str]) -> None:
-    """Make sure that `study` can be stored in `folder` and that storing it loses nothing.
+def study_of(data: "xarray.Dataset") -> dict[str, Any]:
+    return json.loads(data.attrs["study"])
+
+
+def write_whole(file: Path, content: bytes | memoryview) -> None:
+    """After a crash or a full disk, the file is either as it was, or complete."""
+    draft = file.with_name(f".{file.name}.tmp")
+    try:
+        with draft.open("wb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(draft, file)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise OSError(
+            error.errno, f"cannot write {file}: {error.strerror}; mend that and repeat the command"
+        ) from None
+
+
+def write_figure(file: Path, figure: Any) -> None:
+    image = io.BytesIO()
+    figure.savefig(image, format=file.suffix[1:], dpi=150)
+    write_whole(file, image.getbuffer())
+
+
+def as_csv(table: Any) -> str:
+    """A text that a spreadsheet would run as a formula gets the apostrophe that keeps it text."""
+
+    def inert(value: Any) -> Any:
+        risky = isinstance(value, str) and re.match(r"[=+@-](?![\d.]+$)", value)
+        return f"'{value}" if risky else value
+
+    return table.reset_index().map(inert).to_csv(index=False, lineterminator="\n")
+
+
+class Folder:
+    """A folder in which `study` can be stored with nothing lost. Making one only checks that.
 
     Only the same study, with as many runs or more, may replace what is there.
     """
-    advice = "choose another --out folder"
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file; {advice}")
-    if (folder / DATA_FILE).exists():
-        old = json.loads(load_results(folder).attrs["study"])
-        for name, value in study.items():
-            if value != old.get(name) and not (name == "runs" and value > old[name]):
+
+    def __init__(self, path: Path, study: dict[str, Any], figures: Figures) -> None:
+        self.path, self.study, self.figures = path, json.loads(json.dumps(study)), figures
+        self.unfinished = path / UNFINISHED
+        self.check()
+
+    def check(self) -> None:
+        self.previous: xarray.Dataset | None = None
+        self._earlier: list[dict[str, str]] = []
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file; {_ADVICE}")
+        if (self.path / DATA_FILE).exists():
+            self.previous = load_results(self.path)
+            self._compare(self.previous.attrs)
+        else:
+            self._refuse_any(self.path / name for name in (SUMMARY_FILE, *self.figures))
+        header = self.unfinished / HEADER_FILE
+        if header.exists():
+            try:
+                found = json.loads(header.read_bytes())
+            except ValueError:
+                found = None
+            _check_format(header, found)
+            self._compare(found)
+        else:
+            self._refuse_any(self.unfinished.glob("[!.]*"))
+
+    def _refuse_any(self, files: Iterable[Path]) -> None:
+        for file in files:
+            if file.exists():
+                raise InputError(f"{file} would be overwritten; {_ADVICE}")
+
+    def _compare(self, found: dict[str, Any]) -> None:
+        old = json.loads(found["study"])
+        for name in self.study | old:
+            here, there = self.study.get(name), old.get(name)
+            grown = name == "runs" and here and there and np.max(here) >= np.max(there)
+            if here != there and not grown:
                 raise InputError(
-                    f"{folder} holds other results ({name} is {old.get(name)!r} there and "
-                    f"{value!r} here); {advice}"
+                    f"{self.path} holds other results ({name} is {there!r} there and {here!r} "
+                    f"here); {_ADVICE}"
                 )
-    else:
-        for name in (SUMMARY_FILE, *figures):
-            if (folder / name).exists():
-                raise InputError(f"{folder / name} would be overwritten; {advice}")
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise InputError(f"cannot write in {nearest}: {error.strerror}; {advice}") from None
+        self._earlier += [
+            *json.loads(found.get("earlier_versions", "[]")),
+            json.loads(found["versions"]),
+        ]
 
+    def provenance(self) -> dict[str, Any]:
+        """The attributes to store. They name any other libraries that made some of the runs."""
+        own = attributes(self.study)
+        others = {json.dumps(versions) for versions in self._earlier} - {own["versions"]}
+        return own | ({"earlier_versions": f"[{', '.join(sorted(others))}]"} if others else {})
 
-def save(
-    folder: Path, data: "xarray.Dataset", summary: Any, figures: dict[str, Callable[..., Any]]
-) -> None:
-    """Write the data, its summary table, and each figure as drawn by its function of the data."""
-    claim(folder, json.loads(data.attrs["study"]), figures)  # the folder may have changed since
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        data.to_netcdf(Path(scratch, DATA_FILE), engine="h5netcdf")
-        os.replace(Path(scratch, DATA_FILE), folder / DATA_FILE)
-    summary.to_csv(folder / SUMMARY_FILE)
-    for name, draw in figures.items():
-        draw(data).savefig(folder / name, dpi=150)
+    @contextlib.contextmanager
+    def locked(self) -> Iterator["Folder"]:
+        """Keep other writers out. The system drops the lock when its process dies."""
+        import filelock
+
+        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(f"another process is writing to {self.path}; {_ADVICE}") from None
+        except OSError as error:
+            raise InputError(f"cannot write in {self.path}: {error.strerror}; {_ADVICE}") from None
+        try:
+            self.check()  # another writer may have finished since
+            yield self
+        finally:
+            lock.release()
+
+    def save(self, data: "xarray.Dataset", summary: Any) -> None:
+        """Write the data, its summary table and its figures."""
+        data.attrs.update(self.provenance())
+        content = io.BytesIO()  # HDF5 does not survive a full disk cleanly, so it writes to memory
+        data.to_netcdf(content, engine="h5netcdf")
+        write_whole(self.path / DATA_FILE, content.getbuffer())
+        for pattern in ("*.npz", ".*.tmp", HEADER_FILE):
+            for file in self.unfinished.glob(pattern):
+                file.unlink()
+        with contextlib.suppress(OSError):
+            self.unfinished.rmdir()
+        write_whole(self.path / SUMMARY_FILE, as_csv(summary).encode())
+        for name, draw in self.figures.items():
+            write_figure(self.path / name, draw(data))

@@ -13,8 +13,8 @@ from jaxstruct._app import gradients, options, store
 from jaxstruct._core import checks
 from jaxstruct._gradients.tuning import LEARNING_RATE, WEAKER, default_optimizer, tune
 
-_FIGURE = "tuning.png"
-_FIGURES = ("value", "value_se", "initial_value", "improvement_se")
+FIGURES = options.figures("tuning.png", "plots:tuning_figure")
+_NUMBERS = ("value", "value_se", "initial_value", "improvement_se")
 
 
 def add_parser(commands: Any) -> None:
@@ -59,8 +59,7 @@ def run(args: argparse.Namespace) -> None:
     checks.non_negative("--learning-rate").check(args.learning_rate)
     study = {"command": "tune", **subject.study, "delta": delta, "alpha": alpha, "bounds": bounds}
     study.update(steps=steps, learning_rate=args.learning_rate)
-    if args.out:
-        store.claim(args.out, study, [_FIGURE])
+    folder = options.open_folder(args, study, FIGURES)
 
     with (
         tqdm(total=steps, unit="step", disable=args.json, delay=1e-3) as bar,
@@ -80,18 +79,16 @@ def run(args: argparse.Namespace) -> None:
     report: dict[str, Any] = {
         "parameters": {name: float(x) for name, x in tuned.parameters.items()}
     }
-    report |= {name: float(getattr(tuned, name)) for name in _FIGURES}
+    report |= {name: float(getattr(tuned, name)) for name in _NUMBERS}
     raised = "delta" in bounds and tuned.path["delta"][-1] > tuned.path["delta"][0]
     report["warning"] = WEAKER if raised else None
     print(json.dumps(report) if args.json else _as_text(report, study), flush=True)
     if args.out:
-        from jaxstruct._app.plots import tuning_figure
-
         variables = {name: ("step", np.asarray(path)) for name, path in tuned.path.items()}
         variables["value"] = ("step", np.append(tuned.values, tuned.value))
         data = store.labelled(variables, {"step": np.arange(steps + 1)}, study)
-        data.attrs.update({name: report[name] for name in _FIGURES})
-        options.save(args, data, data.to_dataframe(), {_FIGURE: tuning_figure})
+        data.attrs.update({name: report[name] for name in _NUMBERS})
+        options.save(args, folder, data, data.to_dataframe())
 
 
 def _as_text(report: dict[str, Any], study: dict[str, Any]) -> str:

@@ -1,12 +1,11 @@
 """Where the agents' samples come from."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._colme.view import SIGMA
@@ -14,7 +13,7 @@ from jaxstruct._core import checks, limits, random
 from jaxstruct._core.pytree import PyTree, static
 
 MEAN = checks.Domain("means", "finite", lambda x: abs(x) < np.inf)
-_CHANCE = checks.Domain("means", "between 0 and 1", lambda x: (x >= 0) & (x <= 1))
+_CHANCE = checks.in_unit_interval("means")
 
 
 class Population(PyTree):
@@ -56,8 +55,7 @@ class Gaussian(Population):
     sigma: Array
 
     def sample(self, key: Array, means: Array, time: Array) -> Array:
-        odd = (_words(key, time, self.n_agents) >> 8 | 1).astype(means.dtype)  # exact in float32
-        return means + self.sigma * math.sqrt(2) * lax.erf_inv(odd * 2.0**-23 - 1)
+        return means + random.normal(_words(key, time, self.n_agents), self.sigma)
 
     def is_valid(self) -> ArrayLike:
         assert self.levels is not None
@@ -70,8 +68,7 @@ class Gaussian(Population):
 
 class Bernoulli(Population):
     def sample(self, key: Array, means: Array, time: Array) -> Array:
-        threshold = jnp.round(means * 2.0**31).astype(jnp.uint32)
-        return (_words(key, time, self.n_agents) >> 1 < threshold).astype(means.dtype)
+        return random.bernoulli(_words(key, time, self.n_agents), means)
 
     def is_valid(self) -> ArrayLike:
         return _CHANCE.holds(self.levels).all()

@@ -15,9 +15,8 @@ from jaxstruct._colme.results import Run
 from jaxstruct._colme.run import Request, run_once, true_means
 from jaxstruct._core import checks, limits, random
 from jaxstruct._core.batch import (
-    Batch,
+    Work,
     check_results,
-    run_traced,
     runs_together,
     seeded,
     size_in_bytes,
@@ -72,9 +71,7 @@ def simulate_many(
     runs = checks.whole_number("runs", runs, 1, limits.RUNS)
     job = make_job(key, population, algorithm, horizon, epsilons, checkpoints, class_time)
     check_runs(job, runs)
-    if checks.is_traced(job):
-        return run_traced(seeded(one_run(runs_together(schedule))), job, runs)
-    return jax.device_put(compile_runs(job, runs, schedule).run(progress))
+    return work_for(job, schedule).run(runs, progress)
 
 
 def draw(key: Array, population: Population, horizon: float) -> tuple[Array | None, Array]:
@@ -123,9 +120,9 @@ def check_runs(job: Job, runs: int) -> None:
     check_results(4 * runs * (2 * classes * request.times.size + population.n_agents * per_agent))
 
 
-def compile_runs(job: Job, runs: int, schedule: str) -> Batch:
+def work_for(job: Job, schedule: str) -> Work:
     together = runs_together(schedule)
-    return Batch(seeded(one_run(together)), job, runs, working_bytes(*job[1:3]), together)
+    return Work(seeded(one_run(together)), job, working_bytes(*job[1:3]), together)
 
 
 def one_run(together: bool) -> Callable[..., Run]:

@@ -1,19 +1,20 @@
-"""Run many independent lanes of one compiled program, in chunks, on every core."""
+"""Run many independent lanes of one compiled program, in chunks, on every core and device."""
 
 import functools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxstruct._core import limits, random
-from jaxstruct._core.checks import InputError, within_limit
+from jaxstruct._core.checks import InputError, is_traced, within_limit
 from jaxstruct._core.lanes import LANES
 from jaxstruct._core.status import raise_for
 
@@ -21,7 +22,8 @@ _CPU_LANES = 64
 _CPU_CHUNK_BYTES = 2**20
 _CPU_CHUNK_SECONDS = 0.1
 _ACCELERATOR_LANES = 16_384
-_ACCELERATOR_CHUNK_BYTES = 2**31
+_ASSUMED_MEMORY = 2**34  # of a device that does not report its own
+_MEMORY_SHARE = 8  # a chunk may fill one part in so many, since its size is only estimated
 
 Lane = Callable[[Array, Any], Any]
 SCHEDULES = ("auto", "sequential", "parallel")
@@ -39,6 +41,13 @@ def runs_together(schedule: str) -> bool:
 def default_device() -> Any:
     with jax.ensure_compile_time_eval():
         return next(iter(jnp.zeros(()).devices()))
+
+
+def local_devices() -> list[Any]:
+    """This process's devices of the default kind, unless `jax.default_device` picks one."""
+    if isinstance(jax.default_device.value, jax.Device):
+        return [jax.default_device.value]
+    return jax.local_devices(backend=default_device().client)
 
 
 @functools.cache
@@ -79,75 +88,111 @@ def _in_turn(lane: Lane, capacity: int, shared: Any, first: Array, count: Array)
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _together(lane: Lane, capacity: int, shared: Any, first: Array, count: Array) -> Any:
     """Spare lanes of the last chunk repeat its last run."""
-    slots = jnp.minimum(jnp.arange(capacity, dtype=jnp.int32), count - 1)
+    slots = jnp.minimum(jnp.arange(capacity, dtype=jnp.int32), jnp.maximum(count - 1, 0))
     return jax.vmap(lane, (0, None), axis_name=LANES)(first + slots, shared)
 
 
+@functools.cache
+def _sharded(schedule: Callable[..., Any], mesh: Mesh) -> Any:
+    """Each device takes an equal share of a chunk, in order. They never talk to each other."""
+
+    def everywhere(lane: Lane, capacity: int, *arguments: Any) -> Any:
+        def own_share(shared: Any, first: Array, count: Array) -> Any:
+            share = -(-count // mesh.size)
+            before = share * lax.axis_index(mesh.axis_names)
+            own = jnp.clip(count - before, 0, share)
+            return schedule(lane, capacity, shared, first + jnp.minimum(before, count - 1), own)
+
+        specs: dict = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec(*mesh.axis_names)}
+        return jax.shard_map(own_share, mesh=mesh, check_vma=False, **specs)(*arguments)
+
+    return jax.jit(everywhere, static_argnums=(0, 1))
+
+
 class Batch:
-    """`lane(index, shared)` for each index below `size`. Constructing it compiles it.
+    """Compiles `work` for lanes below `size`."""
 
-    Args:
-        working_bytes: About what one lane needs while it runs, to size vectorised chunks.
-        together: Whether a chunk's lanes are vectorised, or run in turn.
-    """
-
-    def __init__(
-        self, lane: Lane, shared: Any, size: int, working_bytes: int, together: bool
-    ) -> None:
-        self._shared, self._size, self._together = shared, size, together
+    def __init__(self, work: "Work", size: int) -> None:
+        lane, shared, working_bytes, together = work
+        self._size, self._together, self._devices = size, together, local_devices()
         self._shapes = jax.make_jaxpr(lane, axis_env=[(LANES, 1)] * together, return_shape=True)(
             np.int32(0), shared
         )[1]
         result_bytes = size_in_bytes(self._shapes)
-        check_results(size * result_bytes)
         if together:
-            fits = _ACCELERATOR_CHUNK_BYTES // (working_bytes + result_bytes)
-            chunks = -(-size // max(1, min(_ACCELERATOR_LANES, fits)))
-            self._capacity = -(-size // chunks)
+            memory = (self._devices[0].memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)
+            fits = memory // _MEMORY_SHARE // (working_bytes + result_bytes)
+            each = -(-size // len(self._devices))
+            chunks = -(-each // max(1, min(_ACCELERATOR_LANES, fits)))
+            self._capacity = -(-each // chunks)
         else:
             self._capacity = max(1, min(_CPU_LANES, _CPU_CHUNK_BYTES // result_bytes))
         schedule = _together if together else _in_turn
+        if len(self._devices) > 1:
+            mesh = Mesh(np.array(self._devices), ("jaxstruct_devices",))
+            schedule = _sharded(schedule, mesh)
+            shared = jax.device_put(shared, NamedSharding(mesh, PartitionSpec()))
         lowered = schedule.lower(lane, self._capacity, shared, np.int32(0), np.int32(1))
-        self._program = lowered.compile()
+        self._shared, self._program = shared, lowered.compile()
 
-    def run(self, progress: Callable[[int], object] | None = None) -> Any:
-        """Return NumPy results stacked by lane; call `progress` with each chunk's size.
+    def _chunk(self, lanes: range) -> tuple[range, Any, float]:
+        began = time.perf_counter()
+        part = self._program(self._shared, np.int32(lanes.start), np.int32(len(lanes)))
+        device, slot = np.divmod(np.arange(len(lanes)), -(-len(lanes) // len(self._devices)))
+        part = jax.tree.map(lambda leaf: np.asarray(leaf)[device * self._capacity + slot], part)
+        return lanes, part, time.perf_counter() - began
+
+    def chunks(self, spans: Iterable[range]) -> Iterator[tuple[range, Any]]:
+        """Yield some of those lanes and their stacked NumPy results, as they finish.
 
         A lane whose `status` is not OK raises.
         """
-        results = jax.tree.map(lambda s: np.empty((self._size, *s.shape), s.dtype), self._shapes)
-
-        def chunk(first: int, count: int) -> tuple[int, float]:
-            began = time.perf_counter()
-            part = self._program(self._shared, np.int32(first), np.int32(count))
-            for into, leaf in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
-                into[first : first + count] = np.asarray(leaf)[:count]
-            return count, time.perf_counter() - began
-
+        waiting, devices = [span for span in spans if span][::-1], len(self._devices)
         # XLA releases the GIL and runs calls from different threads side by side, so threads
         # reach every core with no global JAX setting.
-        workers = 1 if self._together else usable_cores()
-        pending: set[Future[tuple[int, float]]] = set()
-        issued, timely = 0, 1
+        workers = 1 if self._together else -(-usable_cores() // devices)
+        pending: set[Future[tuple[range, Any, float]]] = set()
+        left, timely = sum(map(len, waiting)), 1
         with ThreadPoolExecutor(workers) as pool:
-            while issued < self._size or pending:
-                while issued < self._size and len(pending) < workers:
-                    left = self._size - issued
+            done: set[Future[tuple[range, Any, float]]] = set()
+            while waiting or pending or done:
+                while waiting and len(pending) < workers:
                     # Chunks stay short for the progress bar, and shrink so that cores end together.
                     wanted = left if self._together else min(timely, -(-left // (2 * workers)))
-                    count = min(wanted, self._capacity)
-                    pending.add(pool.submit(chunk, issued, count))
-                    issued += count
+                    span, count = waiting.pop(), min(max(wanted, devices), devices * self._capacity)
+                    pending.add(pool.submit(self._chunk, span[:count]))
+                    waiting += [span[count:]] * (count < len(span))
+                    left -= len(span[:count])
+                for future in done:  # only now, so that no core waits for the caller
+                    lanes, part, seconds = future.result()
+                    timely = max(1, int(len(lanes) * _CPU_CHUNK_SECONDS / seconds))
+                    raise_for(part.status)
+                    yield lanes, part
                 done, pending = wait(pending, return_when=FIRST_COMPLETED)
-                for future in done:
-                    count, seconds = future.result()
-                    timely = max(1, int(count * _CPU_CHUNK_SECONDS / seconds))
-                    if progress is not None:
-                        progress(count)
-        raise_for(results.status)
+
+    def run(self, progress: Callable[[int], object] | None = None) -> Any:
+        """Return all lanes' results; call `progress` with each chunk's size."""
+        check_results(self._size * size_in_bytes(self._shapes))
+        results = jax.tree.map(lambda s: np.empty((self._size, *s.shape), s.dtype), self._shapes)
+        for lanes, part in self.chunks([range(self._size)]):
+            for into, leaf in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
+                into[lanes.start : lanes.stop] = leaf
+            if progress is not None:
+                progress(len(lanes))
         return results
 
 
-def run_traced(lane: Lane, shared: Any, size: int) -> Any:
-    """What `Batch.run` gives, staged as a `vmap`, for use under `jit`."""
-    return jax.vmap(lane, (0, None), axis_name=LANES)(jnp.arange(size, dtype=jnp.int32), shared)
+class Work(NamedTuple):
+    """Independent lanes `lane(index, shared)`, not yet compiled."""
+
+    lane: Lane
+    shared: Any
+    working_bytes: int  # about what one lane needs while it runs, to size vectorised chunks
+    together: bool  # whether a chunk's lanes are vectorised, or run in turn
+
+    def run(self, size: int, progress: Callable[[int], object] | None = None) -> Any:
+        """The results as JAX arrays. Under `jit` or `vmap`, they are staged as a `vmap`."""
+        if is_traced(self.shared):
+            lanes = jnp.arange(size, dtype=jnp.int32)
+            return jax.vmap(self.lane, (0, None), axis_name=LANES)(lanes, self.shared)
+        return jax.device_put(Batch(self, size).run(progress))

@@ -133,7 +133,20 @@ def non_negative(name: str) -> Domain:
     return Domain(name, "finite and at least 0", lambda x: (x >= 0) & (x < np.inf))
 
 
+def positive(name: str) -> Domain:
+    return Domain(name, "finite and above 0", lambda x: (x > 0) & (x < np.inf))
+
+
+def at_least(low: int, name: str) -> Domain:
+    return Domain(name, f"at least {low}", lambda x: x >= low)
+
+
+def in_unit_interval(name: str) -> Domain:
+    return Domain(name, "between 0 and 1", lambda x: (x >= 0) & (x <= 1))
+
+
 DELTA = Domain("delta", "strictly between 0 and 1", lambda x: (x > 0) & (x < 1))
-ALPHA = Domain("alpha", "at least 1", lambda x: x >= 1)
-TEMPERATURE = Domain("temperature", "finite and above 0", lambda x: (x > 0) & (x < np.inf))
+ALPHA = at_least(1, "alpha")
+GROWTH = positive("growth")
+TEMPERATURE = positive("temperature")
 RADIUS_SCALE = non_negative("radius_scale")

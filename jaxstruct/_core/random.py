@@ -10,10 +10,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxstruct._core.checks import InputError
+from jaxstruct._core.checks import InputError, floats
 from jaxstruct._core.fusion import stored
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -73,3 +73,43 @@ def table_bits(key: Array, shape: tuple[int, ...], word: int = 0) -> Array:
     rows = jnp.arange(math.prod(shape[:-1]), dtype=jnp.uint32).reshape(*shape[:-1], 1)
     words = bits(key, rows, jnp.arange(shape[-1], dtype=jnp.uint32))
     return stored(words[word])
+
+
+def uniform(words: Array) -> Array:
+    """Strictly between 0 and 1, on a grid that float32 holds exactly."""
+    return floats(words >> 8 | 1) * 2.0**-24
+
+
+def normal(words: Array, sigma: ArrayLike = 1.0) -> Array:
+    return floats(sigma) * math.sqrt(2) * lax.erf_inv(2 * uniform(words) - 1)
+
+
+def bernoulli(words: Array, chances: Array) -> Array:
+    return floats(words >> 1 < jnp.round(chances * 2.0**31).astype(jnp.uint32))
+
+
+def log_gamma(key: Array, shapes: Array, positions: Array) -> Array:
+    """The logarithms of Gamma draws (Marsaglia and Tsang, 2000), which tiny shapes underflow.
+
+    Entries with the same shape and position get the same draw.
+    """
+    small = shapes < 1
+    d = stored(shapes + small - 1 / 3)
+
+    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        rounds, draws = state
+        first, second = bits(key, positions, rounds)
+        x = normal(first)
+        t = x * lax.rsqrt(9 * d)
+        log_cube = 3 * jnp.log1p(t)
+        level = x * x / 2 + d * (log_cube - t * (3 + t * (3 + t)))
+        refused = (t <= -1) | (jnp.log(uniform(second)) >= level)
+        return rounds + 1, jnp.where((draws == jnp.inf) & ~refused, log_cube, draws)
+
+    _, draws = lax.while_loop(
+        lambda state: (state[1] == jnp.inf).any(),
+        attempt,
+        (jnp.int32(1), jnp.full_like(d, jnp.inf)),
+    )
+    shrink = jnp.log(uniform(bits(key, positions, 0)[0])) / shapes
+    return stored(draws + jnp.log(d) + jnp.where(small, shrink, 0))

@@ -16,13 +16,15 @@ WORKING_BYTES = 4 * _COMPOSED_STEPS * _COMPOSED_ENTRIES // 2  # about, for one l
 def advance(key: Array, sampler: Sampler, route: Route, walk: Walk, stop: Array) -> Walk:
     """As `stepping.advance`, with the same random words, but for at most one block of steps."""
     states, _, width = sampler.successors.shape
-    compose = states * width <= _COMPOSED_ENTRIES
+    compose = states * sampler.slots <= _COMPOSED_ENTRIES
     offset = jnp.arange(_COMPOSED_STEPS if compose else _CHAINED_STEPS, dtype=jnp.int32)
     time, transitions, payments = walk.tally
     moves, coins = random.bits(key, time + offset, 0)
 
     def outcome(pair: Array, word: Array) -> Array:
-        tails = rows.take(sampler.tails, pair[..., None] + jnp.arange(width, dtype=jnp.uint32))
+        tails = rows.take(
+            sampler.tails, pair[..., None] + jnp.arange(sampler.slots, dtype=jnp.uint32)
+        )
         return pair + (word[..., None] < tails[..., 1:]).sum(-1, dtype=jnp.uint32)
 
     # Roll the path forward as though no budget ran out.
@@ -44,7 +46,7 @@ def advance(key: Array, sampler: Sampler, route: Route, walk: Walk, stop: Array)
     length = jnp.where(allowed & (offset < stop - time), offset.size, offset).min()
     taken = (offset < length).astype(jnp.int32)
     if payments is not None:
-        numbers = pairs // width
+        numbers = entries // width
         payments = payments.at[numbers].add(taken * sampler.is_paid(rows.take, numbers, coins))
     return Walk(
         tally=Tally(time + length, transitions.at[entries].add(taken), payments),

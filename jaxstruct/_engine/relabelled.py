@@ -38,11 +38,16 @@ def _run_relabelled(
         back.pairs(run.counts.transitions),
         back.pairs(run.counts.reward_sums),
         run.counts.reward_range,
+        jax.tree.map(back.pairs, run.counts.reward_variances),
     )
 
     def restore(row: Trace) -> Trace:
-        policy, classes = back.policy(row.policy), segments.renumber(back.pairs(row.classes))
-        policy, classes = (jnp.where(row.start < 0, -1, table) for table in (policy, classes))
-        return dataclasses.replace(row, policy=policy, classes=classes)
+        classes = segments.renumber(back.pairs(row.classes))
+        return dataclasses.replace(
+            row,
+            state=jnp.where(row.start < 0, -1, back.rename(row.state)),
+            policy=jnp.where(row.policy < 0, -1, back.policy(row.policy)),
+            classes=jnp.where(row.start < 0, -1, classes),
+        )
 
     return dataclasses.replace(run, counts=counts, trace=run.trace and jax.vmap(restore)(run.trace))

@@ -10,7 +10,7 @@ from jaxstruct._core.checkpoints import Checkpoints, checkpoint_times
 from jaxstruct._core.status import raise_for
 from jaxstruct._engine.run import Request
 from jaxstruct._engine.truth import Truth, find_truth
-from jaxstruct._learners.optimist import Optimist
+from jaxstruct._learners.planner import Planner
 from jaxstruct._learners.protocol import Learner
 from jaxstruct._mdp.model import MDP
 
@@ -19,16 +19,18 @@ def make_request(
     mdp: MDP,
     horizon: float,
     checkpoints: Checkpoints,
-    coverage: bool,
-    misclustering: bool,
-    trace: bool | int,
+    coverage: bool = False,
+    misclustering: bool = False,
+    trace: bool | int = False,
+    certificates: bool = False,
 ) -> Request:
     steps = checks.whole_number("horizon", horizon, 1, limits.HORIZON)
     return Request(
         times=jnp.asarray(checkpoint_times(checkpoints, steps), jnp.int32),
         coverage=bool(coverage),
         misclustering=bool(misclustering),
-        trace_length=_trace_length(trace, mdp, steps),
+        trace_length=_trace_length(trace or bool(certificates), mdp, steps),
+        certificates=bool(certificates),
     )
 
 
@@ -42,7 +44,7 @@ def _trace_length(trace: bool | int, mdp: MDP, horizon: int) -> int:
         length = checks.whole_number("trace", trace, 0, limits.HORIZON)
     checks.within_limit(
         "the size of the trace in bytes",
-        4 * length * (pairs + mdp.n_states + 2),
+        4 * length * (pairs + mdp.n_states + 5),
         limits.RESULT_BYTES,
         "; pass trace=n to keep only the first n episodes",
     )
@@ -54,8 +56,8 @@ def check_learner(mdp: MDP, learner: Any) -> None:
     if not isinstance(learner, Learner):
         hint = "; call it first, as in ucrl2_l(delta=0.05)" if callable(learner) else ""
         raise checks.InputError(f"learner must be a Learner, not {type(learner).__name__}{hint}")
-    if isinstance(learner, Optimist):
-        learner.grouping.check_size(mdp.n_states, mdp.n_actions)
+    if isinstance(learner, Planner):
+        learner.check_size(mdp.n_states, mdp.n_actions)
 
 
 def checked_truth(mdp: MDP, learner: Learner, request: Request) -> Truth:

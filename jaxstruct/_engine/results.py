@@ -7,19 +7,25 @@ from jaxstruct._mdp.counts import Counts
 
 
 class Trace(PyTree):
-    """One row per episode. Rows past `Run.episodes` hold −1, or NaN for the gain.
+    """One row per episode. Rows past `Run.episodes` hold −1, or NaN for the gains.
 
     Attributes:
         start: [E] the number of steps taken before the episode.
-        policy: [E, S].
+        state: [E] the state in which it began.
+        policy: [E, S]; −1 for `random_play`.
         classes: [E, S, A] the learner's partition, numbered by first appearance.
         gain: [E] the optimistic gain, in the MDP's units.
+        lower: [E] with `certificates`, the least gain of the policy over the confidence set.
+        upper: [E] likewise, the greatest gain of any policy.
     """
 
     start: Array
+    state: Array
     policy: Array
     classes: Array
     gain: Array
+    lower: Array | None = None
+    upper: Array | None = None
 
 
 class Run(PyTree):

@@ -14,6 +14,8 @@ from jaxstruct._core.status import Status
 from jaxstruct._engine import stepping
 from jaxstruct._engine.results import Run, Trace
 from jaxstruct._engine.truth import Truth, brief
+from jaxstruct._learners.baselines import RandomPlay
+from jaxstruct._learners.certificates import certify
 from jaxstruct._learners.protocol import Budget, Learner, Plan
 from jaxstruct._mdp.model import MDP, unit_rewards
 from jaxstruct._structure.quality import misclustering
@@ -29,6 +31,8 @@ class Request(PyTree):
     coverage: bool = static(False)
     misclustering: bool = static(False)
     trace_length: int = static(0)
+    certificates: bool = static(False)
+    needs_set: bool = static(True)  # if not, a learner without a set just has no coverage
 
 
 class Ledger(NamedTuple):
@@ -59,7 +63,9 @@ class Runner:
     def __init__(self, key: Array, truth: Truth, learner: Learner, request: Request) -> None:
         self._truth, self._learner, self._request = truth, learner, request
         self._mdp, self._times = truth.mdp, request.times
-        self._sampler, self._unit = stepping.Sampler.of(truth.mdp), unit_rewards(truth.mdp)
+        self._random, self._has_set = isinstance(learner, RandomPlay), False
+        self._sampler = stepping.Sampler.of(truth.mdp, self._random)
+        self._unit = unit_rewards(truth.mdp)
         self._keys = list(random.children(key, 4))
 
     def start(self) -> State:
@@ -74,7 +80,7 @@ class Runner:
             cap_hits=zero,
             status=jnp.where(learner.is_valid(), self._truth.status, int(Status.INVALID_PARAMETER)),
             left=jnp.bool_(False) if request.coverage else None,
-            trace=_blank_trace(request.trace_length, self._mdp) if request.trace_length else None,
+            trace=_blank_trace(request, self._mdp) if request.trace_length else None,
         )
         return ledger, Leg(walk, zero, jnp.zeros((self._times.size, 2 + len(ledger.measures))))
 
@@ -97,7 +103,7 @@ class Runner:
         plan, memory = self._learner.plan(key, ledger.memory, counts)
         usable = _check_plan(plan, mdp, self._request)
         route, walk = stepping.begin(self._sampler, plan, tally, leg.walk.state(self._sampler))
-        left = ledger.left
+        left, self._has_set = ledger.left, plan.confidence is not None
         if left is not None and plan.confidence is not None:
             left |= ~plan.confidence.contains(mdp)
         return Ledger(
@@ -109,8 +115,22 @@ class Runner:
             cap_hits=ledger.cap_hits + jnp.logical_not(plan.converged),
             status=jnp.where(usable, ledger.status, int(Status.INVALID_PLAN)),
             left=left,
-            trace=ledger.trace and _traced(ledger.trace, ledger.episodes, tally.time, plan, mdp),
+            trace=ledger.trace and self._traced(ledger.trace, ledger.episodes, walk, plan),
         ), leg._replace(walk=walk)
+
+    def _traced(self, trace: Trace, episode: Array, walk: stepping.Walk, plan: Plan) -> Trace:
+        (low, high), time = self._mdp.reward_range, walk.tally.time
+        gains = {"gain": plan.gain}
+        if self._request.certificates:
+            gains["lower"], gains["upper"] = certify(plan, tolerance=(floats(time) + 1) ** -0.5)
+        row = Trace(
+            start=time,
+            state=walk.state(self._sampler),
+            policy=jnp.where(self._random, -1, plan.policy.astype(jnp.int32)),
+            classes=segments.renumber(plan.budget.classes),
+            **{name: low + (high - low) * gain for name, gain in gains.items()},
+        )
+        return jax.tree.map(lambda rows, x: rows.at[episode].set(x, mode="drop"), trace, row)
 
     def move(self, ledger: Ledger, leg: Leg, advance: Callable[..., stepping.Walk]) -> Leg:
         """Step towards the next checkpoint, and write its row.
@@ -120,7 +140,7 @@ class Runner:
         target = self._times[jnp.minimum(leg.checkpoint, self._times.size - 1)]
         stop = jnp.minimum(target, self._end(ledger))
         walk = advance(self._keys[STEPPING], self._sampler, ledger.route, leg.walk, stop)
-        regret = walk.tally.regret(self._mdp, self._truth.gain)
+        regret = walk.tally.regret(self._sampler, self._mdp, self._truth.gain)
         pseudo_regret = (walk.tally.visits(self._mdp) * self._truth.gaps).sum()
         row = jnp.stack([regret, pseudo_regret, *ledger.measures])
         curves = leg.curves.at[leg.checkpoint].set(row, mode="drop")
@@ -139,7 +159,7 @@ class Runner:
             episodes=ledger.episodes,
             cap_hits=ledger.cap_hits,
             status=ledger.status,
-            left_confidence_set=ledger.left,
+            left_confidence_set=ledger.left if self._has_set else None,
             misclustering_ratio=measures[0] if measures else None,
             misclustering_bias=measures[1] if measures else None,
             trace=ledger.trace,
@@ -150,7 +170,7 @@ def _check_plan(plan: Plan, mdp: MDP, request: Request) -> Array:
     """Refuse a malformed plan while tracing; return whether its indices are in range."""
     if not isinstance(plan, Plan) or not isinstance(plan.budget, Budget):
         raise InputError("a learner's plan() must return (Plan(policy=..., budget=...), memory)")
-    if request.coverage and plan.confidence is None:
+    if request.coverage and request.needs_set and plan.confidence is None:
         raise InputError("coverage=True needs a learner whose Plan has a confidence set")
     budget, pairs = plan.budget, mdp.rewards.shape
     for name, table, shape, axes in (
@@ -166,21 +186,15 @@ def _check_plan(plan: Plan, mdp: MDP, request: Request) -> Array:
     return (known_class & ((plan.policy >= 0) & (plan.policy < mdp.n_actions))[:, None]).all()
 
 
-def _blank_trace(length: int, mdp: MDP) -> Trace:
+def _blank_trace(request: Request, mdp: MDP) -> Trace:
+    length = request.trace_length
+    never, unknown = jnp.full(length, -1, jnp.int32), jnp.full(length, jnp.nan, mdp.rewards.dtype)
     return Trace(
-        start=jnp.full(length, -1, jnp.int32),
+        start=never,
+        state=never,
         policy=jnp.full((length, mdp.n_states), -1, jnp.int32),
         classes=jnp.full((length, *mdp.rewards.shape), -1, jnp.int32),
-        gain=jnp.full(length, jnp.nan, mdp.rewards.dtype),
+        gain=unknown,
+        lower=unknown if request.certificates else None,
+        upper=unknown if request.certificates else None,
     )
-
-
-def _traced(trace: Trace, episode: Array, time: Array, plan: Plan, mdp: MDP) -> Trace:
-    low, high = mdp.reward_range
-    row = Trace(
-        start=time,
-        policy=plan.policy.astype(jnp.int32),
-        classes=segments.renumber(plan.budget.classes),
-        gain=low + (high - low) * plan.gain,
-    )
-    return jax.tree.map(lambda rows, x: rows.at[episode].set(x, mode="drop"), trace, row)

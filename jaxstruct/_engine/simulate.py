@@ -8,10 +8,9 @@ from jax import Array
 
 from jaxstruct._core import checks, limits, random
 from jaxstruct._core.batch import (
-    Batch,
     Lane,
+    Work,
     check_results,
-    run_traced,
     runs_together,
     seeded,
     size_in_bytes,
@@ -26,7 +25,7 @@ from jaxstruct._engine.results import Run
 from jaxstruct._engine.run import Request
 from jaxstruct._engine.schedules import run_alone, run_together
 from jaxstruct._engine.truth import Truth
-from jaxstruct._learners.grouping import LearnedClasses
+from jaxstruct._learners.planner import Planner
 from jaxstruct._learners.protocol import Learner
 from jaxstruct._mdp.model import MDP, one_mdp
 
@@ -43,6 +42,7 @@ def simulate(
     coverage: bool = False,
     misclustering: bool = False,
     trace: bool | int = False,
+    certificates: bool = False,
 ) -> Run:
     """Run `learner` in `mdp` for `horizon` steps.
 
@@ -57,6 +57,8 @@ def simulate(
         misclustering: Record the mis-clustering ratio and bias of the learner's partition.
         trace: Record each episode's policy, partition and optimistic gain. True makes room for all
             that a doubling rule can produce; a number keeps that many of the first.
+        certificates: Add to the trace, which this turns on, what each episode's confidence set
+            proves about its policy: see `measures.certificates`.
 
     >>> import jaxstruct as js
     >>> run = simulate(jax.random.key(0), js.envs.river_swim(6), js.ucrl2_l(), 1000, checkpoints=4)
@@ -64,7 +66,7 @@ def simulate(
     [250, 500, 750, 1000]
     """
     key, mdp = random.as_key(key), one_mdp(mdp)
-    request = make_request(mdp, horizon, checkpoints, coverage, misclustering, trace)
+    request = make_request(mdp, horizon, checkpoints, coverage, misclustering, trace, certificates)
     check_learner(mdp, learner)
     run = _run(key, checked_truth(mdp, learner, request), learner, request)
     raise_for(run.status)
@@ -85,6 +87,7 @@ def simulate_many(
     coverage: bool = False,
     misclustering: bool = False,
     trace: bool | int = False,
+    certificates: bool = False,
 ) -> Run:
     """Make `runs` independent runs, on every usable CPU core or vectorised on an accelerator.
 
@@ -101,12 +104,10 @@ def simulate_many(
     """
     key, mdp = random.as_key(key), one_mdp(mdp)
     runs = checks.whole_number("runs", runs, 1, limits.RUNS)
-    request = make_request(mdp, horizon, checkpoints, coverage, misclustering, trace)
+    request = make_request(mdp, horizon, checkpoints, coverage, misclustering, trace, certificates)
     check_runs(mdp, learner, request, runs)
     job = (key, checked_truth(mdp, learner, request), learner, request)
-    if checks.is_traced(job):
-        return run_traced(_lane(job, relabel, runs_together(schedule)), job, runs)
-    return jax.device_put(compile_runs(job, runs, relabel, schedule).run(progress))
+    return work_for(job, relabel, schedule).run(runs, progress)
 
 
 def check_runs(mdp: MDP, learner: Learner, request: Request, runs: int) -> None:
@@ -114,9 +115,9 @@ def check_runs(mdp: MDP, learner: Learner, request: Request, runs: int) -> None:
     check_results(runs * (size_in_bytes(mdp) + 3 * size_in_bytes(request.times)))
 
 
-def compile_runs(job: _Job, runs: int, relabel: bool, schedule: str) -> Batch:
+def work_for(job: _Job, relabel: bool, schedule: str) -> Work:
     together = runs_together(schedule)
-    return Batch(_lane(job, relabel, together), job, runs, working_bytes(*job[1:3]), together)
+    return Work(_lane(job, relabel, together), job, working_bytes(*job[1:3]), together)
 
 
 def _lane(job: _Job, relabel: bool, together: bool) -> Lane:
@@ -137,8 +138,8 @@ def one_run(together: bool) -> Callable[..., Run]:
 
 
 def working_bytes(truth: Truth, learner: Learner) -> int:
-    clusters = isinstance(getattr(learner, "grouping", None), LearnedClasses)
-    return 16 * (size_in_bytes(truth.mdp) + clusters * truth.gaps.size**2) + blocks.WORKING_BYTES
+    own = learner.table_entries(*truth.gaps.shape) if isinstance(learner, Planner) else 0
+    return 16 * (size_in_bytes(truth.mdp) + own) + blocks.WORKING_BYTES
 
 
 _REFUSAL = (

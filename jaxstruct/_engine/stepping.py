@@ -7,14 +7,16 @@ larger body falls back to one kernel launch per operation, and is many times slo
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstruct._core import random, rows
 from jaxstruct._core.checks import floats
 from jaxstruct._learners.protocol import UNLIMITED, Plan
-from jaxstruct._mdp.counts import Counts, observed
+from jaxstruct._mdp.counts import Counts, frequencies, observed
 from jaxstruct._mdp.model import MDP, unit_rewards
+from jaxstruct._mdp.tables import to_unit
 
 _WINDOW = 512  # steps whose random words are drawn at once
 
@@ -25,20 +27,35 @@ class Sampler(NamedTuple):
     successors: Array  # [S, A, W], likeliest first
     tails: Array  # [S·A·W] 2³² × the probability of this slot and those after it
     pays: Array | None  # [S·A] 2³¹ × the chance of a Bernoulli reward
+    rewards: Array | None  # [S, A, W] rewards by transition, rescaled to [0, 1]
+    slots: int  # how many a word chooses from
 
     @staticmethod
-    def of(mdp: MDP) -> "Sampler":
+    def of(mdp: MDP, random_actions: bool = False) -> "Sampler":
         """A word picks the last slot whose tail exceeds it, or else slot 0.
 
         So the likeliest successor absorbs all rounding, and a slot of probability 0 is never drawn.
+        With `random_actions`, a state's rows are joined into that of its first action, so the one
+        word picks a uniform action and its outcome together.
         """
-        chances, successors = rows.sort_descending(
-            mdp.probabilities, mdp.successors, mdp.successors
-        )
+
+        def by_chance(table: Array) -> tuple[Array, Array]:
+            return rows.sort_descending(mdp.probabilities, mdp.successors, table)
+
+        chances, successors = by_chance(mdp.successors)
+        if random_actions:
+            chances = chances.reshape(mdp.n_states, 1, -1) / mdp.n_actions
         weights = jnp.round(chances.at[..., 0].set(0) * 2.0**32).astype(jnp.uint32)
         pays = jnp.round(unit_rewards(mdp).ravel() * 2.0**31).astype(jnp.uint32)
-        tails = lax.cumsum(weights, axis=2, reverse=True).ravel()
-        return Sampler(successors, tails, pays if mdp.bernoulli else None)
+        return Sampler(
+            successors=successors,
+            tails=lax.cumsum(weights, axis=2, reverse=True).ravel(),
+            pays=pays if mdp.bernoulli else None,
+            rewards=jax.tree.map(
+                lambda paid: to_unit(by_chance(paid)[1], mdp.reward_range), mdp.transition_rewards
+            ),
+            slots=chances.shape[-1],
+        )
 
     def is_paid(self, lookup: Callable[[Array, Array], Array], pair: Array, word: Array) -> Array:
         """1 if the word wins the Bernoulli reward of the pair with this flat index, else 0."""
@@ -62,18 +79,29 @@ class Tally(NamedTuple):
         """The count table, in the units of `rewards` and `reward_range`."""
         transitions = self.transitions.reshape(sampler.successors.shape)
         visits = rows.total(transitions)
-        if self.payments is None:
-            sums = visits * rewards
+        low, high = reward_range
+        if sampler.rewards is not None:
+            shares = frequencies(transitions, visits)
+            means = rows.total(shares * sampler.rewards)
+            sums = visits * low + (high - low) * rows.total(transitions * sampler.rewards)
+            variances = rows.total(shares * (sampler.rewards - means[..., None]) ** 2)
+        elif self.payments is not None:
+            paid = self.payments.reshape(visits.shape)
+            sums = paid * high + (visits - paid) * low
+            variances = floats(paid) * floats(visits - paid) / floats(jnp.maximum(visits, 1)) ** 2
         else:
-            high = self.payments.reshape(visits.shape)
-            sums = high * reward_range[1] + (visits - high) * reward_range[0]
-        return observed(sampler.successors, transitions, sums, reward_range)
+            sums, variances = visits * rewards, jnp.zeros_like(rewards)
+        variances *= (high - low) ** 2
+        return observed(sampler.successors, transitions, sums, reward_range, variances)
 
     def visits(self, mdp: MDP) -> Array:
         return rows.total(self.transitions.reshape(mdp.successors.shape))
 
-    def regret(self, mdp: MDP, gain: Array) -> Array:
+    def regret(self, sampler: Sampler, mdp: MDP, gain: Array) -> Array:
         """From counts, since a float32 running sum would stop growing."""
+        if sampler.rewards is not None:
+            low, top = mdp.reward_range
+            return (self.transitions * (gain - low - (top - low) * sampler.rewards.ravel())).sum()
         if self.payments is None:
             return (self.visits(mdp) * (gain - mdp.rewards)).sum()
         high = self.payments.sum(dtype=jnp.int32)
@@ -144,8 +172,7 @@ def can_step(route: Route, walk: Walk, stop: Array) -> Array:
 
 
 def _outcome(sampler: Sampler, pair: Array, word: Array) -> Array:
-    width = sampler.successors.shape[-1]
-    entry = pair
+    width, entry = sampler.slots, pair
     if width <= rows.NARROW:
         row = lax.dynamic_slice_in_dim(sampler.tails, entry, width, allow_negative_indices=False)
         return entry + (word < row[1:]).sum(dtype=jnp.uint32)
@@ -172,7 +199,7 @@ def advance(key: Array, sampler: Sampler, route: Route, walk: Walk, stop: Array)
             (time, transitions, payments), pair = walk.tally, walk.pair
             entry = _outcome(sampler, pair, _at(moves, time - first))
             if payments is not None:
-                number = lax.div(pair, jnp.uint32(sampler.successors.shape[-1]))
+                number = lax.div(entry, jnp.uint32(sampler.successors.shape[-1]))
                 paid = sampler.is_paid(_at, number, _at(coins, time - first))
                 payments = _add(payments, number, paid)
             return Walk(

@@ -13,7 +13,7 @@ from jaxstruct._mdp.solve import Solution, solve
 from jaxstruct._structure.classes import exact_classes
 from jaxstruct._structure.profiles import sort_profiles
 
-_SECRETS = ("classes", "profiles", "rewards")
+_SECRETS = ("classes", "profiles", "rewards", "policy")
 
 
 class Truth(PyTree):
@@ -56,4 +56,5 @@ def brief(key: Array, truth: Truth, learner: Learner) -> Briefing:
         classes=truth.classes if "classes" in told else None,
         profiles=sort_profiles(key, mdp).states if "profiles" in told else None,
         rewards=unit_rewards(mdp) if "rewards" in told else None,
+        policy=truth.gaps.argmin(-1).astype(jnp.int32) if "policy" in told else None,
     )

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxstruct._colme import simulate as colme
 from jaxstruct._colme.populations import Population
 from jaxstruct._core import checks, limits, random
-from jaxstruct._core.batch import Batch, Lane, run_traced, runs_together
+from jaxstruct._core.batch import Lane, Work, runs_together
 from jaxstruct._core.pytree import PyTree, static
 from jaxstruct._engine import simulate as mdps
 from jaxstruct._engine.request import check_learner, checked_truth, make_request
@@ -33,7 +32,7 @@ COLME_MEASURES: dict[str, Reader] = {
     "mean_error": lambda run: run.overall.error.mean(),
 }
 _TAIL = checks.Domain("tail", "above 0 and at most 1", lambda x: (x > 0) & (x <= 1))
-_WIDTH = checks.Domain("width", "finite and above 0", lambda x: (x > 0) & (x < np.inf))
+_WIDTH = checks.positive("width")
 
 
 class Problem(PyTree):
@@ -47,6 +46,9 @@ class Problem(PyTree):
     runs: int = static(0)
     measure: str = static("")
     together: bool = static(False)
+
+    def family(self) -> Any:
+        return colme if isinstance(self.setting, Population) else mdps
 
 
 def make_problem(
@@ -117,13 +119,10 @@ def _lane(varied: tuple[Parameter, ...]) -> Lane:
         problem, subject, table = job
         variant, seed = jnp.divmod(index, problem.runs)
         subject = with_values(subject, varied, [column[variant] for column in table])
-        family, measures = (
-            (colme, COLME_MEASURES) if problem.measure in COLME_MEASURES else (mdps, MDP_MEASURES)
-        )
-        run = family.one_run(problem.together)(
+        run = problem.family().one_run(problem.together)(
             random.child(problem.key, seed), problem.setting, subject, problem.request
         )
-        return _Outcome(measures[problem.measure](run), run.status)
+        return _Outcome((MDP_MEASURES | COLME_MEASURES)[problem.measure](run), run.status)
 
     return lane
 
@@ -138,13 +137,8 @@ def scores(problem: Problem, subject: Any, varied: list[Parameter], table: list[
     job, lane = (problem, subject, table), _lane(tuple(varied))
     size = problem.runs * (len(table[0]) if table else 1)
     checks.within_limit("runs × (2 × parameters + 1)", size, 10 * limits.RUNS)
-    if checks.is_traced(job):
-        outcome = run_traced(lane, job, size)
-    else:
-        family = colme if problem.measure in COLME_MEASURES else mdps
-        outcome = Batch(
-            lane, job, size, family.working_bytes(problem.setting, subject), problem.together
-        ).run()
+    working_bytes = problem.family().working_bytes(problem.setting, subject)
+    outcome = Work(lane, job, working_bytes, problem.together).run(size)
     return _tail_scores(outcome.value.reshape(-1, problem.runs), problem.tail)
 
 

@@ -1,6 +1,7 @@
 """L1 confidence sets."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -88,10 +89,12 @@ class L1Set(PyTree):
         """Whether every row and mean reward of `mdp` is in the set, with 1e-6 to spare."""
         true = rows.lookup(mdp.successors, mdp.probabilities, self.successors)
         distance = 2 * rows.total(jnp.maximum(self.probabilities - true, 0))
-        reward_error = abs(self.rewards - unit_rewards(mdp))
-        return (
-            (distance <= self.radius + TOLERANCE) & (reward_error <= self.reward_radius + TOLERANCE)
-        ).all()
+        return (distance <= self.radius + TOLERANCE).all() & holds_rewards(self, mdp)
+
+
+def holds_rewards(confidence: Any, mdp: MDP) -> Array:
+    error = abs(confidence.rewards - unit_rewards(mdp))
+    return (error <= confidence.reward_radius + TOLERANCE).all()
 
 
 def _kept(mass: Array, worse: ArrayLike, moved: Array) -> Array:

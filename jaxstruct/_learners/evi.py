@@ -14,6 +14,9 @@ from jaxstruct._core.pytree import PyTree
 from jaxstruct._learners.protocol import ConfidenceSet
 
 MAX_SWEEPS = 10_000
+# For problems that may never settle: a drawn MDP can be all but multichain, and an adaptive support
+# can change at every sweep.
+FEW_SWEEPS = 1_000
 
 
 class OptimisticSolution(PyTree):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxstruct._core import segments
+from jaxstruct._core import checks, limits, segments
 from jaxstruct._core.pytree import PyTree, static
 from jaxstruct._mdp.counts import Counts, one_table
 from jaxstruct._mdp.model import MDP
@@ -34,6 +34,7 @@ class Briefing(PyTree):
         classes: [S, A] the true classes.
         profiles: [S, A, W] the true profile mapping, its ties broken at random.
         rewards: [S, A] the true mean rewards, rescaled to [0, 1].
+        policy: [S] an optimal policy.
     """
 
     n_states: int = static(0)
@@ -41,6 +42,7 @@ class Briefing(PyTree):
     classes: Array | None = None
     profiles: Array | None = None
     rewards: Array | None = None
+    policy: Array | None = None
 
 
 class Budget(PyTree):
@@ -59,19 +61,28 @@ class Budget(PyTree):
     per_pair: Array
 
 
-def doubling(counts: Counts, classes: Any = None, *, per_pair: bool = False) -> Budget:
+def doubling(
+    counts: Counts, classes: Any = None, *, per_pair: bool = False, growth: ArrayLike = 1.0
+) -> Budget:
     """End an episode before any class's count would more than double.
 
-    Without `classes`, each pair is its own. With `per_pair`, no pair's count may either.
+    Without `classes`, each pair is its own. With `per_pair`, no pair's count may either. `growth`
+    is the share by which a count may grow: 1 doubles it, and 0.25 multiplies it by 1.25.
     """
+    growth = checks.GROWTH.scalar(growth)
+
+    def allowed(count: Array) -> Array:
+        scaled = jnp.minimum(growth * count, limits.HORIZON).astype(jnp.int32)
+        return jnp.maximum(jnp.where(growth == 1, count, scaled), 1)  # float32 would round a count
+
     visits = one_table(counts).visits
     if classes is None:
         labels, totals = segments.singletons(visits.shape), visits.ravel()
     else:
         safe, valid = segments.labels_in_range(classes, visits.shape)
         labels, totals = jnp.where(valid, safe, -1), segments.by_label(visits, safe)
-    own = jnp.maximum(visits, 1) if per_pair else jnp.full_like(visits, UNLIMITED)
-    return Budget(classes=labels, per_class=jnp.maximum(totals, 1), per_pair=own)
+    own = allowed(visits) if per_pair else jnp.full_like(visits, UNLIMITED)
+    return Budget(classes=labels, per_class=allowed(totals), per_pair=own)
 
 
 class Plan(PyTree):
@@ -106,7 +117,7 @@ class Learner(PyTree):
     scales: ClassVar[dict[str, str]] = {}
 
     def told(self) -> tuple[str, ...]:
-        """The oracle level: which of "classes", "profiles" and "rewards" the briefing holds."""
+        """The oracle level: which of "classes", "profiles", "rewards" and "policy" it is told."""
         return ()
 
     def is_valid(self) -> ArrayLike:

@@ -3,26 +3,34 @@
 All take these arguments:
     delta: The risk δ, in (0, 1). Traced.
     radius_scale: Multiplies both planning radii; below 1 it voids any guarantee. Traced.
+    growth: An episode ends once a count has grown by this share; 1 is doubling. Traced.
     known_rewards: Tell the learner the mean rewards (Remark 3).
     max_sweeps: EVI's cap in each episode.
 """
 
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct import radii
 from jaxstruct._core import checks
+from jaxstruct._learners.boxes import minimal_ucrl3_set, ucrl2b_set, ucrl3_set
 from jaxstruct._learners.confidence import L1Set, confidence_set
-from jaxstruct._learners.evi import MAX_SWEEPS
-from jaxstruct._learners.grouping import Grouping, KnownClasses, KnownProfiles, LearnedClasses
+from jaxstruct._learners.divergence import kl_set
+from jaxstruct._learners.evi import FEW_SWEEPS, MAX_SWEEPS
+from jaxstruct._learners.grouping import (
+    Grouping,
+    KnownClasses,
+    LearnedClasses,
+    known_profiles,
+    labels_of,
+)
 from jaxstruct._learners.optimist import Optimist, SetRule
+from jaxstruct._learners.planner import shared_fields
 from jaxstruct._learners.protocol import Learner
 from jaxstruct._structure.clustering import MergeRule
-from jaxstruct._structure.pooling import Estimate, ranked_states
+from jaxstruct._structure.pooling import Estimate
 
 
 def ucrl2(
@@ -30,10 +38,11 @@ def ucrl2(
     *,
     radius_scale: ArrayLike = 1.0,
     known_rewards: bool = False,
+    growth: ArrayLike = 1.0,
     max_sweeps: int = MAX_SWEEPS,
 ) -> Learner:
     """UCRL2 (Jaksch, Ortner and Auer, 2010), with its original radii. It is told nothing."""
-    return _learner(Grouping(), _jaksch, delta, radius_scale, known_rewards, max_sweeps)
+    return _learner(Grouping(), _jaksch, delta, radius_scale, known_rewards, growth, max_sweeps)
 
 
 def ucrl2_l(
@@ -41,10 +50,11 @@ def ucrl2_l(
     *,
     radius_scale: ArrayLike = 1.0,
     known_rewards: bool = False,
+    growth: ArrayLike = 1.0,
     max_sweeps: int = MAX_SWEEPS,
 ) -> Learner:
     """UCRL2 with the tighter, time-uniform Laplace radii (3.2). It is told nothing."""
-    return _learner(Grouping(), _pooled, delta, radius_scale, known_rewards, max_sweeps)
+    return _learner(Grouping(), _pooled, delta, radius_scale, known_rewards, growth, max_sweeps)
 
 
 def c_ucrl_known(
@@ -54,6 +64,7 @@ def c_ucrl_known(
     profiles: Any = None,
     radius_scale: ArrayLike = 1.0,
     known_rewards: bool = False,
+    growth: ArrayLike = 1.0,
     max_sweeps: int = MAX_SWEEPS,
 ) -> Learner:
     """C-UCRL told the classes and profiles (Algorithm 7), with the pooled radius (3.6).
@@ -62,10 +73,8 @@ def c_ucrl_known(
         classes: [S, A] labels to use in place of the true classes; they may be wrong.
         profiles: [S, A, k] each pair's likeliest successors in order, in place of the true ones.
     """
-    grouping = KnownProfiles(
-        classes=_labels(classes), profiles=None if profiles is None else ranked_states(profiles)
-    )
-    return _learner(grouping, _pooled, delta, radius_scale, known_rewards, max_sweeps)
+    grouping = known_profiles(classes, profiles)
+    return _learner(grouping, _pooled, delta, radius_scale, known_rewards, growth, max_sweeps)
 
 
 def c_ucrl_classes(
@@ -76,6 +85,7 @@ def c_ucrl_classes(
     highest_index_first: bool = False,
     radius_scale: ArrayLike = 1.0,
     known_rewards: bool = False,
+    growth: ArrayLike = 1.0,
     max_sweeps: int = MAX_SWEEPS,
 ) -> Learner:
     """C-UCRL told the classes only. It estimates profiles (3.8) and uses the radius (3.9).
@@ -88,9 +98,9 @@ def c_ucrl_classes(
         weighted: False uses β at the class's count, which has no coverage guarantee.
         highest_index_first: See `sort_profiles`.
     """
-    grouping = KnownClasses(classes=_labels(classes), highest_index_first=highest_index_first)
+    grouping = KnownClasses(classes=labels_of(classes), highest_index_first=highest_index_first)
     rule = _weighted if weighted else _pooled
-    return _learner(grouping, rule, delta, radius_scale, known_rewards, max_sweeps)
+    return _learner(grouping, rule, delta, radius_scale, known_rewards, growth, max_sweeps)
 
 
 def c_ucrl(
@@ -104,6 +114,7 @@ def c_ucrl(
     highest_index_first: bool = False,
     radius_scale: ArrayLike = 1.0,
     known_rewards: bool = False,
+    growth: ArrayLike = 1.0,
     max_sweeps: int = MAX_SWEEPS,
 ) -> Learner:
     """C-UCRL told nothing (Algorithm 8): it runs `approx_equivalence` before each episode.
@@ -126,7 +137,75 @@ def c_ucrl(
         highest_index_first=highest_index_first,
     )
     rule = _weighted if weighted else _pooled
-    return _learner(grouping, rule, delta, radius_scale, known_rewards, max_sweeps)
+    return _learner(grouping, rule, delta, radius_scale, known_rewards, growth, max_sweeps)
+
+
+def ucrl3(
+    delta: ArrayLike = 0.05,
+    *,
+    minimal_support: bool = False,
+    radius_scale: ArrayLike = 1.0,
+    known_rewards: bool = False,
+    growth: ArrayLike = 1.0,
+    max_sweeps: int = FEW_SWEEPS,
+) -> Learner:
+    """UCRL3 (Bourel, Maillard and Talebi, 2020). It is told nothing.
+
+    Each probability has its own time-uniform interval, `concentration.bernstein_interval`, and EVI
+    leaves out the unseen successors that could add little.
+
+    Args:
+        minimal_support: Leave out all but the best of them, as statisticalrl-learners 2.2507 does.
+            Its plans are then not optimistic.
+    """
+    rule = minimal_ucrl3_set if minimal_support else ucrl3_set
+    return _learner(Grouping(), rule, delta, radius_scale, known_rewards, growth, max_sweeps)
+
+
+def c_ucrl3_known(
+    delta: ArrayLike = 0.05,
+    *,
+    classes: Any = None,
+    profiles: Any = None,
+    radius_scale: ArrayLike = 1.0,
+    known_rewards: bool = False,
+    growth: ArrayLike = 1.0,
+    max_sweeps: int = FEW_SWEEPS,
+) -> Learner:
+    """UCRL3 on counts pooled as in `c_ucrl_known`, whose arguments it takes."""
+    return _learner(
+        known_profiles(classes, profiles),
+        ucrl3_set,
+        delta,
+        radius_scale,
+        known_rewards,
+        growth,
+        max_sweeps,
+    )
+
+
+def kl_ucrl(
+    delta: ArrayLike = 0.05,
+    *,
+    radius_scale: ArrayLike = 1.0,
+    known_rewards: bool = False,
+    growth: ArrayLike = 1.0,
+    max_sweeps: int = MAX_SWEEPS,
+) -> Learner:
+    """KL-UCRL (Filippi, Cappé and Garivier, 2010): Kullback-Leibler balls. It is told nothing."""
+    return _learner(Grouping(), kl_set, delta, radius_scale, known_rewards, growth, max_sweeps)
+
+
+def ucrl2b(
+    delta: ArrayLike = 0.05,
+    *,
+    radius_scale: ArrayLike = 1.0,
+    known_rewards: bool = False,
+    growth: ArrayLike = 1.0,
+    max_sweeps: int = MAX_SWEEPS,
+) -> Learner:
+    """UCRL2B (Fruit, Pirotta and Lazaric, 2020): Bernstein intervals. It is told nothing."""
+    return _learner(Grouping(), ucrl2b_set, delta, radius_scale, known_rewards, growth, max_sweeps)
 
 
 def _pooled(estimate: Estimate, time: Array, delta: Array, scale: Array) -> L1Set:
@@ -146,32 +225,18 @@ def _jaksch(estimate: Estimate, time: Array, delta: Array, scale: Array) -> L1Se
     )
 
 
-def _labels(classes: Any) -> Array | None:
-    """Bring any labels, numbers or text, below S·A."""
-    if classes is None:
-        return None
-    xp: Any = jnp if checks.is_traced(classes) else np
-    labels = xp.asarray(classes)
-    if labels.ndim != 2:
-        raise checks.InputError(f"classes must have shape [S, A], not {list(labels.shape)}")
-    if xp is np and (labels != labels).any():
-        raise checks.InputError(f"classes{list(checks.first(labels != labels))} is NaN")
-    return jnp.asarray(xp.searchsorted(xp.sort(labels.ravel()), labels), jnp.int32)
-
-
 def _learner(
     grouping: Grouping,
     confidence: SetRule,
     delta: ArrayLike,
     radius_scale: ArrayLike,
     known_rewards: bool,
+    growth: ArrayLike,
     max_sweeps: int,
 ) -> Learner:
     return Optimist(
         delta=checks.DELTA.scalar(delta),
         radius_scale=checks.RADIUS_SCALE.scalar(radius_scale),
-        max_sweeps=jnp.int32(checks.whole_number("max_sweeps", max_sweeps, 1, 2**31 - 1)),
-        grouping=grouping,
         confidence=confidence,
-        known_rewards=bool(known_rewards),
+        **shared_fields(grouping, known_rewards, growth, max_sweeps),
     )

@@ -37,12 +37,14 @@ class Counts(PyTree):
         transitions: [S, A, W] int32 times each was seen; 0 in the padding.
         reward_sums: [S, A] total reward received, in the units of `reward_range`.
         reward_range: (low, high); always (0, 1) in the table that a learner sees.
+        reward_variances: [S, A] of the rewards received; None in a table built from totals.
     """
 
     successors: Array
     transitions: Array
     reward_sums: Array
     reward_range: Array
+    reward_variances: Array | None = None
 
     @property
     def n_states(self) -> int:
@@ -99,13 +101,21 @@ class Counts(PyTree):
 
 
 def observed(
-    successors: Array, transitions: Array, reward_sums: Array, reward_range: Array
+    successors: Array,
+    transitions: Array,
+    reward_sums: Array,
+    reward_range: Array,
+    reward_variances: Array | None = None,
 ) -> Counts:
     """Hide unseen successors, and order the rest by count and then by number."""
     seen = jnp.where(transitions > 0, successors, 0)
     transitions, seen = stored(rows.sort_descending(transitions, seen, seen))
     return Counts(
-        successors=seen, transitions=transitions, reward_sums=reward_sums, reward_range=reward_range
+        successors=seen,
+        transitions=transitions,
+        reward_sums=reward_sums,
+        reward_range=reward_range,
+        reward_variances=reward_variances,
     )
 
 
@@ -124,6 +134,13 @@ def unit_means(counts: Counts) -> Array:
     visits = counts.visits
     means = to_unit(floats(counts.reward_sums) / jnp.maximum(visits, 1), counts.reward_range)
     return means * (visits > 0)
+
+
+def unit_variances(counts: Counts) -> Array:
+    """The rewards' variances on that scale; if not recorded, the most that the means allow."""
+    if counts.reward_variances is None:
+        return unit_means(counts) * (1 - unit_means(counts))
+    return counts.reward_variances / (counts.reward_range[1] - counts.reward_range[0]) ** 2
 
 
 def frequencies(transitions: Array, visits: Array) -> Array:

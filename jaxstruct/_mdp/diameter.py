@@ -12,6 +12,7 @@ from jaxstruct._core.compensated import Compensated
 from jaxstruct._core.lanes import lanewise
 from jaxstruct._mdp import bellman, graph
 from jaxstruct._mdp.model import MDP, is_valid, one_mdp
+from jaxstruct._mdp.solve import solve
 
 
 def diameter(mdp: MDP, *, max_sweeps: int | None = None) -> Array:
@@ -26,6 +27,24 @@ def diameter(mdp: MDP, *, max_sweeps: int | None = None) -> Array:
     mdp = one_mdp(mdp)
     within_limit("the number of states for a diameter", mdp.n_states, limits.DIAMETER_STATES)
     return _diameter_lanes(mdp, bellman.sweep_cap(max_sweeps, mdp.successors.size))
+
+
+def one_way_diameter(mdp: MDP, *, max_sweeps: int | None = None) -> Array:
+    """The longest expected travel time to a state of highest bias (Osband and Van Roy, 2016).
+
+    It is at most the diameter, infinite when some state cannot get there, and otherwise as
+    `diameter`. Of several such states, it takes the first.
+    """
+    mdp = one_mdp(mdp)
+    solution, cap = solve(mdp), bellman.sweep_cap(max_sweeps, mdp.successors.size)
+    return _one_way_lanes(mdp, solution.bias.argmax(), solution.converged, cap)
+
+
+def _one_way(mdp: MDP, target: Array, valid: Array, cap: Array) -> Array:
+    is_target = jax.nn.one_hot(target, mdp.n_states, dtype=jnp.int32)
+    reached = graph.best_ahead(is_target, mdp.successors, mdp.probabilities > 0).all()
+    time = _longest_time_to(mdp, target, jnp.where(valid & reached, cap, 0))
+    return jnp.where(valid & ~reached, jnp.inf, time)
 
 
 def _longest_time_to(mdp: MDP, target: Array, cap: Array) -> Array:
@@ -76,3 +95,4 @@ def _diameter(mdp: MDP, cap: Array) -> Array:
 
 
 _diameter_lanes = lanewise(_diameter, "diameter cannot be differentiated")
+_one_way_lanes = lanewise(_one_way, "one_way_diameter cannot be differentiated")

@@ -11,14 +11,14 @@ from jaxstruct._mdp.model import MDP
 _MOVES = np.array([(-1, 0), (1, 0), (0, -1), (0, 1)])  # up, down, left, right
 _SIDES = np.array([(2, 3), (2, 3), (0, 1), (0, 1)])
 _LARGEST_SIDE = 316  # keeps a room under the limit on states
-_LONGEST_TEXT = 100 * limits.STATES
+LONGEST_TEXT = 100 * limits.STATES
 
 
 def read_map(text: str) -> np.ndarray:
     """Return the map as a rectangle of the characters # . S G."""
     if not isinstance(text, str):
         raise InputError(f"a map must be text, not {type(text).__name__}; read the file first")
-    within_limit("the length of the map", len(text), _LONGEST_TEXT)
+    within_limit("the length of the map", len(text), LONGEST_TEXT)
     lines = [line.rstrip() for line in text.removeprefix("\ufeff").splitlines()]
     dedented = textwrap.dedent("\n".join(lines)).split("\n")
     numbered = [(number, line) for number, line in enumerate(dedented, 1) if line]

@@ -20,11 +20,13 @@ from jaxstruct._core.checks import (
     table_size,
 )
 from jaxstruct._core.pytree import PyTree, static
+from jaxstruct._mdp import sparse
 from jaxstruct._mdp.tables import (
     checked_range,
     dense_table,
     refuse_pairs,
     sparsify,
+    state_first,
     to_unit,
 )
 
@@ -41,6 +43,7 @@ class MDP(PyTree):
         start: The first state.
         reward_range: (low, high). Learners see rewards rescaled from it to [0, 1].
         bernoulli: Whether each reward is drawn as low or high, or equals its mean. Static.
+        transition_rewards: [S, A, W] what each outcome pays, if that depends on the next state.
     """
 
     successors: Array
@@ -49,6 +52,7 @@ class MDP(PyTree):
     start: Array
     reward_range: Array
     bernoulli: bool = static(False)
+    transition_rewards: Array | None = None
 
     @property
     def n_states(self) -> int:
@@ -71,21 +75,47 @@ class MDP(PyTree):
         reward_range: Any = (0.0, 1.0),
         bernoulli: bool = False,
         width: int | None = None,
+        layout: str = "SAS",
     ) -> "MDP":
-        """Build an MDP from [S, A, S] probabilities and [S, A] mean rewards.
+        """Build an MDP from [S, A, S] probabilities and rewards by pair, [S, A], or by transition.
 
         Rows must sum to 1 within 1e-5, and are then normalised. `width` sets W; by default it is
-        the least that holds every row, or S when `transitions` is traced.
+        the least that holds every row, or S when `transitions` is traced. `layout="ASS"` reads
+        pymdptoolbox's arrays: [A, S, S] probabilities, and [S], [S, A] or [A, S, S] rewards.
 
         >>> MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]]).successors.shape
         (2, 1, 1)
         """
+        transitions, rewards = state_first(transitions, numbers("rewards", rewards), layout)
         table = dense_table("transitions", transitions)
         if is_traced(table):
             table = jnp.where((table >= 0).all(), table, jnp.nan)
         else:
             _check_rows(table)
-        return _assemble(*sparsify(table, width), rewards, start, reward_range, bernoulli)
+        successors, probabilities = sparsify(table, width)
+        if rewards.ndim == 3:
+            expect_shape("rewards", rewards, table.shape, "[S, A, S]")
+            xp: Any = jnp if is_traced(rewards, successors) else np
+            rewards = xp.take_along_axis(rewards, successors, axis=-1)
+        rewards, bounds = _checked_rewards(rewards, probabilities, reward_range)
+        return _assemble(successors, probabilities, rewards, start, bounds, bernoulli)
+
+    @staticmethod
+    def from_sparse(
+        transitions: Any,
+        rewards: Any,
+        start: Any = 0,
+        *,
+        reward_range: Any = (0.0, 1.0),
+        bernoulli: bool = False,
+    ) -> "MDP":
+        """Build an MDP from SciPy sparse matrices, without ever forming [S, A, S].
+
+        `transitions` is a list of one [S, S] matrix per action, or one [S·A, S] matrix whose row
+        s·A + a is the pair (s, a). `rewards` is an [S, A] array, or by transition in the same form.
+        """
+        lists = sparse.successor_lists(transitions, rewards)
+        return MDP.from_successors(*lists, start, reward_range=reward_range, bernoulli=bernoulli)
 
     @staticmethod
     def from_successors(
@@ -99,8 +129,8 @@ class MDP(PyTree):
     ) -> "MDP":
         """Build an MDP from [S, A, W] successor lists, without ever forming [S, A, S].
 
-        A successor listed twice gets the sum of its probabilities. Pad short lists with any
-        state at probability 0.
+        `rewards` is [S, A], or [S, A, W] by outcome. A successor listed twice gets the sum of its
+        probabilities and the mean of its rewards. Pad short lists with any state at probability 0.
         """
         successors = numbers("successors", successors)
         if successors.ndim != 3:
@@ -111,13 +141,16 @@ class MDP(PyTree):
         if not is_traced(probabilities):
             _check_rows(probabilities)
         successors = indices("successors", successors, successors.shape[0])
-        successors, probabilities = _merge_repeats(successors, floats(probabilities))
-        return _assemble(successors, probabilities, rewards, start, reward_range, bernoulli)
+        rewards, bounds = _checked_rewards(numbers("rewards", rewards), probabilities, reward_range)
+        successors, probabilities, rewards = _merge_repeats(
+            successors, floats(probabilities), rewards
+        )
+        return _assemble(successors, probabilities, rewards, start, bounds, bernoulli)
 
     @staticmethod
     def stack(mdps: Sequence["MDP"]) -> "MDP":
         """Stack MDPs with the same S and A for `jax.vmap`, padding their rows to one width."""
-        if len({(mdp.rewards.shape, mdp.bernoulli) for mdp in mdps}) != 1:
+        if len({(mdp.rewards.shape, jax.tree.structure(mdp)) for mdp in mdps}) != 1:
             raise InputError("stack needs one or more MDPs with the same S, A and kind of reward")
         width = max(mdp.successors.shape[-1] for mdp in mdps)
 
@@ -127,6 +160,9 @@ class MDP(PyTree):
                 mdp,
                 successors=jnp.pad(mdp.successors, extra),
                 probabilities=jnp.pad(mdp.probabilities, extra),
+                transition_rewards=jax.tree.map(
+                    lambda paid: jnp.pad(paid, extra, mode="edge"), mdp.transition_rewards
+                ),
             )
 
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(padded, mdps))
@@ -156,34 +192,69 @@ def _check_rewards(rewards: np.ndarray, bounds: np.ndarray) -> None:
     )
 
 
+def _checked_rewards(rewards: Any, probabilities: Any, reward_range: Any) -> tuple[Array, Array]:
+    """[S, A] or [S, A, W] rewards, and their range."""
+    bounds = checked_range(reward_range)
+    if rewards.ndim == 3:
+        expect_shape("rewards", rewards, probabilities.shape, "[S, A, W]")
+        xp: Any = jnp if is_traced(rewards, probabilities, bounds) else np
+        rewards = xp.where(probabilities == 0, bounds[0], rewards)
+    else:
+        expect_shape("rewards", rewards, probabilities.shape[:2], "[S, A]")
+    if not is_traced(rewards, bounds):
+        _check_rewards(rewards, bounds)
+    return floats(rewards), floats(bounds)
+
+
 @jax.jit
-def _merge_repeats(successors: Array, probabilities: Array) -> tuple[Array, Array]:
+def _merge_repeats(
+    successors: Array, probabilities: Array, rewards: Array
+) -> tuple[Array, Array, Array]:
     probabilities = jnp.where(probabilities >= 0, probabilities, jnp.nan)
-    successors, probabilities = lax.sort((successors, probabilities), num_keys=1)
+    by_outcome = [rewards] * (rewards.ndim == 3)
+    successors, probabilities, *paid = lax.sort(
+        (successors, probabilities, *by_outcome), num_keys=1
+    )
     slot = jnp.arange(successors.shape[-1], dtype=jnp.int32)
     is_new = successors != jnp.roll(successors, 1, axis=-1)
     home = lax.cummax(jnp.where(is_new, slot, 0), axis=2)
-    return successors, rows.densify(home, probabilities, slot.size)
+    merged = rows.densify(home, probabilities, slot.size)
+    if paid:  # as a correction to the first outcome's reward, so that equal rewards stay exact
+        excess = probabilities * (paid[0] - jnp.take_along_axis(paid[0], home, axis=-1))
+        shift = rows.densify(home, excess, slot.size) / jnp.where(merged > 0, merged, 1)
+        rewards = _within_own_range(paid[0] + shift, paid[0])
+    return successors, merged, rewards
+
+
+def _within_own_range(means: Array, rewards: Array) -> Array:
+    """Undo the rounding that takes a mean past the rewards it averages. Derivatives stay."""
+    exact = lax.stop_gradient(jnp.clip(means, rewards.min(), rewards.max()))
+    return exact + (means - lax.stop_gradient(means))
 
 
 def _assemble(
-    successors: Any, probabilities: Any, rewards: Any, start: Any, reward_range: Any, bernoulli: Any
+    successors: Any, probabilities: Any, rewards: Array, start: Any, bounds: Array, bernoulli: Any
 ) -> MDP:
-    rewards, bounds = numbers("rewards", rewards), checked_range(reward_range)
-    expect_shape("rewards", rewards, successors.shape[:2], "[S, A]")
-    if not is_traced(rewards, bounds):
-        _check_rewards(rewards, bounds)
     start = numbers("start", start)
     if start.size != 1:
         raise InputError(f"start must be one state, not an array of shape {list(start.shape)}")
+    probabilities, by_outcome = _normalised(floats(probabilities)), rewards.ndim == 3
+    if by_outcome and bernoulli:
+        raise InputError("bernoulli=True needs [S, A] mean rewards, not rewards by transition")
     return MDP(
         successors=jnp.asarray(successors, jnp.int32),
-        probabilities=_normalised(floats(probabilities)),
-        rewards=floats(rewards),
+        probabilities=probabilities,
+        rewards=_mean_rewards(probabilities, rewards) if by_outcome else rewards,
         start=indices("start", start.reshape(()), successors.shape[0]),
-        reward_range=floats(bounds),
+        reward_range=bounds,
         bernoulli=bool(bernoulli),
+        transition_rewards=rewards if by_outcome else None,
     )
+
+
+@jax.jit
+def _mean_rewards(probabilities: Array, rewards: Array) -> Array:
+    return _within_own_range(rows.total(probabilities * rewards), rewards)
 
 
 def _sums_to_one(sums: Array) -> Array:
@@ -210,16 +281,18 @@ def one_mdp(mdp: Any) -> MDP:
         probabilities=floats(mdp.probabilities),
         rewards=floats(mdp.rewards),
         reward_range=floats(mdp.reward_range),
+        transition_rewards=jax.tree.map(floats, mdp.transition_rewards),
     )
 
 
 def is_valid(mdp: MDP) -> Array:
     """The constructors' checks, for an MDP whose arrays were traced."""
     low, high = mdp.reward_range
+    paid = mdp.rewards if mdp.transition_rewards is None else mdp.transition_rewards
     return (
         ((mdp.probabilities >= 0) & (mdp.successors >= 0) & (mdp.successors < mdp.n_states)).all()
         & _sums_to_one(rows.total(mdp.probabilities)).all()
-        & ((mdp.rewards >= low) & (mdp.rewards <= high)).all()
+        & ((paid >= low) & (paid <= high)).all()
         & (low < high)
         & jnp.isfinite(high - low)
         & (mdp.start >= 0)

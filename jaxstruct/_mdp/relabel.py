@@ -44,6 +44,7 @@ class Relabelling(PyTree):
             probabilities=self.pairs(mdp.probabilities),
             rewards=self.pairs(mdp.rewards),
             start=self.rename(mdp.start),
+            transition_rewards=jax.tree.map(self.pairs, mdp.transition_rewards),
         )
 
 

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxstruct._core import limits
 from jaxstruct._core.checks import (
     InputError,
+    expect_shape,
     first,
     is_traced,
     numbers,
@@ -16,6 +17,25 @@ from jaxstruct._core.checks import (
     whole_number,
     within_limit,
 )
+
+LAYOUTS = ("SAS", "ASS")
+
+
+def state_first(transitions: Any, rewards: Any, layout: str) -> tuple[Any, Any]:
+    """Bring arrays in either layout to [S, A, S], and rewards by state to [S, A]."""
+    if str(layout).upper() not in LAYOUTS:
+        raise InputError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
+    if layout.upper() == "SAS":
+        return transitions, rewards
+    table = numbers("transitions", transitions)
+    if table.ndim != 3 or table.shape[1] != table.shape[2]:
+        raise InputError(f"transitions must have shape [A, S, S], not {list(table.shape)}")
+    if rewards.ndim == 3:
+        expect_shape("rewards", rewards, table.shape, "[A, S, S]")
+        rewards = rewards.swapaxes(0, 1)
+    elif rewards.ndim == 1:
+        rewards = rewards[:, None].repeat(len(table), 1)
+    return table.swapaxes(0, 1), rewards
 
 
 def dense_table(name: str, value: Any) -> Any:
@@ -25,6 +45,7 @@ def dense_table(name: str, value: Any) -> Any:
     if len(shape) != 3 or shape[0] != shape[2]:
         swapped = len(shape) == 3 and shape[1] == shape[2]
         hint = f"; this looks like [A, S, S], so pass {name}.transpose(1, 0, 2)" if swapped else ""
+        hint += ', or for an MDP layout="ASS" (--layout ASS)' * swapped
         raise InputError(f"{name} must have shape [S, A, S], not {list(shape)}{hint}")
     table_size(shape[0], shape[1], 1)
     within_limit(f"the number of entries in {name}", table.size, limits.DENSE_ENTRIES)

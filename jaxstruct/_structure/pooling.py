@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxstruct._core import checks, rows, segments
 from jaxstruct._core.pytree import PyTree
-from jaxstruct._mdp.counts import Counts, frequencies, one_table, unit_means
+from jaxstruct._mdp.counts import Counts, frequencies, one_table, unit_means, unit_variances
 from jaxstruct._mdp.tables import refuse_pairs
 from jaxstruct._structure.profiles import Profiles
 
@@ -20,6 +20,7 @@ class Estimate(PyTree):
         successors: [S, A, W] the states that the pooled probabilities belong to.
         probabilities: [S, A, W]; all 0 in a class with no sample.
         rewards: [S, A] pooled mean rewards, rescaled to [0, 1].
+        reward_variances: [S, A] the variance of the pooled rewards, on that scale.
         visits: [S, A] the number of samples in the pair's class.
         own_visits: [S, A] the pair's own share of them.
         classes: [S, A] labels.
@@ -29,6 +30,7 @@ class Estimate(PyTree):
     successors: Array
     probabilities: Array
     rewards: Array
+    reward_variances: Array
     visits: Array
     own_visits: Array
     classes: Array
@@ -47,7 +49,7 @@ def pool(counts: Counts, classes: Any = None, profiles: Any = None) -> Estimate:
             state that is not listed leave that class's probabilities short of 1.
     """
     counts = one_table(counts)
-    visits, rewards = counts.visits, unit_means(counts)
+    visits, rewards, variances = counts.visits, unit_means(counts), unit_variances(counts)
     if (classes is None) != (profiles is None):
         raise checks.InputError("pool needs both classes and profiles, or neither")
     if classes is None:
@@ -55,6 +57,7 @@ def pool(counts: Counts, classes: Any = None, profiles: Any = None) -> Estimate:
             successors=counts.successors,
             probabilities=frequencies(counts.transitions, visits),
             rewards=rewards,
+            reward_variances=variances,
             visits=visits,
             own_visits=visits,
             classes=segments.singletons(visits.shape),
@@ -67,10 +70,13 @@ def pool(counts: Counts, classes: Any = None, profiles: Any = None) -> Estimate:
     sums = segments.by_label(jnp.dstack([ranked, visits, jnp.ones_like(visits)]), labels)
     pooled = rows.take(sums, labels)
     class_visits = pooled[..., -2]
+    means = segments.class_mean(rewards, visits, class_visits, labels)
+    scatter = variances + (rewards - means) ** 2
     return Estimate(
         successors=states,
         probabilities=jnp.where(valid, frequencies(pooled[..., :-2], class_visits), jnp.nan),
-        rewards=segments.class_mean(rewards, visits, class_visits, labels),
+        rewards=means,
+        reward_variances=segments.class_mean(scatter, visits, class_visits, labels),
         visits=class_visits,
         own_visits=visits,
         classes=labels,

@@ -1,0 +1,126 @@
+"""Bandits, and the hard ones behind the minimax lower bound."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxstruct._core import checks, intervals, limits
+from jaxstruct._core.pytree import PyTree
+
+_MEAN = checks.Domain("means", "finite", lambda x: abs(x) < np.inf)
+_CHANCE = checks.in_unit_interval("means")
+SIGMA = checks.non_negative("sigma")
+
+
+class Bandit(PyTree):
+    """Arms with independent rewards.
+
+    Attributes:
+        means: [arm].
+        sigma: The standard deviation of Gaussian rewards, or None if rewards are 0 or 1.
+    """
+
+    means: Array
+    sigma: Array | None
+
+    @property
+    def gaps(self) -> Array:
+        """[arm] each mean's distance from the best."""
+        return self.means.max() - self.means
+
+    def divergence(self, first: Array, second: Array) -> Array:
+        """The KL divergence between two arms of this kind, from their means."""
+        if self.sigma is None:
+            return intervals.bernoulli_kl(first, second)
+        return jnp.where(first == second, 0, ((first - second) / self.sigma) ** 2 / 2)
+
+    def is_valid(self) -> Array:
+        if self.sigma is None:
+            return _CHANCE.holds(self.means).all()
+        return _MEAN.holds(self.means).all() & SIGMA.holds(self.sigma)
+
+
+def _means(means: Any, domain: checks.Domain) -> Array:
+    shape = checks.numbers("means", means).shape
+    if len(shape) != 1:
+        raise checks.InputError(f"means must be a list of numbers, not of shape {list(shape)}")
+    checks.whole_number("the number of arms", shape[0], 1, limits.ARMS)
+    return domain.check(means)
+
+
+def gaussian(means: Any, sigma: ArrayLike = 1.0) -> Bandit:
+    """Gaussian rewards with standard deviation `sigma`."""
+    return Bandit(means=_means(means, _MEAN), sigma=SIGMA.scalar(sigma))
+
+
+def bernoulli(means: Any) -> Bandit:
+    """Rewards that are 0 or 1."""
+    return Bandit(means=_means(means, _CHANCE), sigma=None)
+
+
+def one_bandit(bandit: Any) -> Bandit:
+    if not isinstance(bandit, Bandit):
+        raise checks.InputError(
+            f"bandit must be a result of gaussian or bernoulli, not a {type(bandit).__name__}"
+        )
+    return bandit
+
+
+def _one_better(n_arms: int, horizon: float, best: int | None, spare: int) -> Bandit:
+    arms = checks.whole_number("n_arms", n_arms, 2, limits.ARMS)
+    steps = checks.whole_number("horizon", horizon, arms - spare, limits.HORIZON)
+    means = np.zeros(arms)
+    if best is not None:
+        gap = math.sqrt((arms - spare) / (4 * steps))
+        means[checks.whole_number("best", best, 0, arms - 1)] = gap
+    return gaussian(means)
+
+
+def hard_first(n_arms: int, horizon: float) -> Bandit:
+    """The first of the two instances of Li (2020): means (Δ, 0, …, 0), with Δ = √((k − 1) / 4n).
+
+    >>> hard_first(2, 4).means.tolist()
+    [0.25, 0.0]
+    """
+    return _one_better(n_arms, horizon, 0, 1)
+
+
+def adversary(first: Bandit, pulls: Any) -> Bandit:
+    """The second instance: the least played of the other arms rises by twice its gap.
+
+    Args:
+        pulls: [arm] a policy's expected plays on `first`, or [run, arm] plays to average.
+
+    >>> adversary(hard_first(3, 8), [5, 2, 1]).means.tolist()
+    [0.25, 0.0, 0.5]
+    """
+    first = one_bandit(first)
+    plays = mean_plays(pulls, first.means.shape)
+    arm = plays.at[first.means.argmax()].set(jnp.inf).argmin()
+    means = first.means.at[arm].add(2 * first.gaps[arm])
+    return dataclasses.replace(
+        first, means=_means(means, _CHANCE if first.sigma is None else _MEAN)
+    )
+
+
+def hard_family(n_arms: int, horizon: float, *, best: int | None = 0) -> Bandit:
+    """The alternative construction: arm `best` has mean Δ = √(k / 4n), and the others 0.
+
+    `best=None` gives the instance in which all are 0.
+    """
+    return _one_better(n_arms, horizon, best, 0)
+
+
+def mean_plays(plays: Any, shape: tuple[int, ...]) -> Array:
+    """Average counts of that shape over any leading axes."""
+    counts = checks.non_negative("the play counts").check(plays)
+    if counts.shape[max(0, counts.ndim - len(shape)) :] != shape:
+        raise checks.InputError(
+            f"the play counts must end in the shape {list(shape)}, not be {list(counts.shape)}"
+        )
+    return counts.reshape(-1, *shape).mean(0)

@@ -1,0 +1,58 @@
+"""Ways of choosing an arm."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxstruct._bandits.arms import SIGMA
+from jaxstruct._core import checks, laplace
+from jaxstruct._core.pytree import PyTree
+
+
+class Policy(PyTree):
+    """The base class of bandit policies. Like `Learner`, a subclass's fields are traced."""
+
+    def scores(self, pulls: Array, means: Array, horizon: Array) -> Array:
+        """[arm] from each arm's plays and mean reward so far. The highest is played."""
+        raise NotImplementedError(
+            f"{type(self).__name__} must define scores(pulls, means, horizon)"
+        )
+
+    def is_valid(self) -> ArrayLike:
+        return True
+
+
+class UCB(Policy):
+    delta: Array | None
+    sigma: Array
+
+    def scores(self, pulls: Array, means: Array, horizon: Array) -> Array:
+        log_risk = (
+            2 * jnp.log(checks.floats(horizon)) if self.delta is None else -jnp.log(self.delta)
+        )
+        bonus = self.sigma * jnp.sqrt(2 * log_risk / laplace.samples(pulls))
+        return jnp.where(pulls == 0, jnp.inf, means + bonus)
+
+    def is_valid(self) -> ArrayLike:
+        return SIGMA.holds(self.sigma) & (self.delta is None or checks.DELTA.holds(self.delta))
+
+
+class Uniform(Policy):
+    def scores(self, pulls: Array, means: Array, horizon: Array) -> Array:
+        return -pulls
+
+
+def ucb(delta: ArrayLike | None = None, *, sigma: ArrayLike = 1.0) -> Policy:
+    """UCB(δ), Algorithm 1 of Asadi (2022): each arm once, then the highest μ̂ + σ √(2 ln(1/δ) / N).
+
+    Args:
+        delta: By default 1 / T², the value that its regret bound is for. Traced.
+        sigma: The rewards' sub-Gaussian scale; 0.5 is enough for rewards in [0, 1]. Traced.
+    """
+    risk = None if delta is None else checks.DELTA.scalar(delta)
+    return UCB(delta=risk, sigma=SIGMA.scalar(sigma))
+
+
+def uniform_exploration() -> Policy:
+    """Algorithm 2 of Asadi (2022): the arms in turn. Judge it by its simple regret."""
+    return Uniform()

@@ -1,0 +1,58 @@
+"""What a confidence set proves about the policy that was planned with it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxstruct._core.checks import InputError
+from jaxstruct._core.pytree import PyTree
+from jaxstruct._learners.boxes import BoxSet
+from jaxstruct._learners.evi import FEW_SWEEPS, evi
+from jaxstruct._learners.optimist import with_rewards
+from jaxstruct._learners.protocol import Plan
+
+_STEP = 0.75  # below 1, so that periodic chains settle
+
+
+class _Adversary(PyTree):
+    """Picks the MDP in which the policy loses most: a problem with one action, paid in losses."""
+
+    moves: Any  # the set, with rewards of 0
+    losses: Array
+    policy: Array
+
+    def bellman(self) -> Callable[[Array], Array]:
+        ahead = self.moves.bellman()
+
+        def backup(values: Array) -> Array:
+            q = self.losses + _STEP * ahead(values) + (1 - _STEP) * values[:, None]
+            return jnp.take_along_axis(q, self.policy[:, None], axis=1)
+
+        return backup
+
+
+def certify(plan: Plan, tolerance: Array) -> tuple[Array, Array]:
+    """Over the whole set, a lower bound on the policy's gain and an upper bound on the best."""
+    confidence: Any = plan.confidence
+    if not (hasattr(confidence, "rewards") and hasattr(confidence, "reward_radius")):
+        raise InputError(
+            "certificates=True needs an optimistic learner, whose confidence set has the fields "
+            "rewards and reward_radius"
+        )
+    if isinstance(confidence, BoxSet):  # the adaptive support is only nearly optimistic
+        confidence = dataclasses.replace(confidence, slack=None, minimal=False)
+
+    def gain_at_most(problem: Any) -> Array:
+        """The largest update of any values bounds the gain, converged or not."""
+        start, key = jnp.zeros(plan.policy.size), jax.random.key(0)
+        values = evi(key, problem, start, tolerance=tolerance, max_sweeps=FEW_SWEEPS).values
+        return jnp.minimum((problem.bellman()(values) - values[:, None]).max(), 1)
+
+    least = jnp.maximum(confidence.rewards - confidence.reward_radius, 0)
+    moves = with_rewards(confidence, jnp.zeros_like(least))
+    adversary = _Adversary(moves=moves, losses=1 - least, policy=plan.policy)
+    return 1 - gain_at_most(adversary), gain_at_most(confidence)

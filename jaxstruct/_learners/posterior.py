@@ -1,0 +1,124 @@
+"""Posterior sampling."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxstruct._core import checks, limits, random, rows
+from jaxstruct._core.fusion import stored
+from jaxstruct._core.pytree import PyTree
+from jaxstruct._learners.evi import FEW_SWEEPS
+from jaxstruct._learners.grouping import Grouping, known_profiles
+from jaxstruct._learners.planner import Memory, Planner, shared_fields
+from jaxstruct._learners.protocol import Briefing, Learner
+from jaxstruct._structure.pooling import Estimate
+
+_PRIOR = checks.Domain("prior", "between 1e-30 and 1e30", lambda x: (x >= 1e-30) & (x <= 1e30))
+
+
+def psrl(
+    *,
+    prior: ArrayLike | None = None,
+    known_rewards: bool = False,
+    growth: ArrayLike = 1.0,
+    max_sweeps: int = FEW_SWEEPS,
+) -> Learner:
+    """PSRL (Osband, Russo and Van Roy, 2013): each episode solves one MDP from the posterior.
+
+    Rows are drawn from Dirichlet(`prior` + counts), and mean rewards from Beta(1 + Σr, 1 + N − Σr).
+    It is told nothing, and has no confidence set. The other arguments are those of `ucrl2_l`;
+    a `growth` below 1 removes most of its heavy tail.
+
+    Args:
+        prior: The weight of each next state, by default 1 / S. Traced.
+    """
+    return _learner(Grouping(), prior, known_rewards, growth, max_sweeps)
+
+
+def c_psrl_known(
+    *,
+    classes: Any = None,
+    profiles: Any = None,
+    prior: ArrayLike | None = None,
+    known_rewards: bool = False,
+    growth: ArrayLike = 1.0,
+    max_sweeps: int = FEW_SWEEPS,
+) -> Learner:
+    """PSRL that draws once per class, from counts pooled as in `c_ucrl_known`."""
+    return _learner(known_profiles(classes, profiles), prior, known_rewards, growth, max_sweeps)
+
+
+def _learner(grouping: Grouping, prior: ArrayLike | None, *shared: Any) -> Learner:
+    weight = None if prior is None else _PRIOR.scalar(prior)
+    return Sampling(prior=weight, **shared_fields(grouping, *shared))
+
+
+class Drawn(PyTree):
+    """One MDP with dense rows."""
+
+    probabilities: Array  # [S, A, S]
+    rewards: Array
+
+    def bellman(self) -> Callable[[Array], Array]:
+        return lambda values: (
+            self.rewards + jnp.matmul(self.probabilities, values, precision="highest")
+        )
+
+
+class _Ranked(Briefing):
+    ranks: Array  # [S, A, S + 2] each state's place in the pair's profile, then the reward's two
+
+
+class Sampling(Planner):
+    prior: Array | None
+
+    def check_size(self, n_states: int, n_actions: int) -> None:
+        super().check_size(n_states, n_actions)
+        entries = self.table_entries(n_states, n_actions) // 4
+        checks.within_limit("S × A × S, the size of a drawn MDP,", entries, limits.ENTRIES)
+
+    def table_entries(self, n_states: int, n_actions: int) -> int:
+        return 4 * n_states**2 * n_actions
+
+    def is_valid(self) -> ArrayLike:
+        return jnp.logical_and(super().is_valid(), self.prior is None or _PRIOR.holds(self.prior))
+
+    def init(self, key: Array, briefing: Briefing) -> Memory:
+        briefing, values = super().init(key, briefing)
+        if briefing.profiles is None:
+            return briefing, values
+        return _Ranked(ranks=_all_ranks(key, briefing.profiles), **vars(briefing)), values
+
+    def model(self, key: Array, estimate: Estimate, briefing: Briefing, time: Array) -> Drawn:
+        states, visits = briefing.n_states, checks.floats(estimate.visits)[..., None]
+        seen = rows.densify(estimate.successors, estimate.probabilities * visits, states)
+        paid = estimate.rewards[..., None] * visits
+        prior = 1 / states if self.prior is None else self.prior
+        shapes = jnp.dstack([prior + seen, 1 + paid, 1 + visits - paid])
+        # A draw depends only on its class and rank, so the members of a class share it.
+        ranks = jnp.arange(states + 2, dtype=jnp.int32)
+        if isinstance(briefing, _Ranked):
+            ranks = briefing.ranks
+        logs = random.log_gamma(key, shapes, estimate.classes[..., None] * (states + 2) + ranks)
+        rewards = jax.nn.sigmoid(logs[..., -2] - logs[..., -1])
+        return stored(
+            Drawn(
+                probabilities=jax.nn.softmax(logs[..., :-2]),
+                rewards=rewards if briefing.rewards is None else briefing.rewards,
+            )
+        )
+
+
+def _all_ranks(key: Array, profiles: Array) -> Array:
+    """The states that a profile does not list follow it in one random order, fixed for the run."""
+    states, _, listed = profiles.shape
+    order = jnp.argsort(random.bits(key, jnp.arange(states), 0)[0]).astype(jnp.int32)
+    order = jnp.append(order, jnp.arange(states, states + 2, dtype=jnp.int32))
+    place = jnp.broadcast_to(jnp.arange(1, listed + 1, dtype=jnp.int32), profiles.shape)
+    own = rows.densify(profiles, place, states + 2)[..., order]
+    ranks = jnp.where(own > 0, own, listed + jnp.cumsum(own == 0, -1, dtype=jnp.int32)) - 1
+    return ranks[..., jnp.argsort(order)]
