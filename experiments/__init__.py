@@ -1,1 +1,1 @@
-"""Scripts that regenerate the published figures. Run each as `python -m experiments.NAME`."""
+"""Study files, and scripts that check and draw them. Run each as `python -m experiments.NAME`."""

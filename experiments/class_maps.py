@@ -2,12 +2,11 @@
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
-from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
 import jaxstruct as js
 from experiments.common import arguments, report
+from jaxstruct._app.maps import draw_grid
 from jaxstruct._mdp.grid import read_map, room_map
 
 OFFICES = """
@@ -46,29 +45,12 @@ MAPS = {
     "offices": OFFICES,
     "maze": MAZE,
 }
-# One triangle per action, as (x, y) about a cell's centre: up, down, left, right.
-TRIANGLES = (
-    np.array(
-        [
-            [(0, 0), (-1, -1), (1, -1)],
-            [(0, 0), (-1, 1), (1, 1)],
-            [(0, 0), (-1, -1), (-1, 1)],
-            [(0, 0), (1, -1), (1, 1)],
-        ]
-    )
-    / 2
-)
 
 
 def draw(layout: Axes, colours: Axes, name: str, text: str) -> None:
     cells, classes = read_map(text), np.asarray(js.exact_classes(js.envs.grid_world(text)))
-    kinds = (cells != "#").astype(int) + (cells == "G")
-    for axes in (layout, colours):
-        axes.imshow(kinds, cmap=ListedColormap(["black", "white", "gold"]))
-        axes.set_axis_off()
-    centres = np.argwhere(cells != "#")[:, None, None, ::-1]
-    shapes = (centres + TRIANGLES).reshape(-1, 3, 2)
-    colours.add_collection(PolyCollection(shapes, facecolors=[f"C{c}" for c in classes.ravel()]))
+    draw_grid(layout, cells)
+    draw_grid(colours, cells, classes)
     layout.set_title(name)
     colours.set_title(f"{classes.size} pairs, {classes.max() + 1} classes")
 

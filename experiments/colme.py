@@ -10,13 +10,13 @@ import jax
 import numpy as np
 from matplotlib.figure import Figure
 
-from experiments.common import arguments, curves, mean_and_error, report
+from experiments.common import arguments, mean_and_error, report, study
 from jaxstruct import colme
-from jaxstruct._app.catalog import make_variant
-from jaxstruct._app.plots import draw_bands
+from jaxstruct._app.curves import draw_bands
 
 SIGMA, DELTA, KEY = 0.5, 0.001, jax.random.key(0)
-POPULATION = colme.gaussian([0.2, 0.4, 0.8], SIGMA, n_agents=200)
+MEANS = [0.2, 0.4, 0.8]
+POPULATION = colme.gaussian(MEANS, SIGMA, n_agents=200)
 # For ε = 0.1 and 0.01: an independent C program's mean and standard error, then Table 4.1.
 REFERENCE = {
     "rr": [(406.9, 2.5, 696.81), (937.5, 2.2, 1623.69)],
@@ -28,23 +28,14 @@ REFERENCE = {
 }
 
 
-def table_and_figure(runs: int, out: Path) -> bool:
-    rows, printed, agrees = [], {}, True
+def table_and_figure(out: Path) -> bool:
+    data, rows, agrees = study("colme", out), [], True
+    printed, wider = (data.sel(radius_scale=scale, drop=True) for scale in (1, 1.3))
     for name, figures in REFERENCE.items():
-        printed[name], wider = (
-            colme.simulate_many(
-                KEY,
-                POPULATION,
-                make_variant(name, SIGMA, DELTA, radius_scale=scale),
-                2500,
-                runs=runs,
-            )
-            for scale in (1, 1.3)
-        )
         for index, (expected, expected_error, thesis) in enumerate(figures):
-            mean, error = mean_and_error(printed[name].overall.conv[:, index])
+            mean, error = mean_and_error(printed["conv"].sel(variant=name)[:, index])
             score = (mean - expected) / np.hypot(error, expected_error)
-            scaled = float(wider.overall.conv[:, index].mean())
+            scaled = float(wider["conv"].sel(variant=name)[:, index].mean())
             agrees &= abs(score) <= 4 and (
                 name in ("local", "oracle") or abs(scaled / thesis - 1) <= 0.15
             )
@@ -64,15 +55,17 @@ def table_and_figure(runs: int, out: Path) -> bool:
         ["Variant", "ε", "Reference", "Ours (z)", "Table 4.1", "Ours, radius × 1.3"],
     )
 
-    figure, times = Figure(figsize=(11, 4), layout="constrained"), printed["rr"].times[0]
+    figure = Figure(figsize=(11, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
-    precision = {
-        f"{name}, mean {mean:.1f}": printed[name].by_class.precision[:, index]
-        for name in ("rr", "restricted")
-        for index, mean in enumerate(printed[name].class_means[0])
-    }
-    draw_bands(left, curves(precision, times))
-    draw_bands(right, curves({name: run.overall.error for name, run in printed.items()}, times))
+    by_class = (
+        printed["class_precision"]
+        .sel(variant=["rr", "restricted"])
+        .stack(line=["variant", "class"])
+    )
+    names = [f"{name}, mean {MEANS[index]}" for name, index in by_class["line"].values]
+    by_class = by_class.drop_vars(["line", "variant", "class"]).assign_coords(line=names)
+    draw_bands(left, by_class.transpose("line", ...))
+    draw_bands(right, printed["error"])
     left.set(ylabel="class precision")
     right.set(ylabel="error", yscale="log")
     left.legend()
@@ -109,7 +102,7 @@ def theorems(runs: int, out: Path) -> bool:
 
 def main() -> None:
     args = arguments(__doc__, runs=100)
-    if not table_and_figure(args.runs, args.out) & theorems(args.runs, args.out):
+    if not table_and_figure(args.out) & theorems(args.runs, args.out):
         sys.exit("a result is too far from its reference")
 
 

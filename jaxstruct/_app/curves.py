@@ -37,6 +37,8 @@ def draw_bands(axes: Axes, curves: xarray.DataArray, against: str | None = None)
     axes.set_xlabel(against or "time step")
     axes.margins(x=0 if against is None else 0.05)
     axes.grid(alpha=0.3)
+    if against is None:
+        axes.locator_params("x", nbins=5)
 
 
 def _draw_bounds(axes: Axes, panel: xarray.Dataset, subject: str) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxstruct._core import checks, limits, random, rows
+from jaxstruct._core import checks, limits, random, rows, segments
 from jaxstruct._core.fusion import stored
 from jaxstruct._core.pytree import PyTree
 from jaxstruct._learners.evi import FEW_SWEEPS
@@ -17,6 +17,7 @@ from jaxstruct._learners.planner import Memory, Planner, shared_fields
 from jaxstruct._learners.protocol import Briefing, Learner
 from jaxstruct._structure.pooling import Estimate
 
+_BLOCK = 8  # classes drawn at once; their number is traced, and mostly far below S·A
 _PRIOR = checks.Domain("prior", "between 1e-30 and 1e30", lambda x: (x >= 1e-30) & (x <= 1e30))
 
 
@@ -69,8 +70,9 @@ class Drawn(PyTree):
         )
 
 
-class _Ranked(Briefing):
-    ranks: Array  # [S, A, S + 2] each state's place in the pair's profile, then the reward's two
+class _Pooled(Briefing):
+    members: Array  # [S·A] by class, the flat index of one of its pairs
+    entries: Array  # [S, A, S + 1] where its row and reward are among the classes' draws
 
 
 class Sampling(Planner):
@@ -91,34 +93,56 @@ class Sampling(Planner):
         briefing, values = super().init(key, briefing)
         if briefing.profiles is None:
             return briefing, values
-        return _Ranked(ranks=_all_ranks(key, briefing.profiles), **vars(briefing)), values
+        labels = segments.renumber(briefing.classes)
+        members = (
+            jnp.zeros(labels.size, jnp.int32).at[labels].max(segments.singletons(labels.shape))
+        )
+        entries = labels[..., None] * (briefing.n_states + 1) + _all_ranks(key, briefing.profiles)
+        return _Pooled(members=members, entries=entries, **vars(briefing)), values
 
     def model(self, key: Array, estimate: Estimate, briefing: Briefing, time: Array) -> Drawn:
-        states, visits = briefing.n_states, checks.floats(estimate.visits)[..., None]
-        seen = rows.densify(estimate.successors, estimate.probabilities * visits, states)
-        paid = estimate.rewards[..., None] * visits
+        states, pairs = briefing.n_states, estimate.visits.size
         prior = 1 / states if self.prior is None else self.prior
-        shapes = jnp.dstack([prior + seen, 1 + paid, 1 + visits - paid])
-        # A draw depends only on its class and rank, so the members of a class share it.
-        ranks = jnp.arange(states + 2, dtype=jnp.int32)
-        if isinstance(briefing, _Ranked):
-            ranks = briefing.ranks
-        logs = random.log_gamma(key, shapes, estimate.classes[..., None] * (states + 2) + ranks)
-        rewards = jax.nn.sigmoid(logs[..., -2] - logs[..., -1])
-        return stored(
-            Drawn(
-                probabilities=jax.nn.softmax(logs[..., :-2]),
-                rewards=rewards if briefing.rewards is None else briefing.rewards,
-            )
-        )
+        visits, rewards = checks.floats(estimate.visits).ravel(), estimate.rewards.ravel()
+
+        def draw(chosen: Array, frequencies: Array) -> Array:
+            """[pair, S + 1] a row and a mean reward for each chosen pair."""
+            n, mean = visits[chosen, None], rewards[chosen, None]
+            shapes = jnp.hstack([prior + n * frequencies, 1 + n * mean, 1 + n * (1 - mean)])
+            positions = chosen[:, None] * (states + 2) + jnp.arange(states + 2, dtype=jnp.int32)
+            logs = random.log_gamma(key, shapes, positions)
+            reward = jax.nn.sigmoid(logs[:, -2:-1] - logs[:, -1:])
+            return jnp.hstack([jax.nn.softmax(logs[:, :-2]), reward])
+
+        if isinstance(briefing, _Pooled):
+            by_rank, size = estimate.probabilities.reshape(pairs, -1), min(_BLOCK, pairs)
+
+            def some_classes(block: Array, drawn: Array) -> Array:
+                first = jnp.minimum(block * size, pairs - size)
+                chosen = lax.dynamic_slice_in_dim(briefing.members, first, size)
+                profiles = jnp.pad(by_rank[chosen], [(0, 0), (0, states - by_rank.shape[1])])
+                return lax.dynamic_update_slice_in_dim(drawn, draw(chosen, profiles), first, 0)
+
+            blocks, blank = -(-estimate.n_classes // size), jnp.zeros((pairs, states + 1))
+            drawn = lax.fori_loop(jnp.int32(0), blocks, some_classes, blank)
+            drawn = rows.take(drawn.ravel(), briefing.entries)
+        else:
+            seen = rows.densify(estimate.successors, estimate.probabilities, states)
+            drawn = draw(segments.singletons((pairs,)), seen.reshape(pairs, states))
+            drawn = drawn.reshape(states, -1, states + 1)
+        paid = drawn[..., -1] if briefing.rewards is None else briefing.rewards
+        return stored(Drawn(probabilities=drawn[..., :-1], rewards=paid))
 
 
 def _all_ranks(key: Array, profiles: Array) -> Array:
-    """The states that a profile does not list follow it in one random order, fixed for the run."""
+    """[S, A, S + 1] each state's place in each profile, and S for the reward.
+
+    The states that a profile does not list follow it in one random order, fixed for the run.
+    """
     states, _, listed = profiles.shape
     order = jnp.argsort(random.bits(key, jnp.arange(states), 0)[0]).astype(jnp.int32)
-    order = jnp.append(order, jnp.arange(states, states + 2, dtype=jnp.int32))
+    order = jnp.append(order, jnp.int32(states))
     place = jnp.broadcast_to(jnp.arange(1, listed + 1, dtype=jnp.int32), profiles.shape)
-    own = rows.densify(profiles, place, states + 2)[..., order]
+    own = rows.densify(profiles, place, states + 1)[..., order]
     ranks = jnp.where(own > 0, own, listed + jnp.cumsum(own == 0, -1, dtype=jnp.int32)) - 1
     return ranks[..., jnp.argsort(order)]
