@@ -6,15 +6,17 @@ import pytest
 
 from jaxstruct._app.cli import run
 
-# The suite's time goes into compiling. Where XLA still has its older CPU code generator, that one
-# takes about half as long. CI's install check and notebooks use the default one, as does any run
-# with XLA_FLAGS set. The flags are read when the backend starts, which no import does.
-if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
-else:
-    os.environ.setdefault(
-        "XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
-    )
+# The suite's time goes into compiling, so it asks XLA for less optimisation and for the older CPU
+# code generator, where that is still there. CI's install check and notebooks use the defaults, as
+# does any run with XLA_FLAGS set. The flags are read when the backend starts, which no import does.
+QUICK = [
+    "--xla_backend_optimization_level=0",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_cpu_use_fusion_emitters=false"
+    if jax.__version_info__ < (0, 11)
+    else "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+]
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
 gc.set_threshold(100_000, 50, 100)  # JAX's caches make each full collection slow
 
 

@@ -61,7 +61,13 @@ def test_oversized_results_are_refused():
 
 @pytest.mark.parametrize(
     ("learner", "expected", "error"),
-    [(js.ucrl2_l, 61486, 284), (js.c_ucrl_known, 16659, 454), (js.c_ucrl, 4747, 183)],
+    [
+        (js.ucrl2_l, 61486, 284),
+        (js.c_ucrl_known, 16659, 454),
+        (js.c_ucrl, 4747, 183),
+        (js.psrl, 7106, 974),
+        (js.c_psrl_known, 459, 21),
+    ],
 )
 def test_reference_regret(learner, expected, error):
     mdp = js.envs.river_swim(25, ergodic=True)

@@ -64,7 +64,7 @@ def test_table_bar_and_files(command, tmp_path):
     model, out = tmp_path / r"$\bad{é}$ 50%.npz", tmp_path / "new" / "folder"
     np.savez(model, **ARRAYS)
     printed = command(model, "ucrl2-l", "c-ucrl", *SMALL, "--out", out)
-    assert "6/6" in printed.err
+    assert "12/12" in printed.err
     assert model.name in printed.out
     assert "no coverage guarantee" in printed.out
     data = js.load_results(out)

@@ -8,22 +8,37 @@ import numpy as np
 import pytest
 
 import jaxstruct as js
-from jaxstruct._app.catalog import LEARNERS
+from jaxstruct._app.catalog import LEARNERS, parameters
 from tests.helpers import KEY, assert_same, assert_same_but_for_rounding, lane
 
 HORIZON, RUNS = 40_000, 24
 MDP = js.envs.river_swim(4, ergodic=True)
-RECORD = {"checkpoints": 4, "coverage": True, "trace": True}
-ORACLE_LEVELS = {"c-ucrl-known": ("classes", "profiles"), "c-ucrl-classes": ("classes",)}
+RECORD = {"checkpoints": 4, "trace": True}
+POOLED = ("c-ucrl-known", "c-ucrl3-known", "c-psrl-known")
+ORACLE_LEVELS = {"c-ucrl-classes": ("classes",), "optimal": ("policy",)}
+ORACLE_LEVELS |= dict.fromkeys(POOLED, ("classes", "profiles"))
+PLANNERS = [name for name in LEARNERS if name not in ("random", "optimal")]
+OPTIMISTS = [name for name in PLANNERS if "psrl" not in name]
+# Each test that compiles a program of its own skips the learners that only recombine others' parts.
+FIRST_FIVE = ["ucrl2", "ucrl2-l", "c-ucrl-known", "c-ucrl-classes", "c-ucrl"]
+DISTINCT = [*FIRST_FIVE, "kl-ucrl", "ucrl3", "c-psrl-known", "random"]
 
-pytestmark = pytest.mark.parametrize("name", LEARNERS)
+
+def among(names):
+    return pytest.mark.parametrize("name", names)
 
 
-@functools.cache
-def runs(name):
-    return js.simulate_many(KEY, MDP, LEARNERS[name](), HORIZON, runs=RUNS, **RECORD)
+def simulated(name, mdp=MDP, count=RUNS, schedule="auto", **options):
+    learner, coverage = LEARNERS[name](**options), name in OPTIMISTS
+    return js.simulate_many(
+        KEY, mdp, learner, HORIZON, runs=count, schedule=schedule, coverage=coverage, **RECORD
+    )
 
 
+runs = functools.cache(simulated)
+
+
+@among(LEARNERS)
 def test_the_books_balance(name):
     run, solution = runs(name), js.solve(MDP)
     visits = np.asarray(run.counts.visits)
@@ -37,29 +52,34 @@ def test_the_books_balance(name):
     )
     assert (np.diff(run.pseudo_regret, prepend=0) >= 0).all()
     assert not run.status.any()
-    assert not run.cap_hits.any()
+    # An adaptive support can cycle, and a drawn MDP can be all but multichain.
+    assert not run.cap_hits.any() or "ucrl3" in name or "psrl" in name
 
 
+@among(PLANNERS)
 def test_it_learns(name):
     quarters = np.diff(runs(name).pseudo_regret, prepend=0).mean(0)
     assert quarters[-1] < quarters[0] / 2
 
 
+@among(LEARNERS)
 def test_episodes_obey_lemma_8(name):
     run = runs(name)
-    classes = 6 if name == "c-ucrl-known" else 8
+    classes = 6 if name in POOLED else 8
     assert run.episodes.max() <= js.theory.episode_bound(HORIZON, n_classes=classes)
     np.testing.assert_array_equal((run.trace.start >= 0).sum(1), run.episodes)
 
 
+@among(OPTIMISTS)
 def test_a_set_that_holds_the_truth_is_optimistic(name):
     run = runs(name)
     shortfall = js.solve(MDP).gain - run.trace.gain - 1 / jnp.sqrt(run.trace.start + 1)
     assert not ((shortfall > 0).any(1) & ~run.left_confidence_set).any()
-    if name in ("ucrl2", "ucrl2-l", "c-ucrl-known"):
+    if name in ("ucrl2", "ucrl2-l", "c-ucrl-known", "ucrl2b", "kl-ucrl"):
         assert run.left_confidence_set.mean() <= 2 * 0.05
 
 
+@among(FIRST_FIVE)
 def test_a_run_is_the_same_in_any_batch_and_bad_lanes_are_flagged(name):
     traces = []
 
@@ -68,7 +88,12 @@ def test_a_run_is_the_same_in_any_batch_and_bad_lanes_are_flagged(name):
     def sweep(index, delta):
         traces.append(delta)
         return js.simulate(
-            jax.random.fold_in(KEY, index), MDP, LEARNERS[name](delta=delta), HORIZON, **RECORD
+            jax.random.fold_in(KEY, index),
+            MDP,
+            LEARNERS[name](delta=delta),
+            HORIZON,
+            coverage=True,
+            **RECORD,
         )
 
     batch = sweep(jnp.array([5, 5, 5]), jnp.array([0.05, 0.9, 1.5]))
@@ -82,30 +107,46 @@ def test_a_run_is_the_same_in_any_batch_and_bad_lanes_are_flagged(name):
     assert len(traces) == 1
 
 
+@among(DISTINCT)
 def test_the_parallel_schedule_gives_the_same_runs(name):
-    together = js.simulate_many(
-        KEY, MDP, LEARNERS[name](), HORIZON, runs=4, schedule="parallel", **RECORD
-    )
+    together = simulated(name, count=4, schedule="parallel")
     assert_same_but_for_rounding(together, lane(runs(name), slice(4)))
 
 
+@among(LEARNERS)
 def test_zero_rewards_give_zero_regret(name):
     barren = js.MDP.from_successors(MDP.successors, MDP.probabilities, np.zeros((4, 2)))
-    run = js.simulate_many(KEY, barren, LEARNERS[name](), HORIZON, runs=2, **RECORD)
-    np.testing.assert_array_equal(run.regret, 0)
+    np.testing.assert_array_equal(simulated(name, barren, 2).regret, 0)
 
 
+@among(LEARNERS)
 def test_it_asks_only_for_its_oracle_level(name):
     told = ORACLE_LEVELS.get(name, ())
     assert LEARNERS[name]().told() == told
-    assert LEARNERS[name](known_rewards=True).told() == (*told, "rewards")
+    if name in PLANNERS:
+        assert LEARNERS[name](known_rewards=True).told() == (*told, "rewards")
+
+
+@among(PLANNERS)
+def test_a_smaller_growth_makes_more_episodes(name):
+    ratio = simulated(name, count=4, growth=0.25).episodes.mean() / runs(name).episodes.mean()
+    assert 2 < ratio < 4.5  # ln 2 / ln 1.25 is 3.1
+
+
+def test_the_two_ends_of_the_scale():
+    np.testing.assert_array_equal(runs("optimal").pseudo_regret, 0)
+    assert runs("random").pseudo_regret[:, -1].min() > 0.7 * HORIZON
+
+
+BAD = [("delta", 0), ("delta", 1), ("delta", [0.1, 0.2]), ("radius_scale", -1), ("max_sweeps", 0)]
+BAD += [("growth", 0), ("prior", 0)]
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"delta": 0}, {"delta": 1}, {"delta": [0.1, 0.2]}, {"radius_scale": -1}, {"max_sweeps": 0}],
+    ("name", "option", "value"),
+    [(name, *bad) for name in LEARNERS for bad in BAD if bad[0] in parameters(LEARNERS[name])],
     ids=str,
 )
-def test_bad_parameters_are_refused(name, options):
-    with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
-        LEARNERS[name](**options)
+def test_bad_parameters_are_refused(name, option, value):
+    with pytest.raises(ValueError, match=f"{option} must be"):
+        LEARNERS[name](**{option: value})

@@ -101,11 +101,8 @@ def assert_stays_on_the_device(text):
 
 @pytest.mark.parametrize("name", LEARNERS)
 def test_mdp_programs_lower_for_cuda(name):
-    text = lowered_for_cuda(
-        lambda key: js.simulate(
-            key, RIVER, LEARNERS[name](), 100, coverage=True, misclustering=True
-        )
-    )
+    record = {"coverage": "ucrl" in name, "misclustering": True}
+    text = lowered_for_cuda(lambda key: js.simulate(key, RIVER, LEARNERS[name](), 100, **record))
     assert_stays_on_the_device(text)
     assert "3x128x128x" in text  # the parallel schedule's budget test, over all lanes
 
@@ -120,4 +117,11 @@ def test_colme_programs_lower_for_cuda(variant):
         lowered_for_cuda(
             lambda key: colme.simulate(key, population, algorithm, 100, class_time=True)
         )
+    )
+
+
+def test_bandit_programs_lower_for_cuda():
+    bandit, policy = js.bandits.gaussian([0, 1]), js.bandits.ucb()
+    assert_stays_on_the_device(
+        lowered_for_cuda(lambda key: js.bandits.simulate(key, bandit, policy, 9))
     )

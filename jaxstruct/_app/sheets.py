@@ -65,6 +65,8 @@ class _Sheet:
                     f"{len(self.header)}; the header must come first, and a cell that holds "
                     f"{self.separator!r} must be quoted",
                 )
+            if any("\n" in cells[index] for index in wanted if index < len(cells)):
+                raise self.error(line, "a cell runs over several lines; is a quote left open?")
             if cells == self.header:
                 raise self.error(line, "the header is repeated; remove that line")
             for index, column in zip(wanted, columns, strict=True):

@@ -1,7 +1,7 @@
 """Planning problems as linear programs (Puterman, 2014, Chapters 8 and 9)."""
 
 import numpy as np
-from scipy.optimize import linprog
+from scipy.optimize import linprog, minimize
 
 
 def _drift(transitions):
@@ -48,3 +48,44 @@ def best_in_ball(centre, radius, values):
         [1],
     )
     return -result.fun
+
+
+def best_in_box(lower, upper, values, among=None):
+    """max q·values over q in the box that sum to at most 1, and are 0 off `among`."""
+    kept = np.ones(len(values), bool) if among is None else among
+    bounds = np.c_[lower, upper] * kept[:, None]
+    return -linprog(-values, np.ones((1, len(values))), [1], bounds=bounds).fun
+
+
+def best_on_adaptive_support(lower, upper, seen, values, slack):
+    """UCRL3's maximum: add the best states left out, one by one, while they are worth too much."""
+    heights = values - values.min()
+    support = seen | (heights == heights.max())
+    while True:
+        inside, outside = (best_in_box(lower, upper, heights, side) for side in (support, ~support))
+        if outside <= min(inside, slack * heights.max()):
+            return values.min() + inside
+        support[np.where(support, -1, heights).argmax()] = True
+
+
+def best_in_kl_ball(centre, radius, values):
+    """max q·values over distributions q with KL(centre, q) ≤ `radius`."""
+    seen, scale = centre > 0, np.ptp(values)
+
+    def room(q):
+        return 1 - centre[seen] @ np.log(centre[seen] / q[seen]) / radius
+
+    result = minimize(
+        lambda q: -q @ values / scale,
+        centre + 1e-9,
+        jac=lambda q: -values / scale,
+        method="SLSQP",
+        bounds=[(1e-9, 1)] * len(centre),
+        constraints=[
+            {"type": "eq", "fun": lambda q: q.sum() - 1, "jac": np.ones_like},
+            {"type": "ineq", "fun": room, "jac": lambda q: centre / q / radius},
+        ],
+        options={"ftol": 1e-10, "maxiter": 500},
+    )
+    assert room(result.x) > -1e-5
+    return result.x @ values
