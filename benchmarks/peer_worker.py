@@ -1,26 +1,47 @@
 """Times one peer library on an .npz MDP. It runs in the peer's environment, without jaxstruct."""
 
+import contextlib
+import importlib
+import io
 import json
 import sys
 import time
 import warnings
+from typing import Any
 
 import numpy as np
 
 
-def learn(transitions: np.ndarray, rewards: np.ndarray, horizon: int) -> dict:
-    from statisticalrl_learners.MDPs_discrete.UCRL2 import UCRL2
+def learner_for(task: str, states: int, actions: int) -> Any:
+    """The peer's learner, planning to within 1/√t as ours do, where it would go to 1/t."""
+    name = task.split("-")[0].upper()
+    module = importlib.import_module(f"statisticalrl_learners.MDPs_discrete.{name}")
+    learner = getattr(module, name)(states, actions, 0.05)
+    if name != "UCRL2":
+        method = "VI" if name == "PSRL" else "EVI"
+        plan = getattr(learner, method)
+        setattr(learner, method, lambda *args, epsilon: plan(*args, epsilon=epsilon**0.5))
+    if task == "ucrl3-mended":
+        # Its support search sums the keys of a dictionary of probabilities, so it adds no state.
+        module.sum = lambda items: sum(items.values() if isinstance(items, dict) else items)
+    learner.reset(0)
+    if task == "psrl-sparse":
+        learner.p_pseudoCounts /= states
+        learner.new_episode()
+    return learner
 
-    edges, draws = transitions.cumsum(-1)[..., :-1], np.random.default_rng(0).random(horizon)
+
+def learn(task: str, transitions: np.ndarray, rewards: np.ndarray, horizon: int, seed: int) -> dict:
+    np.random.seed(seed)
+    edges, draws = transitions.cumsum(-1)[..., :-1], np.random.default_rng(seed).random(horizon)
+    learner, state, total = learner_for(task, *rewards.shape), 0, 0.0
     began = time.perf_counter()
-    learner, state, total = UCRL2(*rewards.shape, 0.05), 0, 0.0
-    learner.reset(state)
     for draw in draws:
         action = learner.play(state)
         reward, following = rewards[state, action], edges[state, action].searchsorted(draw, "right")
         learner.update(state, action, reward, following)
         state, total = following, total + reward
-    return {"seconds": time.perf_counter() - began, "value": total / horizon}
+    return {"seconds": time.perf_counter() - began, "value": total}
 
 
 def solve(transitions: np.ndarray, rewards: np.ndarray, cap: int) -> dict:
@@ -38,7 +59,13 @@ def solve(transitions: np.ndarray, rewards: np.ndarray, cap: int) -> dict:
 
 
 if __name__ == "__main__":
-    task, path, size = sys.argv[1:]
+    task, path, size, seed = sys.argv[1:]
     with np.load(path) as arrays:
         tables = arrays["transitions"].astype(float), arrays["rewards"].astype(float)
-    print(json.dumps({"learn": learn, "solve": solve}[task](*tables, int(size))))
+    with contextlib.redirect_stdout(io.StringIO()), np.errstate(all="ignore"):
+        found = (
+            solve(*tables, int(size))
+            if task == "solve"
+            else learn(task, *tables, int(size), int(seed))
+        )
+    print(json.dumps(found))

@@ -4,9 +4,11 @@ Each peer is installed into a virtual environment of its own. That needs `python
 because statisticalrl-learners pins a NumPy that has no build for later versions.
 """
 
+import contextlib
 import subprocess
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,38 +19,65 @@ import numpy as np
 import jaxstruct as js
 from benchmarks.common import output_of, seconds, show, side_by_side, start
 
-HORIZON = 200_000
+SEEDS_EACH = 20  # of ours, for each of the peer's
+LONG = js.envs.river_swim(25, ergodic=True), 200_000
+SHORT = js.envs.river_swim(6, left_reward=0.05), 100_000
+MATCHES = [  # a task of peer_worker.py, our learner with the same settings, an MDP and a horizon
+    ("ucrl2", js.ucrl2(), *LONG),
+    ("psrl", js.psrl(prior=1), *LONG),
+    ("psrl-sparse", js.psrl(), *LONG),
+    ("ucrl3", js.ucrl3(minimal_support=True), *LONG),
+    ("ucrl3-mended", js.ucrl3(), *LONG),
+    ("ucrl3", js.ucrl3(minimal_support=True), *SHORT),
+]
 
 
-def compare(
-    package: str, task: str, size: int, mdp: js.MDP, ours: Callable[[], Any], repeats: int
-) -> list[str]:
+@contextlib.contextmanager
+def installed(package: str) -> Iterator[Callable[..., Any]]:
     with tempfile.TemporaryDirectory() as folder:
         python, model = Path(folder, "bin", "python"), Path(folder, "model.npz")
         subprocess.run(["python3.11", "-m", "venv", folder], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", package, "scipy"], check=True)
-        np.savez(model, transitions=mdp.dense(), rewards=mdp.rewards)
-        theirs = partial(
-            output_of, python, Path(__file__).with_name("peer_worker.py"), task, model, size
-        )
-        values = f"{theirs()['value']:.6g}", f"{ours():.6g}"  # this also compiles ours
-        slow, fast = side_by_side([lambda: theirs()["seconds"], partial(seconds, ours)], repeats)
-    return [package, f"{slow:.3g}", f"{fast:.3g}", f"{slow / fast:,.1f}", *values]
+
+        def work(task: str, mdp: js.MDP, size: int, seed: int = 0) -> Any:
+            np.savez(model, transitions=mdp.dense(), rewards=mdp.rewards)
+            worker = Path(__file__).with_name("peer_worker.py")
+            return output_of(python, worker, task, model, size, seed)
+
+        yield work
+
+
+def described(regrets: Any) -> str:
+    error = np.std(regrets, ddof=1) / len(regrets) ** 0.5
+    return f"{np.mean(regrets):,.0f} ± {error:,.0f} ({np.median(regrets):,.0f})"
+
+
+def compare(peer: Callable[..., Any], match: tuple, repeats: int) -> list[str]:
+    task, learner, mdp, horizon = match
+    ours = partial(js.simulate_many, mdp=mdp, learner=learner, horizon=horizon, runs=SEEDS_EACH)
+    ours(jax.random.key(0))  # compile
+    theirs, own, slow, fast = [], [], 0.0, 0.0
+    for seed in range(repeats):  # in turns, so that a noisy machine slows both alike
+        found = peer(task, mdp, horizon, seed)
+        theirs.append(horizon * float(js.solve(mdp).gain) - found["value"])
+        began = time.perf_counter()
+        own += ours(jax.random.key(seed)).regret[:, -1].tolist()
+        fast += (time.perf_counter() - began) / SEEDS_EACH / repeats
+        slow += found["seconds"] / repeats
+    times = [f"{slow:.3g}", f"{1000 * fast:.3g}", f"{slow / fast:,.0f}"]
+    return [task, str(mdp.n_states), described(theirs), described(own), *times]
 
 
 def main() -> None:
-    repeats = start(__doc__).repeats
-    short, long = js.envs.river_swim(25, ergodic=True), js.envs.river_swim(1000)
-
-    def mean_reward() -> jax.Array:
-        run = js.simulate(jax.random.key(0), short, js.ucrl2(), HORIZON)
-        return run.counts.reward_sums.sum() / HORIZON
-
-    rows = [
-        compare("statisticalrl-learners==2.2507", "learn", HORIZON, short, mean_reward, repeats),
-        compare("pymdptoolbox==4.0b3", "solve", 10**6, long, lambda: js.solve(long).gain, repeats),
-    ]
-    show(rows, ["Peer", "Its seconds", "Ours", "Ratio", "Its reward per step", "Ours"])
+    repeats, long = start(__doc__).repeats, js.envs.river_swim(1000)
+    with installed("statisticalrl-learners==2.2507") as peer:
+        rows = [compare(peer, match, repeats) for match in MATCHES]
+    show(rows, ["Task", "States", "Its regret (median)", "Ours", "Its seconds", "Our ms", "Ratio"])
+    with installed("pymdptoolbox==4.0b3") as peer:
+        theirs, ours = partial(peer, "solve", long, 10**6), partial(js.solve, long)
+        print(f"gains: {theirs()['value']:.6g} and our {ours().gain:.6g}")  # this compiles ours
+        slow, fast = side_by_side([lambda: theirs()["seconds"], partial(seconds, ours)], repeats)
+    print(f"pymdptoolbox takes {slow:.3g} s, and we {fast:.3g} s: a ratio of {slow / fast:.1f}")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ ENVIRONMENTS = {  # the C program's name and size for each, and the horizon
     "four-room": ("grid", 0, 500_000),
 }
 C_NAMES = {"ucrl2-l": "ucrl2l", "c-ucrl-known": "known", "c-ucrl": "learned"}
+C_NAMES |= {"psrl": "psrl", "c-psrl-known": "oracle-psrl"}
 STEPS = 4_000_000  # per timing
 
 
@@ -87,7 +88,9 @@ def main() -> None:
     rows, ratios = [], []
     for index, env in enumerate(ENVIRONMENTS):
         for name in C_NAMES:
-            ours, *others = measure(env, name, program, args.repeats, others=index == 0)
+            ours, *others = measure(
+                env, name, program, args.repeats, others=index == 0 and "ucrl" in name
+            )
             ratios.append(ours / others[0])
             rows.append([env, name, f"{ours / 1e6:.1f}", *(f"{ours / x:.2f}" for x in others)])
     show(rows, ["Environment", "Learner", "M steps/s", "× C", "× own vmap", "× NumPy"])

@@ -50,7 +50,7 @@ def test_logs_as_people_save_them(tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    "text", [*as_people_save(SAMPLES), "Time,ann,bob\n9:00,0.5,1\n9:01,−0.25,2\n"]
+    "text", [*as_people_save(SAMPLES), "# " + SAMPLES, "Time,ann,bob\n9:00,0.5,1\n9:01,−0.25,2\n"]
 )
 def test_samples_as_people_save_them(tmp_path, text):
     names, table = load_samples(saved(tmp_path, text))
@@ -66,6 +66,8 @@ def test_samples_as_people_save_them(tmp_path, text):
         ("My log\n" + LOG, "line 1: the header must name"),
         (LOG + LOG, "line 6: the header is repeated"),
         (LOG + "2,Go,0,2\n", "line 6: 'Go' and 'go' differ only in letter case"),
+        (LOG + "2,go.,0,2\n", "line 6: 'go.' and 'go' differ only"),
+        (LOG + "Total,4,1,16\n", "line 6: 'Total' looks like a row of totals"),
         (LOG + "2,go,,2\n", "line 6: there is no value under 'reward'"),
         (LOG + "2,go,nan,2\n", "line 6: 'nan' under 'reward' is not a number"),
         (LOG + "2,go,0,5,2\n", "line 6: 5 cells"),
@@ -95,6 +97,11 @@ def test_bad_logs_name_the_cause(refusal, tmp_path, content, cause):
 )
 def test_bad_samples_name_the_cause(refusal, tmp_path, content, flags, cause):
     assert cause in refusal("colme", *flags.split(), "--data", saved(tmp_path, content))
+
+
+def test_labels_are_one_in_either_unicode_form_and_apart_on_request(tmp_path):
+    text = LOG.replace("go", "\u00e9", 1).replace("go", "e\u0301").replace("stay", "\u00c9")
+    assert load_log(saved(tmp_path, text), None, True).actions == ["\u00c9", "\u00e9"]
 
 
 def test_the_classes_of_a_log(cli, tmp_path):

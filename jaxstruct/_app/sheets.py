@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +20,8 @@ from jaxstruct._mdp.tables import checked_range
 from jaxstruct._structure import clustering
 
 COLUMNS = ("state", "action", "reward", "next_state")
-_SEPARATORS = ",;\t"
+_SEPARATORS = "\t;,"
+_TOTALS = ("total", "totals", "grand_total", "sum", "mean", "average")
 _CLOCKS = ("", "time", "step", "timestep", "timestamp", "date", "index", "unnamed_0")
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
@@ -29,9 +31,9 @@ class _Sheet:
     """A header and the rows under it, blank ones left out. Its first line says the separator."""
 
     def __init__(self, path: Path) -> None:
-        self.path, text = path, read_text(path, limits.CSV_BYTES)
+        self.path, text = path, unicodedata.normalize("NFC", read_text(path, limits.CSV_BYTES))
         first = re.sub(r'"[^"]*"', "x", next((x for x in io.StringIO(text) if x.strip()), ""))
-        self.separator = max(_SEPARATORS[::-1], key=first.count)
+        self.separator = max(_SEPARATORS, key=first.count) if set(first) & set(_SEPARATORS) else ","
         self._rows = self._read(text)
         self.header_line, self.header = next(self._rows, (0, []))
         if self.header and self.header[0].lower().startswith("sep="):  # Excel's own hint
@@ -76,6 +78,8 @@ class _Sheet:
             lines.append(line)
         if not lines:
             raise InputError(f"{self.path} has no row under its header")
+        if _key(cells[0]) in _TOTALS and sum(own.count(cells[0]) for own in columns) <= 1:
+            raise self.error(lines[-1], f"{cells[0]!r} looks like a row of totals; remove it")
         return lines, columns
 
     def numbers(self, lines: list[int], names: list[str], columns: list[list[str]]) -> np.ndarray:
@@ -148,10 +152,11 @@ def _numbered(
     checks.within_limit("the number of labels", len(names), 2 * limits.CLUSTERED_PAIRS)
     spellings: dict[str, str] = {}
     for cell, name in names.items():
-        if (first := spellings.setdefault(name.casefold(), name)) != name and not exact:
+        bare = unicodedata.normalize("NFKC", name).casefold().rstrip(". ")
+        if (first := spellings.setdefault(bare, name)) != name and not exact:
             raise sheet.error(
                 lines[cells.index(cell)],
-                f"{name!r} and {first!r} differ only in letter case; spell them alike, or pass "
+                f"{name!r} and {first!r} differ only in letter case or form; spell them alike, or pass "
                 "--exact-labels if they are distinct",
             )
 
@@ -168,6 +173,7 @@ def load_samples(path: Path) -> tuple[list[str], np.ndarray]:
     """The agents' names and [time, agent] samples, without a first column of times or indices."""
     sheet = _Sheet(path)
     header, line = [printable(name) for name in sheet.header], sheet.header_line
+    header[0] = header[0].removeprefix("# ")  # as NumPy's savetxt writes it
     first = int(_key(header[0]) in _CLOCKS and (not header[0] or bool(_key(header[0]))))
     names = header[first:]
     counted = [[str(i + origin) for i in range(len(names))] for origin in (0, 1)]

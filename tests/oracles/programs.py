@@ -72,20 +72,20 @@ def best_in_kl_ball(centre, radius, values):
     """max q·values over distributions q with KL(centre, q) ≤ `radius`."""
     seen, scale = centre > 0, np.ptp(values)
 
-    def room(q):
-        return 1 - centre[seen] @ np.log(centre[seen] / q[seen]) / radius
+    def room(z):  # q = z², in which the ball is nearly round
+        return 1 - centre[seen] @ np.log(centre[seen] / z[seen] ** 2) / radius
 
     result = minimize(
-        lambda q: -q @ values / scale,
-        centre + 1e-9,
-        jac=lambda q: -values / scale,
+        lambda z: -(z**2) @ values / scale,
+        np.sqrt(centre + 1e-3 * min(radius, 1)),
+        jac=lambda z: -2 * z * values / scale,
         method="SLSQP",
-        bounds=[(1e-9, 1)] * len(centre),
+        bounds=[(1e-6, 1)] * len(centre),
         constraints=[
-            {"type": "eq", "fun": lambda q: q.sum() - 1, "jac": np.ones_like},
-            {"type": "ineq", "fun": room, "jac": lambda q: centre / q / radius},
+            {"type": "eq", "fun": lambda z: z @ z - 1, "jac": lambda z: 2 * z},
+            {"type": "ineq", "fun": room, "jac": lambda z: 2 * centre / z / radius},
         ],
-        options={"ftol": 1e-10, "maxiter": 500},
+        options={"ftol": 1e-11, "maxiter": 500},
     )
     assert room(result.x) > -1e-5
-    return result.x @ values
+    return result.x**2 @ values
