@@ -75,7 +75,7 @@ def c_ucrl_regret_bound(
     diameter: ArrayLike,
     delta: ArrayLike,
 ) -> Array:
-    """Theorem 9: with probability 1 − δ, the regret of `c_ucrl_known(delta / 4)` is at most
+    """Theorem 9: a bound on the regret of `c_ucrl_known(delta / 4)`, with probability 1 − δ.
 
         20 D √(C T (S + ln(4 C √(T + 1) / δ))) + D C log₂(8 T / C).
 

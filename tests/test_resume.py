@@ -162,6 +162,24 @@ def test_a_format_1_checkpoint_is_resumed(tmp_path, made):
     np.testing.assert_array_equal(data["regret"][0, 0, 0, piece["run"]], piece["regret"])
 
 
+def test_format_1_results_are_extended(tmp_path, made, cli):
+    shutil.copy(Path(__file__).parent / "data" / "regret-format-1.nc", tmp_path / "results.nc")
+    before = js.load_results(tmp_path)
+    study = store.study_of(before)
+    sizes = ["--horizon", study["horizon"], "--runs", study["runs"] + 1]
+    cli("regret", study["env"], *study["learner"], *sizes, "--out", tmp_path)
+    assert made == [study["runs"]] * 2
+    kept = ["regret", "episodes", "left_confidence_set"]
+    xarray.testing.assert_equal(js.load_results(tmp_path)[kept].isel(run=slice(-1)), before[kept])
+
+
+def test_a_study_that_fails_before_any_run_leaves_the_folder_free(tmp_path, made):
+    with pytest.raises(NotImplementedError, match="must define plan"):
+        js.sweep(STUDY | {"learner": js.Learner}, tmp_path)
+    js.sweep(STUDY, tmp_path)
+    assert_finished(tmp_path)
+
+
 def test_two_processes_with_two_devices_each_give_the_results_of_one(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -179,6 +179,8 @@ def test_python_objects_in_a_study(stored):
     )
     expected = js.load_results(stored[0])["regret"][0, 0, 0]
     np.testing.assert_array_equal(data["regret"].sel(env="mine", learner="ucrl2_l"), expected)
+    with pytest.raises(ValueError, match="gain cannot vary"):
+        js.sweep({**study, "learner": lambda gain: js.ucrl2_l(), "gain": [1, 2]})
     with pytest.raises(ValueError, match="delta cannot reach a finished"):
         js.sweep({**study, "learner": js.ucrl2_l(), "delta": [0.01, 0.05]})
 

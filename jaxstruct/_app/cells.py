@@ -70,7 +70,7 @@ class Grid:
         with team.step():
             if folder and journal:
                 if not team.leads:
-                    folder.check()
+                    folder.check(joining=True)
                 if not journal.has_begun():
                     raise InputError(f"{folder.path} must be one folder that all processes share")
                 self._restore(folder.previous)
@@ -86,7 +86,8 @@ class Grid:
             self._make_missing(journal, Team(shared=False), quiet=True)  # any piece that was lost
 
     def _restore(self, previous: Any) -> None:
-        if previous is None:
+        main, variable = next(iter(self._variables.items()))
+        if previous is None or previous[main].dtype != variable.dtype:  # under another x64 setting
             return
         runs, shape = previous.sizes["run"], tuple(self._axes.values())
         for number in self._numbers:

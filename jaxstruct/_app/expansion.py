@@ -20,10 +20,7 @@ from jaxstruct._mdp.model import one_mdp
 
 
 class Expansion:
-    """Attributes:
-    grid: The cells.
-    digests: By label, a digest of each thing that the study's text does not pin down.
-    """
+    """A study's `grid` of cells, and by label the `digests` of what its text does not pin down."""
 
     def __init__(self, study: Study, schedule: str) -> None:
         self._study, self._schedule = study, schedule

@@ -24,6 +24,7 @@ _COMMANDS = {
     module.__name__.rpartition(".")[2]: module
     for module in (sweep, regret, colme, samples, classes, sensitivity, tune, bench)
 }
+_TABLES = {".md": "markdown", ".tex": "latex", ".txt": "text", ".csv": "csv"}
 _IMAGES = ("png", "pdf", "svg")
 
 
@@ -59,7 +60,7 @@ def add_parser(commands: Any) -> None:
     add("--no-bounds", action="store_true", help="leave out any stored regret bounds")
     plot.set_defaults(command=run_plot)
     add = report.add_argument
-    add("--format", choices=[*tables.STYLES, "csv"], default="markdown", help="default markdown")
+    add("--format", choices=_TABLES.values(), help="default markdown, or that of --out")
     add("--out", type=options.path, metavar="FILE", help="write this .md, .tex, .txt or .csv file")
     add("--baseline", metavar="LABEL", help="the algorithm to compare with (default the first)")
     add("--columns", metavar="AXIS", help="give each value of this axis a column")
@@ -115,18 +116,19 @@ def run_plot(args: argparse.Namespace) -> None:
 
 
 def run_report(args: argparse.Namespace) -> None:
-    if args.out and args.out.suffix.lower() not in (".md", ".tex", ".txt", ".csv"):
+    if args.out and args.out.suffix.lower() not in _TABLES:
         raise InputError(
             f"--out must be a file that ends in .md, .tex, .txt or .csv, not {args.out}"
         )
+    style = args.format or _TABLES[args.out.suffix.lower() if args.out else ".md"]
     data, module, _ = _read(args, ("baseline", "columns"))
     if "run" not in data.dims:
         table = module.summary(data) if hasattr(module, "summary") else data.to_dataframe()
-        text = store.as_csv(table) if args.format == "csv" else tables.plain(table, args.format)
-    elif args.format == "csv":
+        text = store.as_csv(table) if style == "csv" else tables.plain(table, style)
+    elif style == "csv":
         text = store.as_csv(summaries.summarize(data, measure=args.measure, baseline=args.baseline))
     else:
-        text = tables.report(data, args.format, args.measure, args.baseline, args.columns)
+        text = tables.report(data, style, args.measure, args.baseline, args.columns)
     if args.out:
         store.write_whole(args.out, f"{text.rstrip()}\n".encode())
     print(f"Saved {args.out}" if args.out else text.rstrip())

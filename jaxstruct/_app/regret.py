@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from tabulate import tabulate
 
-from jaxstruct._app import catalog, options, store, summaries
+from jaxstruct._app import catalog, options, store, summaries, tables
 from jaxstruct._app.cells import TIMINGS, Grid
 from jaxstruct._app.families import Setting
 from jaxstruct._app.team import Team
@@ -16,10 +16,6 @@ from jaxstruct._engine.request import check_learner
 from jaxstruct._mdp.model import MDP
 
 FIGURES = options.figures("regret.png", "curves:sweep_figure")
-_CAVEAT = (
-    "c-ucrl's radius has no coverage guarantee, and much of its lead is narrowness, not structure:"
-    "\ncompare with ucrl2-l at --radius-scale 0.2."
-)
 
 
 def add_parser(commands: Any) -> None:
@@ -27,7 +23,7 @@ def add_parser(commands: Any) -> None:
         "regret",
         help="compare learners' regret in one MDP",
         description="Compare learners' regret in one MDP, on every usable core.",
-        epilog=_CAVEAT,
+        epilog=tables.CAVEAT,
     )
     add = parser.add_argument
     add(
@@ -121,6 +117,4 @@ def _as_text(data: Any, summary: Any, study: dict[str, Any], mdp: MDP) -> str:
         f"classes, gain {data.gain:.6g}; {study['runs']:,} runs of {study['horizon']:,} steps",
         tabulate(rows, headers, floatfmt=formats, missingval="-"),
     ]
-    for name, hits in summary["cap_hits"][summary["cap_hits"] > 0].items():
-        parts.append(f"{name}: planning stopped at its sweep cap in {hits:,} episodes.")
-    return "\n\n".join(parts + [_CAVEAT] * ("c-ucrl" in summary.index))
+    return "\n\n".join(parts + tables.warnings(data))

@@ -156,8 +156,8 @@ def _numbered(
         if (first := spellings.setdefault(bare, name)) != name and not exact:
             raise sheet.error(
                 lines[cells.index(cell)],
-                f"{name!r} and {first!r} differ only in letter case or form; spell them alike, or pass "
-                "--exact-labels if they are distinct",
+                f"{name!r} and {first!r} differ only in letter case or form; spell them alike, "
+                "or pass --exact-labels if they are distinct",
             )
 
     def natural(label: str) -> tuple[list, str]:

@@ -120,7 +120,8 @@ class Folder:
         self.unfinished = path / UNFINISHED
         self.check()
 
-    def check(self) -> None:
+    def check(self, joining: bool = False) -> None:
+        """A study that never finished a run has no claim, unless this process is `joining` it."""
         self.previous: xarray.Dataset | None = None
         self._earlier: list[dict[str, str]] = []
         if self.path.exists() and not self.path.is_dir():
@@ -137,7 +138,8 @@ class Folder:
             except ValueError:
                 found = None
             _check_format(header, found)
-            self._compare(found)
+            if joining or any(self.unfinished.glob("*.npz")):
+                self._compare(found)
         else:
             self._refuse_any(self.unfinished.glob("[!.]*"))
 

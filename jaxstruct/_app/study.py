@@ -37,6 +37,10 @@ FAMILIES: dict[str, tuple[Mapping[str, Any], dict[str, Any]]] = {
     ),
 }
 _VECTORS = ("means", "reward_range", "checkpoints")  # one value of these is itself a list
+_TAKEN = (  # by the results' own axes, variables and summary columns
+    "run time steps class arm epsilon gain regret episodes error precision conv pulls "
+    "mean se low high median difference"
+)
 _SIZES = {
     "horizon": (1, limits.HORIZON),
     "runs": (1, limits.RUNS),
@@ -46,19 +50,11 @@ _SIZES = {
 
 
 class Study(NamedTuple):
-    """Attributes:
-    subject: "learner", "variant" or "policy".
-    axes: The values of each key that was a list, the environments and algorithms first.
-    fixed: The other settings.
-    runs: One count, or several to summarise at.
-    folder: Where its files are looked for.
-    """
-
-    subject: str
-    axes: dict[str, list[Any]]
-    fixed: dict[str, Any]
-    runs: int | list[int]
-    folder: Path
+    subject: str  # "learner", "variant" or "policy"
+    axes: dict[str, list[Any]]  # the environments, the algorithms, then each key that was a list
+    fixed: dict[str, Any]  # the other settings
+    runs: int | list[int]  # one count, or several to summarise at
+    folder: Path  # where its files are looked for
 
     def record(self) -> dict[str, Any]:
         """All that determines the results, in a form that does not depend on how it was typed."""
@@ -119,6 +115,10 @@ def _checked(description: Mapping[str, Any], folder: Path) -> Study:
             key not in _VECTORS
             or (key != "checkpoints" and any(isinstance(x, list) for x in value))
         )
+        if several and key in _TAKEN.split():
+            raise InputError(
+                f"{key} cannot vary, as the results use that name; rename the parameter"
+            )
         if several:
             values = [_value(key, one, expected[key]) for one in _listed(key, value, needed=True)]
             axes[key] = list({repr(_as_float(one)): one for one in values}.values())

@@ -113,5 +113,5 @@ def run_and_print(study: Description, args: argparse.Namespace) -> None:
             rows = summarize(data).reset_index().to_json(orient="records", double_precision=15)
             print(json.dumps({"summary": json.loads(rows)}))
         else:
-            print(tables.report(data, "text"))
+            print(tables.report(data, "text"), *tables.warnings(data), sep="\n\n")
         options.announce(args, FIGURES)

@@ -9,6 +9,10 @@ from tabulate import tabulate
 from jaxstruct._app import catalog, store, summaries
 
 STYLES = {"text": "simple", "markdown": "pipe", "latex": "latex_booktabs"}
+CAVEAT = (
+    "c-ucrl's radius has no coverage guarantee, and much of its lead is narrowness, not structure:"
+    "\ncompare with ucrl2-l at a radius scale of 0.2."
+)
 
 
 def render(rows: list[list[str]], headers: list[str], style: str, is_text: list[bool]) -> str:
@@ -115,3 +119,18 @@ def _spread(cells: Any, axis: str) -> Any:
         )
     order = cells.index.droplevel(axis).unique(), cells.index.unique(axis)
     return cells.unstack(axis).loc[order]
+
+
+def warnings(data: Any) -> list[str]:
+    """What a reader of these learners' figures should know."""
+    if "learner" not in data.dims:
+        return []
+    totals = data[["cap_hits", "episodes"]].sum(set(data["episodes"].dims) - {"learner"})
+    shares = (totals["cap_hits"] / totals["episodes"]).to_series()
+    found = [
+        f"{name}: planning stopped at its sweep cap in {number(100 * share)}% of the episodes."
+        for name, share in shares[shares > 0].items()
+    ]
+    entries = store.study_of(data)["learner"]
+    names = [entry["name"] if isinstance(entry, dict) else entry for entry in entries]
+    return ["\n".join(found)] * bool(found) + [CAVEAT] * ("c-ucrl" in names)

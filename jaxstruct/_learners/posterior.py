@@ -91,7 +91,7 @@ class Sampling(Planner):
 
     def init(self, key: Array, briefing: Briefing) -> Memory:
         briefing, values = super().init(key, briefing)
-        if briefing.profiles is None:
+        if briefing.classes is None or briefing.profiles is None:
             return briefing, values
         labels = segments.renumber(briefing.classes)
         members = (

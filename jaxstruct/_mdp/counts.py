@@ -1,5 +1,6 @@
 """Count tables: everything that has been observed of an MDP."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -37,7 +38,7 @@ class Counts(PyTree):
         transitions: [S, A, W] int32 times each was seen; 0 in the padding.
         reward_sums: [S, A] total reward received, in the units of `reward_range`.
         reward_range: (low, high); always (0, 1) in the table that a learner sees.
-        reward_variances: [S, A] of the rewards received; None in a table built from totals.
+        reward_variances: [S, A] of the rewards received. From totals alone, the most possible.
     """
 
     successors: Array
@@ -97,7 +98,9 @@ class Counts(PyTree):
             )
         columns, kept = (jnp.asarray(x, jnp.int32) for x in sparsify(table, width))
         intact = (table >= 0).all() & (rows.total(kept) == visits).all()
-        return observed(columns, kept, jnp.where(intact, floats(sums), jnp.nan), floats(bounds))
+        counts = observed(columns, kept, jnp.where(intact, floats(sums), jnp.nan), floats(bounds))
+        variances = unit_variances(counts) * floats(bounds[1] - bounds[0]) ** 2
+        return dataclasses.replace(counts, reward_variances=variances)
 
 
 def observed(
