@@ -10,14 +10,32 @@ from jaxstruct._app.cli import run
 # code generator, where that is still there. CI's install check and notebooks use the defaults, as
 # does any run with XLA_FLAGS set. The flags are read when the backend starts, which no import does.
 QUICK = [
-    "--xla_backend_optimization_level=0",
     "--xla_cpu_parallel_codegen_split_count=1",
     "--xla_cpu_use_fusion_emitters=false"
     if jax.__version_info__ < (0, 11)
     else "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
 ]
-os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
+UNOPTIMISED = "jax_disable_most_optimizations"
+if "XLA_FLAGS" not in os.environ:
+    os.environ |= {
+        "XLA_FLAGS": " ".join(QUICK),
+        UNOPTIMISED.upper(): "1",
+    }  # for child processes too
+    jax.config.update(UNOPTIMISED, True)
 gc.set_threshold(100_000, 50, 100)  # JAX's caches make each full collection slow
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or the last collections take seconds
+
+
+@pytest.fixture
+def optimised():
+    """For a test that runs for longer than it compiles."""
+    before = jax.config.read(UNOPTIMISED)
+    jax.config.update(UNOPTIMISED, False)
+    yield
+    jax.config.update(UNOPTIMISED, before)
 
 
 @pytest.fixture

@@ -69,6 +69,7 @@ def test_ucb_on_the_hard_family_lies_between_the_bounds():
     assert lower < regret < upper
 
 
+@pytest.mark.usefixtures("optimised")
 def test_the_adversary_and_the_divergence_decomposition():
     first = bandits.hard_first(ARMS, HORIZON)
     run, gap = play(first, runs=3000), np.sqrt((ARMS - 1) / (4 * HORIZON))
@@ -90,6 +91,7 @@ def test_the_adversary_and_the_divergence_decomposition():
     assert worst > lower_bounds.bandit_minimax_regret(HORIZON, n_arms=ARMS)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_ucrl2_l_on_the_hard_mdps_lies_between_the_bounds_and_divergences_add_up():
     sizes = {"delta0": 0.4, "delta1": 0.1}
     theta, family = 0.8, [js.envs.hard_mdp(ARMS, HORIZON, best=b, **sizes) for b in (None, 0, 1, 2)]

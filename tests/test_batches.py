@@ -69,6 +69,7 @@ def test_oversized_results_are_refused():
         (js.c_psrl_known, 459, 21),
     ],
 )
+@pytest.mark.usefixtures("optimised")
 def test_reference_regret(learner, expected, error):
     mdp = js.envs.river_swim(25, ergodic=True)
     final = js.simulate_many(KEY, mdp, learner(), 2e5, runs=200, relabel=True).regret[:, -1]

@@ -206,6 +206,7 @@ def test_repeated_reversed_and_looping_edges_change_nothing():
 
 
 @pytest.mark.parametrize("build", [colme.b_colme, colme.c_colme])
+@pytest.mark.usefixtures("optimised")
 def test_graph_versions_beat_local_tenfold(build):
     population = colme.gaussian([0, 1], 2.0, n_agents=3000)
     together, alone = (
@@ -225,6 +226,7 @@ def test_graph_versions_beat_local_tenfold(build):
         ("oracle", (6.6, 93.8), (0.05, 1.6), None),
     ],
 )
+@pytest.mark.usefixtures("optimised")
 def test_reference_tables(variant, expected, errors, thesis):
     def conv(scale):
         algorithm = make_variant(variant, 0.5, 0.001, radius_scale=scale)
@@ -260,6 +262,7 @@ def test_theorems_by_hand():
     ("variant", "eta", "means"),
     [("restricted", 0, [0.2, 0.4, 0.8]), ("eta-colme", 0.05, [0.2, 0.22, 0.5])],
 )
+@pytest.mark.usefixtures("optimised")
 def test_measured_times_respect_the_theorems(variant, eta, means):
     means, horizon = np.repeat(means, 8), 8000
     promised = colme.guarantees(means, sigma=0.5, delta=0.01, epsilon=0.05, eta=eta)

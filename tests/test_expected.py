@@ -35,6 +35,7 @@ def gamble(learner, **options):
     return js.expected_regret(KEY, BANDIT, learner, 1, runs=20_000, width=0.2, **options)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_the_slope_in_delta_matches_the_reference():
     def regret(delta):
         return js.expected_regret(KEY, RIVER, js.ucrl2_l(delta=delta), horizon=20_000, runs=2000)
@@ -44,6 +45,7 @@ def test_the_slope_in_delta_matches_the_reference():
     assert value == pytest.approx(1369, abs=4 * np.hypot(4, 4 * 2**0.5))
 
 
+@pytest.mark.usefixtures("optimised")
 def test_standard_errors_match_the_spread_over_keys():
     for tail in (1, 0.2):
         found = [
@@ -137,6 +139,7 @@ def test_the_environment_cannot_be_differentiated():
 
 
 @pytest.mark.parametrize("start", [32, 1.5])
+@pytest.mark.usefixtures("optimised")
 def test_tuning_alpha_ends_between_3_and_8(start):
     mdp = js.envs.river_swim(10, ergodic=True)
     tuned = js.tune(
@@ -174,7 +177,7 @@ def test_any_optax_optimiser(optimizer):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"bounds": {"alpha": (1, 2)}}, "choose from delta, radius_scale"),
+        ({"bounds": {"alpha": (1, 2)}}, "choose from growth, delta, radius_scale"),
         ({"bounds": {"delta": (0, 1)}}, "finite, positive and valid"),
         ({"bounds": {"delta": (0.1, 0.2)}}, "starts at 0.05, outside"),
         ({"bounds": {"delta": (0.01, 0.2)}, "measure": "conv"}, "measure must be one of regret"),
