@@ -24,6 +24,18 @@ def learner_for(task: str, states: int, actions: int) -> Any:
     if task == "ucrl3-mended":
         # Its support search sums the keys of a dictionary of probabilities, so it adds no state.
         module.sum = lambda items: sum(items.values() if isinstance(items, dict) else items)
+    if task == "ucrl3-plain":
+        ranges = learner.compute_ranges
+
+        def without_its_rule_for_sure_moves() -> None:
+            """Where only one successor was seen, it raises the lower bound to 0.5^(1/n)."""
+            ranges()
+            for pair, seen in np.ndenumerate(learner.p_estimate):
+                if len(seen) == 1:
+                    lowest = learner.q_lower(1.0, learner.Nk[pair], learner.deltaSA)
+                    learner.p_lower[pair] = dict.fromkeys(seen, lowest)
+
+        learner.compute_ranges = without_its_rule_for_sure_moves
     learner.reset(0)
     if task == "psrl-sparse":
         learner.p_pseudoCounts /= states

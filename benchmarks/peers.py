@@ -29,6 +29,7 @@ MATCHES = [  # a task of peer_worker.py, our learner with the same settings, an 
     ("ucrl3", js.ucrl3(minimal_support=True), *LONG),
     ("ucrl3-mended", js.ucrl3(), *LONG),
     ("ucrl3", js.ucrl3(minimal_support=True), *SHORT),
+    ("ucrl3-plain", js.ucrl3(minimal_support=True), *SHORT),
 ]
 
 

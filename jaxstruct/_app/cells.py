@@ -1,5 +1,6 @@
 """Fill a grid of settings with runs, making only those that are not on disk already."""
 
+import importlib
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -125,7 +126,7 @@ class Grid:
     def _make(self, number: int, runs: np.ndarray, journal: Journal | None, bar: tqdm) -> None:
         cell, began = self._cells[number], time.perf_counter()
         bar.set_description(f"{cell.label} (compiling)")
-        batch = Batch(cell.work, self._runs)
+        batch = Batch(cell.work, self._runs, lambda: _import_early(saving=journal is not None))
         bar.set_description(cell.label, refresh=False)
         last = time.perf_counter()
         compiling = last - began
@@ -183,6 +184,12 @@ class Grid:
             else {"steps": self._laid_out(times, "time")}
         )
         return {"run": np.arange(self._runs), **clock}
+
+
+def _import_early(saving: bool) -> None:
+    """What the results will need takes seconds to import."""
+    for module in ["xarray", *["h5netcdf", "h5py", "jaxstruct._app.curves"] * saving]:
+        importlib.import_module(module)
 
 
 def _blank(dtype: Any) -> float:

@@ -1,7 +1,9 @@
 """The `jaxstruct` command."""
 
 import argparse
+import atexit
 import contextlib
+import gc
 import signal
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -40,4 +42,7 @@ def run(argv: Sequence[str] | None = None) -> None:
 def main() -> None:
     # Python's own handler would wait for the compiled loop, which can run for minutes.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Tracing makes millions of objects that live on, and searching them for garbage takes seconds.
+    gc.set_threshold(100_000, 50, 100)
+    atexit.register(gc.freeze)
     run()

@@ -2,10 +2,8 @@
 
 import argparse
 import contextlib
-import importlib
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +23,6 @@ if TYPE_CHECKING:
     import xarray
 
 FIGURES = options.figures("sweep.png", "curves:sweep_figure")
-_FOR_SAVING = ("h5netcdf", "h5py", "jaxstruct._app.curves")
 
 
 def sweep(
@@ -61,10 +58,7 @@ def sweep(
                 if crew.leads:
                     held.enter_context(folder.locked())
         grid = expansion.grid
-        with ThreadPoolExecutor(1) as idle_core:  # these take seconds, and compiling uses one core
-            for module in ("xarray", *_FOR_SAVING * (folder is not None and crew.leads)):
-                idle_core.submit(importlib.import_module, module)
-            grid.fill(folder, crew, quiet=not progress)
+        grid.fill(folder, crew, quiet=not progress)
         with crew.step():
             if crew.leads:
                 labels = {key: _labels(values) for key, values in plan.axes.items()}

@@ -110,9 +110,11 @@ def _sharded(schedule: Callable[..., Any], mesh: Mesh) -> Any:
 
 
 class Batch:
-    """Compiles `work` for lanes below `size`."""
+    """Compiles `work` for lanes below `size`, and `meanwhile` makes use of an idle core."""
 
-    def __init__(self, work: "Work", size: int) -> None:
+    def __init__(
+        self, work: "Work", size: int, meanwhile: Callable[[], object] = lambda: None
+    ) -> None:
         lane, shared, working_bytes, together = work
         self._size, self._together, self._devices = size, together, local_devices()
         self._shapes = jax.make_jaxpr(lane, axis_env=[(LANES, 1)] * together, return_shape=True)(
@@ -133,7 +135,9 @@ class Batch:
             schedule = _sharded(schedule, mesh)
             shared = jax.device_put(shared, NamedSharding(mesh, PartitionSpec()))
         lowered = schedule.lower(lane, self._capacity, shared, np.int32(0), np.int32(1))
-        self._shared, self._program = shared, lowered.compile()
+        with ThreadPoolExecutor(1) as pool:  # tracing held the GIL; compiling does not
+            pool.submit(meanwhile)
+            self._shared, self._program = shared, lowered.compile()
 
     def _chunk(self, lanes: range) -> tuple[range, Any, float]:
         began = time.perf_counter()
