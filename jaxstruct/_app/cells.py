@@ -150,20 +150,20 @@ class Grid:
         array = np.asarray(by_cell)
         return [*self._axes, *axes], array.reshape(*self._axes.values(), *array.shape[1:])
 
-    def variables(self, bounds: bool = False) -> dict[str, Any]:
-        """The runs, and if asked the curves of the regret bounds, as variables of a dataset."""
-        found = {
+    def variables(self) -> dict[str, Any]:
+        return {
             name: self._laid_out(array[self._home], "run", *self._variables[name].axes)
             for name, array in self._arrays.items()
         }
-        if bounds:
-            curves = {number: self._cells[number].bounds() for number in self._numbers}
-            blank = np.full(self._sizes["time"], np.nan)
-            for name in sorted({name for own in curves.values() for name in own}):
-                found[name] = self._laid_out(
-                    [curves[i].get(name, blank) for i in self._home], "time"
-                )
-        return found
+
+    def bounds(self) -> dict[str, Any]:
+        """They need no run, and can be refused, so ask for them before `fill`."""
+        curves = {number: self._cells[number].bounds() for number in self._numbers}
+        blank = np.full(self._sizes["time"], np.nan)
+        return {
+            name: self._laid_out([curves[i].get(name, blank) for i in self._home], "time")
+            for name in sorted({name for own in curves.values() for name in own})
+        }
 
     def timings(self) -> dict[str, Any]:
         return {

@@ -109,7 +109,7 @@ def sweep_figure(
         if with_bounds:
             _draw_bounds(axes, panel, subject)
         if log or with_bounds:
-            axes.set_yscale("log", nonpositive="mask")
+            axes.set_yscale("log")
         title = [f"{dim} = " * (dim != "env") + str(panel[dim].item()) for dim in others]
         axes.set_title(", ".join(title), parse_math=False, fontsize=10)
         axes.set_ylabel(name.replace("_", " "))
@@ -130,7 +130,7 @@ def colme_figure(data: xarray.Dataset) -> Figure:
     precision.set(title="Class estimation", ylabel="precision")
     error.set(title="Mean estimation", ylabel="error")
     if (data["error"] > 0).all():
-        error.set_yscale("log", nonpositive="mask")
+        error.set_yscale("log")
     figure.legend(handles=error.lines, loc="outside right center")
     agents = study_of(data)["agents"]
     figure.suptitle(f"{agents:,} agents: mean of {data.sizes['run']} runs, 95% bands")

@@ -71,7 +71,8 @@ def read_entry(kind: str, given: Any, known: Mapping[str, Any], folder: Path) ->
     if isinstance(what, PyTree):
         name, function, origin = type(what).__name__, lambda: what, "object"
     elif callable(what):
-        name, function, origin = getattr(what, "func", what).__name__, what, "function"
+        inner = getattr(what, "func", what)
+        name, function, origin = getattr(inner, "__name__", type(inner).__name__), what, "function"
     elif not isinstance(what, str):
         raise InputError(f"{kind} must be a name, not {what!r}")
     elif kind == "env":

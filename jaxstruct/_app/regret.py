@@ -50,14 +50,13 @@ def run(args: argparse.Namespace) -> None:
     learners = [catalog.make_learner(name, **vars(args)) for name in names]
     for learner in learners:
         check_learner(mdp, learner)
-    setting, shared = (
-        Setting(mdp),
-        {name: getattr(args, name) for name in ("seed", "horizon", "relabel")},
-    )
+    setting = Setting(mdp)
+    shared = {name: getattr(args, name) for name in ("seed", "horizon", "relabel")}
     cells = [
         setting.cell(*pair, args.schedule, **shared) for pair in zip(names, learners, strict=True)
     ]
     grid = Grid({"learner": len(names)}, cells, args.runs)
+    bounds = grid.bounds() if args.bounds else {}
     study = {
         "command": "regret",
         "env": options.title(args.env),
@@ -71,7 +70,7 @@ def run(args: argparse.Namespace) -> None:
     folder = options.open_folder(args, study, FIGURES)
 
     grid.fill(folder, Team(shared=False), quiet=args.json)
-    variables = grid.timings() | grid.variables(args.bounds)
+    variables = grid.timings() | grid.variables() | bounds
     data = store.labelled(variables, {"learner": names, **grid.coordinates()}, study)
     if data["left_confidence_set"].notnull().all():
         data["left_confidence_set"] = data["left_confidence_set"].astype(bool)

@@ -53,6 +53,7 @@ def sweep(
             plan = read_study(study)
             expansion = Expansion(plan, schedule)
             record = plan.record() | {"x64": jax.enable_x64.value, "sha256": expansion.digests}
+            curves = expansion.grid.bounds() if bounds else {}
             if out is not None:
                 folder = store.Folder(Path(out).expanduser(), record, FIGURES)
                 if crew.leads:
@@ -64,7 +65,7 @@ def sweep(
                 labels = {key: _labels(values) for key, values in plan.axes.items()}
                 labels |= grid.coordinates()
                 labels |= {"epsilon": list(EPSILONS)} if plan.subject == "variant" else {}
-                data = store.labelled(grid.variables(bounds) | grid.facts(), labels, record)
+                data = store.labelled(grid.variables() | curves | grid.facts(), labels, record)
                 if folder:
                     folder.save(data, summarize(data))
     return data if crew.leads or out is None else store.load_results(Path(out).expanduser())
