@@ -7,7 +7,7 @@ import pytest
 from jaxstruct._app.cli import run
 
 # The suite's time goes into compiling, so it asks XLA for less optimisation and for the older CPU
-# code generator, where that is still there. CI's install check and notebooks use the defaults, as
+# code generator, where that is still there. CI's install check uses the defaults, as
 # does any run with XLA_FLAGS set. The flags are read when the backend starts, which no import does.
 QUICK = [
     "--xla_cpu_parallel_codegen_split_count=1",
