@@ -6,7 +6,8 @@ import jax
 
 from benchmarks.common import compile_c, output_of, seconds, show, side_by_side, start
 from jaxstruct import colme
-from jaxstruct._app.catalog import make_variant
+from jaxstruct._colme.family import VARIANTS
+from jaxstruct._core.names import call
 
 RUNS = 5
 
@@ -25,7 +26,7 @@ def main() -> None:
 
     for name in ("rr", "restricted", "soft", "aggressive", "local", "oracle"):
         work = partial(
-            colme.simulate_many, key, population, make_variant(name, 0.5, 0.001), 2500, runs=RUNS
+            colme.simulate_many, key, population, call(VARIANTS[name], sigma=0.5), 2500, runs=RUNS
         )
         work()  # compile
         ours, theirs = side_by_side([partial(seconds, work), partial(in_c, name)], args.repeats)

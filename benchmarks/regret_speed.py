@@ -9,7 +9,8 @@ import numpy as np
 
 import jaxstruct as js
 from benchmarks.common import compile_c, output_of, seconds, show, side_by_side, start
-from jaxstruct._app.catalog import LEARNERS, make_environment
+from jaxstruct._io.environments import environment
+from jaxstruct._mdp.family import LEARNERS
 from tests.oracles import ucrl
 
 ENVIRONMENTS = {  # the C program's name and size for each, and the horizon
@@ -44,7 +45,7 @@ class NumpyDice:
 
 def measure(env: str, name: str, program: Path | None, repeats: int, others: bool) -> list[float]:
     """Steps a second for the engine, then C, then if `others` a user's vmap and NumPy."""
-    mdp, learner, horizon = make_environment(env), LEARNERS[name](), ENVIRONMENTS[env][2]
+    mdp, learner, horizon = environment(env)(), LEARNERS[name](), ENVIRONMENTS[env][2]
     runs, key = STEPS // horizon, jax.random.key(0)
     work = [partial(js.simulate_many, key, mdp, learner, horizon, runs=runs)]
     if others:
@@ -73,7 +74,7 @@ def manual_learner(repeats: int) -> float:
     page = (Path(__file__).parent.parent / "docs" / "learners.md").read_text("utf-8")
     names: dict = {"__name__": __name__}
     exec(page.split("```python")[1].split("```")[0], names)
-    mdp, key = make_environment("ergodic-riverswim-25"), jax.random.key(0)
+    mdp, key = environment("ergodic-riverswim-25")(), jax.random.key(0)
     learners = names["SupportAware"](), js.ucrl2_l()
     work = [partial(js.simulate_many, key, mdp, learner, 2e5, runs=50) for learner in learners]
     for call in work:

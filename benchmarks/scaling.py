@@ -74,7 +74,7 @@ def main() -> None:
     args, rows = start(__doc__), []
     for job in JOBS:
         printed, peak = with_peak(
-            f"from jaxstruct._app.cli import run; run({[*job.split(), '--json']})"
+            f"from jaxstruct._cli.main import run; run({[*job.split(), '--json']})"
         )
         report = json.loads(printed)
         (entry,) = (report.get("learners") or report["variants"]).values()

@@ -6,8 +6,8 @@ from matplotlib.figure import Figure
 
 import jaxstruct as js
 from experiments.common import arguments, report
-from jaxstruct._app.maps import draw_grid
-from jaxstruct._mdp.grid import read_map, room_map
+from jaxstruct._mdp.envs.grid import read_map, room_map
+from jaxstruct._report.classes import draw_grid
 
 OFFICES = """
     ###################

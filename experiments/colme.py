@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from experiments.common import arguments, mean_and_error, report, study
 from jaxstruct import colme
-from jaxstruct._app.curves import draw_bands
+from jaxstruct._report.curves import draw_bands
 
 SIGMA, DELTA, KEY = 0.5, 0.001, jax.random.key(0)
 MEANS = [0.2, 0.4, 0.8]

@@ -3,7 +3,7 @@
 from matplotlib.figure import Figure
 
 from experiments.common import arguments, mean_and_error, report, study
-from jaxstruct._app.curves import draw_bands, sweep_figure
+from jaxstruct._report.curves import draw_bands, study_figure
 
 # Final regret read off the plots in H. Bourel's internship report on the same experiments, in the
 # order of the environments. Its four-room has another layout.
@@ -27,8 +27,8 @@ def main() -> None:
             )
     headers = ["Environment", "Learner", "Published", "Ours", "Lost true MDP"]
     report(out / "published.md", rows, headers)
-    sweep_figure(data.isel(env=[0, 1])).savefig(out / "figure-3.7.png", dpi=100)
-    sweep_figure(data.isel(env=[3, 2])).savefig(out / "figure-3.9.png", dpi=100)
+    study_figure(data.isel(env=[0, 1])).savefig(out / "figure-3.7.png", dpi=100)
+    study_figure(data.isel(env=[3, 2])).savefig(out / "figure-3.9.png", dpi=100)
 
     clustered = study("misclustering", out).squeeze("learner")
     figure = Figure(figsize=(11, 3.6), layout="constrained")

@@ -4,20 +4,23 @@ The public interface is the names below. Modules whose names start with _ may ch
 """
 
 from jaxstruct import bandits, colme, concentration, envs, lower_bounds, measures, radii, theory
-from jaxstruct._app.store import load_results
-from jaxstruct._app.summaries import summarize
-from jaxstruct._app.sweep import sweep
-from jaxstruct._core.status import Status
-from jaxstruct._engine.results import Run
-from jaxstruct._engine.simulate import simulate, simulate_many
 from jaxstruct._gradients.expected import expected, expected_regret, sensitivity
 from jaxstruct._gradients.tuning import tune
-from jaxstruct._learners.baselines import optimal_play, random_play
-from jaxstruct._learners.confidence import L1Set, confidence_set
-from jaxstruct._learners.evi import evi
-from jaxstruct._learners.posterior import c_psrl_known, psrl
-from jaxstruct._learners.protocol import Briefing, Budget, Learner, Plan, doubling
-from jaxstruct._learners.ucrl import (
+from jaxstruct._io.results import load_results
+from jaxstruct._mdp.counts import Counts
+from jaxstruct._mdp.engine.results import Run, Trace
+from jaxstruct._mdp.engine.simulate import simulate, simulate_many
+from jaxstruct._mdp.learners.baselines import optimal_play, random_play
+from jaxstruct._mdp.learners.grouping import (
+    Grouping,
+    known_classes,
+    known_profiles,
+    learned_classes,
+)
+from jaxstruct._mdp.learners.l1_sets import L1Set, confidence_set
+from jaxstruct._mdp.learners.planner import Planner
+from jaxstruct._mdp.learners.posterior import c_psrl_known, psrl
+from jaxstruct._mdp.learners.ucrl import (
     c_ucrl,
     c_ucrl3_known,
     c_ucrl_classes,
@@ -28,73 +31,32 @@ from jaxstruct._learners.ucrl import (
     ucrl2b,
     ucrl3,
 )
-from jaxstruct._mdp.counts import Counts
-from jaxstruct._mdp.diameter import diameter, one_way_diameter
-from jaxstruct._mdp.discounted import solve_discounted
 from jaxstruct._mdp.model import MDP
+from jaxstruct._mdp.protocol import Briefing, Budget, Learner, Plan, doubling
 from jaxstruct._mdp.relabel import relabel
-from jaxstruct._mdp.solve import solve
-from jaxstruct._structure.classes import exact_classes
-from jaxstruct._structure.clustering import approx_equivalence
-from jaxstruct._structure.pooling import pool
-from jaxstruct._structure.profiles import similar, sort_profiles
-from jaxstruct._structure.quality import misclustering
-from jaxstruct._structure.soft import soft_equivalence, soft_pool
+from jaxstruct._mdp.solvers.average import Solution, solve
+from jaxstruct._mdp.solvers.diameter import diameter, one_way_diameter
+from jaxstruct._mdp.solvers.discounted import DiscountedSolution, solve_discounted
+from jaxstruct._mdp.solvers.evi import OptimisticSolution, evi
+from jaxstruct._mdp.structure.clustering import approx_equivalence
+from jaxstruct._mdp.structure.pooling import Estimate, pool
+from jaxstruct._mdp.structure.profiles import Profiles, exact_classes, similar, sort_profiles
+from jaxstruct._mdp.structure.quality import misclustering
+from jaxstruct._mdp.structure.soft import soft_equivalence, soft_pool
+from jaxstruct._report.summaries import summarize
+from jaxstruct._report.sweep import sweep
+from jaxstruct._runtime.status import Status
 
 __all__ = [
-    "MDP",
-    "Briefing",
-    "Budget",
-    "Counts",
-    "L1Set",
-    "Learner",
-    "Plan",
-    "Run",
-    "Status",
-    "approx_equivalence",
-    "bandits",
-    "c_psrl_known",
-    "c_ucrl",
-    "c_ucrl3_known",
-    "c_ucrl_classes",
-    "c_ucrl_known",
-    "colme",
-    "concentration",
-    "confidence_set",
-    "diameter",
-    "doubling",
-    "envs",
-    "evi",
-    "exact_classes",
-    "expected",
-    "expected_regret",
-    "kl_ucrl",
-    "load_results",
-    "lower_bounds",
-    "measures",
-    "misclustering",
+    "MDP", "relabel", "solve", "Solution", "solve_discounted", "DiscountedSolution", "diameter",
     "one_way_diameter",
-    "optimal_play",
-    "pool",
-    "psrl",
-    "radii",
-    "random_play",
-    "relabel",
-    "sensitivity",
-    "similar",
-    "simulate",
-    "simulate_many",
-    "soft_equivalence",
-    "soft_pool",
-    "solve",
-    "solve_discounted",
-    "sort_profiles",
-    "summarize",
-    "sweep",
-    "theory",
-    "tune",
-    "ucrl2",
-    "ucrl2_l",
-    "ucrl2b",
-    "ucrl3",
-]
+    "simulate", "simulate_many", "Run", "Trace", "Status", "sweep", "load_results", "summarize",
+    "ucrl2", "ucrl2_l", "ucrl2b", "ucrl3", "kl_ucrl", "psrl", "random_play", "optimal_play",
+    "c_ucrl", "c_ucrl_classes", "c_ucrl_known", "c_ucrl3_known", "c_psrl_known",
+    "Learner", "Briefing", "Counts", "Plan", "Budget", "doubling",
+    "Planner", "Grouping", "known_classes", "known_profiles", "learned_classes",
+    "pool", "Estimate", "confidence_set", "L1Set", "evi", "OptimisticSolution",
+    "sort_profiles", "Profiles", "similar", "exact_classes", "approx_equivalence", "misclustering",
+    "expected", "expected_regret", "sensitivity", "tune", "soft_equivalence", "soft_pool",
+    "bandits", "colme", "concentration", "envs", "lower_bounds", "measures", "radii", "theory",
+]  # fmt: skip

@@ -1,6 +1,6 @@
 """`python -m jaxstruct`."""
 
-from jaxstruct._app.cli import main
+from jaxstruct._cli.main import main
 
 if __name__ == "__main__":
     main()

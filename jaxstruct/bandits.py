@@ -5,14 +5,6 @@ from jaxstruct._bandits.policies import Policy, ucb, uniform_exploration
 from jaxstruct._bandits.simulate import simulate, simulate_many
 
 __all__ = [
-    "Policy",
-    "adversary",
-    "bernoulli",
-    "gaussian",
-    "hard_family",
-    "hard_first",
-    "simulate",
-    "simulate_many",
-    "ucb",
-    "uniform_exploration",
-]
+    "gaussian", "bernoulli", "hard_first", "adversary", "hard_family",
+    "Policy", "ucb", "uniform_exploration", "simulate", "simulate_many",
+]  # fmt: skip

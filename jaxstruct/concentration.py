@@ -10,29 +10,20 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxstruct._core import checks, intervals, laplace
+from jaxstruct._core import checks
+from jaxstruct._stats import intervals, laplace
 
 __all__ = [
-    "bernstein_interval",
-    "chebyshev",
-    "chernoff",
-    "empirical_bernstein_interval",
-    "fixed_time_radius",
-    "hoeffding",
-    "kl_interval",
-    "laplace_radius",
-    "markov",
-    "sub_gaussian",
-    "union",
-]
+    "union", "markov", "chebyshev", "chernoff", "hoeffding", "sub_gaussian",
+    "fixed_time_radius", "laplace_radius",
+    "kl_interval", "bernstein_interval", "empirical_bernstein_interval",
+]  # fmt: skip
+
+_EPSILON = checks.positive("epsilon")
 
 
 def _size(name: str, value: ArrayLike) -> Array:
     return checks.non_negative(name).or_nan(value)
-
-
-def _epsilon(value: ArrayLike) -> Array:
-    return checks.positive("epsilon").or_nan(value)
 
 
 def union(probabilities: ArrayLike) -> Array:
@@ -43,7 +34,7 @@ def union(probabilities: ArrayLike) -> Array:
 
 def markov(epsilon: ArrayLike, mean: ArrayLike) -> Array:
     """Theorem 1: P(X ≥ ε) ≤ E[X] / ε, for X ≥ 0. Theorem 2 is `markov(φ(ε), E[φ(X)])`."""
-    return jnp.minimum(_size("mean", mean) / _epsilon(epsilon), 1)
+    return jnp.minimum(_size("mean", mean) / _EPSILON.or_nan(epsilon), 1)
 
 
 def chernoff(epsilon: ArrayLike, log_mgf: Callable[[Array], Array], rates: ArrayLike) -> Array:
@@ -63,7 +54,7 @@ def chernoff(epsilon: ArrayLike, log_mgf: Callable[[Array], Array], rates: Array
 
 def chebyshev(epsilon: ArrayLike, variance: ArrayLike) -> Array:
     """Theorem 4: P(|X − E[X]| ≥ ε) ≤ Var(X) / ε²."""
-    return jnp.minimum(_size("variance", variance) / _epsilon(epsilon) ** 2, 1)
+    return jnp.minimum(_size("variance", variance) / _EPSILON.or_nan(epsilon) ** 2, 1)
 
 
 def sub_gaussian(epsilon: ArrayLike, n: ArrayLike = 1, *, sigma: ArrayLike = 1.0) -> Array:

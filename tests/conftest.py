@@ -1,10 +1,11 @@
 import gc
 import os
+from pathlib import Path
 
 import jax
 import pytest
 
-from jaxstruct._app.cli import run
+from jaxstruct._cli.main import run
 
 # The suite's time goes into compiling, so it asks XLA for less optimisation and for the older CPU
 # code generator, where that is still there. CI's install check uses the defaults, as
@@ -22,6 +23,15 @@ if "XLA_FLAGS" not in os.environ:
         UNOPTIMISED.upper(): "1",
     }  # for child processes too
     jax.config.update(UNOPTIMISED, True)
+# The workers and their child processes share what they compile, and a later run reuses it.
+CACHE = {
+    "jax_compilation_cache_dir": str(Path(__file__).parent.parent / ".jax_cache"),
+    "jax_persistent_cache_min_compile_time_secs": 0,
+}
+for name, value in CACHE.items():
+    if name.upper() not in os.environ:
+        os.environ[name.upper()] = str(value)
+        jax.config.update(name, value)
 gc.set_threshold(100_000, 50, 100)  # JAX's caches make each full collection slow
 
 
@@ -29,11 +39,11 @@ def pytest_sessionfinish():
     gc.freeze()  # or the last collections take seconds
 
 
-@pytest.fixture
-def optimised():
-    """For a test that runs for longer than it compiles."""
+@pytest.fixture(autouse=True)
+def _optimise_slow_tests(request):
+    """A test marked slow runs for longer than it compiles."""
     before = jax.config.read(UNOPTIMISED)
-    jax.config.update(UNOPTIMISED, False)
+    jax.config.update(UNOPTIMISED, before and not request.node.get_closest_marker("slow"))
     yield
     jax.config.update(UNOPTIMISED, before)
 

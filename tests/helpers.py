@@ -1,7 +1,26 @@
+from pathlib import Path
+
+import chex
 import jax
 import numpy as np
 
+from jaxstruct._colme.family import VARIANTS
+from jaxstruct._core import names
+
 KEY = jax.random.key(0)
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
+
+
+def make_variant(name, sigma, delta, **settings):
+    return names.call(VARIANTS[name], sigma=sigma, delta=delta, **settings)
+
+
+def close_calls(rng):
+    """Counts of nearby distributions at uneven sample sizes, where every option matters."""
+    visits = (2 ** rng.uniform(5, 12, (4, 6))).astype(int) * (rng.random((4, 6)) > 0.1)
+    counts = rng.multinomial(visits, rng.dirichlet([9, 5, 2, 1], (4, 6)))
+    return counts, rng.binomial(visits, rng.uniform(0.4, 0.6, (4, 6)))
 
 
 def random_arrays(rng, states, actions, width):
@@ -18,16 +37,19 @@ def deterministic(successors):
 
 
 def lane(tree, index):
-    return jax.tree.map(lambda leaf: leaf[index], tree)
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[index], tree)
 
 
 def assert_same(first, second):
-    jax.tree.map(np.testing.assert_array_equal, first, second)
+    chex.assert_trees_all_equal(*jax.device_get((first, second)))
 
 
 def assert_same_but_for_rounding(first, second):
-    for one, other in zip(*map(jax.tree.leaves, (first, second)), strict=True):
-        if one.dtype.kind == "f":
-            np.testing.assert_allclose(one, other, rtol=1e-5, atol=1e-4)
-        else:
-            np.testing.assert_array_equal(one, other)
+    """Floats must be close, and everything else equal."""
+    first, second = jax.device_get((first, second))
+    chex.assert_trees_all_close(first, second, rtol=1e-5, atol=1e-4)
+    assert_same(*(jax.tree.map(_unless_float, tree) for tree in (first, second)))
+
+
+def _unless_float(leaf):
+    return None if leaf.dtype.kind == "f" else leaf

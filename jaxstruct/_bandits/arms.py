@@ -9,12 +9,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxstruct._core import checks, intervals, limits
-from jaxstruct._core.pytree import PyTree
+from jaxstruct._core import PyTree, checks, limits
+from jaxstruct._core.checks import BERNOULLI_MEANS, MEANS, SIGMA
+from jaxstruct._stats import intervals
 
-_MEAN = checks.Domain("means", "finite", lambda x: abs(x) < np.inf)
-_CHANCE = checks.in_unit_interval("means")
-SIGMA = checks.non_negative("sigma")
+MOST_ARMS = 100_000
 
 
 class Bandit(PyTree):
@@ -41,38 +40,30 @@ class Bandit(PyTree):
 
     def is_valid(self) -> Array:
         if self.sigma is None:
-            return _CHANCE.holds(self.means).all()
-        return _MEAN.holds(self.means).all() & SIGMA.holds(self.sigma)
+            return BERNOULLI_MEANS.holds(self.means).all()
+        return MEANS.holds(self.means).all() & SIGMA.holds(self.sigma)
 
 
 def _means(means: Any, domain: checks.Domain) -> Array:
-    shape = checks.numbers("means", means).shape
-    if len(shape) != 1:
-        raise checks.InputError(f"means must be a list of numbers, not of shape {list(shape)}")
-    checks.whole_number("the number of arms", shape[0], 1, limits.ARMS)
-    return domain.check(means)
+    return domain.check(checks.vector("means", means, "arms", MOST_ARMS))
 
 
 def gaussian(means: Any, sigma: ArrayLike = 1.0) -> Bandit:
     """Gaussian rewards with standard deviation `sigma`."""
-    return Bandit(means=_means(means, _MEAN), sigma=SIGMA.scalar(sigma))
+    return Bandit(means=_means(means, MEANS), sigma=SIGMA.scalar(sigma))
 
 
 def bernoulli(means: Any) -> Bandit:
     """Rewards that are 0 or 1."""
-    return Bandit(means=_means(means, _CHANCE), sigma=None)
+    return Bandit(means=_means(means, BERNOULLI_MEANS), sigma=None)
 
 
-def one_bandit(bandit: Any) -> Bandit:
-    if not isinstance(bandit, Bandit):
-        raise checks.InputError(
-            f"bandit must be a result of gaussian or bernoulli, not a {type(bandit).__name__}"
-        )
-    return bandit
+def checked_bandit(bandit: Any) -> Bandit:
+    return checks.expect_type("bandit", bandit, Bandit, "a result of gaussian or bernoulli")
 
 
 def _one_better(n_arms: int, horizon: float, best: int | None, spare: int) -> Bandit:
-    arms = checks.whole_number("n_arms", n_arms, 2, limits.ARMS)
+    arms = checks.whole_number("n_arms", n_arms, 2, MOST_ARMS)
     steps = checks.whole_number("horizon", horizon, arms - spare, limits.HORIZON)
     means = np.zeros(arms)
     if best is not None:
@@ -91,7 +82,7 @@ def hard_first(n_arms: int, horizon: float) -> Bandit:
 
 
 def adversary(first: Bandit, pulls: Any) -> Bandit:
-    """The second instance: the least played of the other arms rises by twice its gap.
+    """The second instance: the least played of the other arms value_differences by twice its gap.
 
     Args:
         pulls: [arm] a policy's expected plays on `first`, or [run, arm] plays to average.
@@ -99,12 +90,12 @@ def adversary(first: Bandit, pulls: Any) -> Bandit:
     >>> adversary(hard_first(3, 8), [5, 2, 1]).means.tolist()
     [0.25, 0.0, 0.5]
     """
-    first = one_bandit(first)
+    first = checked_bandit(first)
     plays = mean_plays(pulls, first.means.shape)
     arm = plays.at[first.means.argmax()].set(jnp.inf).argmin()
     means = first.means.at[arm].add(2 * first.gaps[arm])
     return dataclasses.replace(
-        first, means=_means(means, _CHANCE if first.sigma is None else _MEAN)
+        first, means=_means(means, BERNOULLI_MEANS if first.sigma is None else MEANS)
     )
 
 

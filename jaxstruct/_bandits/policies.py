@@ -1,19 +1,19 @@
-"""Ways of choosing an arm."""
+"""Bandit policies, which choose the arm to play."""
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxstruct._bandits.arms import SIGMA
-from jaxstruct._core import checks, laplace
-from jaxstruct._core.pytree import PyTree
+from jaxstruct._core import PyTree, checks
+from jaxstruct._core.checks import SIGMA
+from jaxstruct._stats import laplace
 
 
 class Policy(PyTree):
     """The base class of bandit policies. Like `Learner`, a subclass's fields are traced."""
 
     def scores(self, pulls: Array, means: Array, horizon: Array) -> Array:
-        """[arm] from each arm's plays and mean reward so far. The highest is played."""
+        """Return a score for each arm, from its plays and mean reward. The highest is played."""
         raise NotImplementedError(
             f"{type(self).__name__} must define scores(pulls, means, horizon)"
         )

@@ -9,20 +9,18 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxstruct._bandits.arms import Bandit, one_bandit
+from jaxstruct._bandits.arms import Bandit, checked_bandit
 from jaxstruct._bandits.policies import Policy
-from jaxstruct._core import checks, laplace, limits, random
-from jaxstruct._core.batch import Work, check_results, runs_together, seeded
-from jaxstruct._core.checkpoints import Checkpoints, checkpoint_times
-from jaxstruct._core.compensated import Compensated
-from jaxstruct._core.lanes import lanewise
-from jaxstruct._core.pytree import PyTree
-from jaxstruct._core.status import Status, raise_for
+from jaxstruct._core import Compensated, PyTree, checks, random
+from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, Simulator, Status, checkpoint_times
+from jaxstruct._stats import laplace
 
 _REWARDS, _ORDER = range(2)  # the children of a run's key
 _WINDOW = 256  # steps whose random words are drawn at once
 
-Job = tuple[Array, Bandit, Policy, Array]
+
+class _Request(NamedTuple):
+    times: Array
 
 
 class Run(PyTree):
@@ -48,15 +46,18 @@ class Run(PyTree):
 
 
 def simulate(
-    key: Array, bandit: Bandit, policy: Policy, horizon: float, *, checkpoints: Checkpoints = 100
+    key: Array,
+    bandit: Bandit,
+    policy: Policy,
+    horizon: float,
+    *,
+    checkpoints: Checkpoints = CHECKPOINTS,
 ) -> Run:
     """Play `policy` for `horizon` steps. `jit` and `vmap` work as for `jaxstruct.simulate`.
 
     Ties go by one random order of the arms, drawn for the run.
     """
-    run = _run(*make_job(key, bandit, policy, horizon, checkpoints))
-    raise_for(run.status)
-    return run
+    return SIMULATOR.run_one(make_job(key, bandit, policy, horizon, checkpoints))
 
 
 def simulate_many(
@@ -68,31 +69,22 @@ def simulate_many(
     runs: int,
     schedule: str = "auto",
     progress: Callable[[int], object] | None = None,
-    checkpoints: Checkpoints = 100,
+    checkpoints: Checkpoints = CHECKPOINTS,
 ) -> Run:
     """`simulate` for the keys `jax.random.fold_in(key, i)`, batched like `js.simulate_many`."""
-    runs = checks.whole_number("runs", runs, 1, limits.RUNS)
     job = make_job(key, bandit, policy, horizon, checkpoints)
-    check_results(4 * runs * (4 * job[3].size + 2 * bandit.means.size))
-    return work_for(job, schedule).run(runs, progress)
+    return SIMULATOR.run_many(job, runs, schedule, progress)
 
 
 def make_job(
     key: Array, bandit: Bandit, policy: Policy, horizon: float, checkpoints: Checkpoints
 ) -> Job:
-    if not isinstance(policy, Policy):
-        raise checks.InputError(f"policy must be like ucb(), not a {type(policy).__name__}")
-    steps = checks.whole_number("horizon", horizon, 1, limits.HORIZON)
-    times = jnp.asarray(checkpoint_times(checkpoints, steps), jnp.int32)
-    return random.as_key(key), one_bandit(bandit), policy, times
+    checks.expect_type("policy", policy, Policy, "like ucb()")
+    request = _Request(checkpoint_times(checkpoints, horizon))
+    return Job(random.as_key(key), checked_bandit(bandit), policy, request)
 
 
-def work_for(job: Job, schedule: str) -> Work:
-    together, working_bytes = runs_together(schedule), 64 * job[1].means.size + 8 * _WINDOW
-    return Work(seeded(_run_once if together else _run), job, working_bytes, together)
-
-
-class _Tally(NamedTuple):
+class _Totals(NamedTuple):
     time: Array
     pulls: Array
     sums: Compensated
@@ -101,35 +93,36 @@ class _Tally(NamedTuple):
         return self.sums.high / laplace.samples(self.pulls)
 
 
-def _run_once(key: Array, bandit: Bandit, policy: Policy, times: Array) -> Run:
+def _run_once(key: Array, bandit: Bandit, policy: Policy, request: _Request) -> Run:
+    times = request.times
     arms, reward_key = jnp.arange(bandit.means.size), random.child(key, _REWARDS)
     order = jnp.argsort(random.bits(random.child(key, _ORDER), arms, 0)[0])
     means, gaps = checks.floats(bandit.means)[order], checks.floats(bandit.gaps)[order]
 
-    def window(tally: _Tally, stop: Array) -> _Tally:
-        first = tally.time
+    def window(totals: _Totals, stop: Array) -> _Totals:
+        first = totals.time
         words = random.bits(reward_key, first + jnp.arange(_WINDOW, dtype=jnp.int32), 0)[0]
         draws = words if bandit.sigma is None else checks.floats(random.normal(words, bandit.sigma))
 
-        def step(tally: _Tally) -> _Tally:
-            scores = jnp.asarray(policy.scores(tally.pulls, tally.means(), times[-1]))
+        def step(totals: _Totals) -> _Totals:
+            scores = jnp.asarray(policy.scores(totals.pulls, totals.means(), times[-1]))
             checks.expect_shape("a policy's scores", scores, arms.shape, "[arm]")
-            played, draw = arms == scores.argmax(), draws[tally.time - first]
+            played, draw = arms == scores.argmax(), draws[totals.time - first]
             rewards = random.bernoulli(draw, means) if bandit.sigma is None else means + draw
-            sums = tally.sums.plus(jnp.where(played, rewards, 0))
-            return _Tally(tally.time + 1, tally.pulls + played, sums)
+            sums = totals.sums.plus(jnp.where(played, rewards, 0))
+            return _Totals(totals.time + 1, totals.pulls + played, sums)
 
         last = jnp.minimum(stop, first + _WINDOW)
-        return lax.while_loop(lambda tally: tally.time < last, step, tally)
+        return lax.while_loop(lambda totals: totals.time < last, step, totals)
 
-    def to_checkpoint(tally: _Tally, stop: Array) -> tuple[_Tally, Array]:
-        tally = lax.while_loop(lambda now: now.time < stop, lambda now: window(now, stop), tally)
-        luck = (tally.sums.high - tally.pulls * means + tally.sums.low).sum()
-        pseudo_regret = (tally.pulls * gaps).sum()
-        favourite = jnp.where(tally.pulls > 0, tally.means(), -jnp.inf).argmax()
-        return tally, jnp.stack([pseudo_regret - luck, pseudo_regret, gaps[favourite]])
+    def to_checkpoint(totals: _Totals, stop: Array) -> tuple[_Totals, Array]:
+        totals = lax.while_loop(lambda now: now.time < stop, lambda now: window(now, stop), totals)
+        noise = (totals.sums.high - totals.pulls * means + totals.sums.low).sum()
+        pseudo_regret = (totals.pulls * gaps).sum()
+        recommended = jnp.where(totals.pulls > 0, totals.means(), -jnp.inf).argmax()
+        return totals, jnp.stack([pseudo_regret - noise, pseudo_regret, gaps[recommended]])
 
-    start = _Tally(jnp.int32(0), jnp.zeros(arms.size, jnp.int32), Compensated.zeros(arms.size))
+    start = _Totals(jnp.int32(0), jnp.zeros(arms.size, jnp.int32), Compensated.zeros(arms.size))
     end, curves = lax.scan(to_checkpoint, start, times)
     valid, back = bandit.is_valid() & policy.is_valid(), jnp.argsort(order)
     regret, pseudo_regret, simple_regret = jnp.where(valid, curves.T, jnp.nan)
@@ -144,4 +137,10 @@ def _run_once(key: Array, bandit: Bandit, policy: Policy, times: Array) -> Run:
     )
 
 
-_run = lanewise(_run_once, "bandits.simulate cannot be differentiated: a run is a step function")
+SIMULATOR = Simulator(
+    _run_once,
+    result_bytes=lambda job: 4 * (4 * job.request.times.size + 2 * job.environment.means.size),
+    working_bytes=lambda job: 64 * job.environment.means.size + 8 * _WINDOW,
+    refusal="bandits.simulate cannot be differentiated: one run is a step function of its "
+    "parameters; use jaxstruct.expected",
+)

@@ -5,19 +5,23 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxstruct._colme import limits
 from jaxstruct._colme.dense import Dense
 from jaxstruct._colme.graphs import checked_edges
+from jaxstruct._colme.on_graph import Consensus, Messages
 from jaxstruct._colme.protocol import Algorithm
-from jaxstruct._colme.sparse import Consensus, Messages
 from jaxstruct._colme.strategies import Strategy, restricted_round_robin
-from jaxstruct._colme.view import ETA, EXPONENT, SIGMA
+from jaxstruct._colme.view import ETA, EXPONENT
 from jaxstruct._colme.weightings import Weighting, simple_weighting
-from jaxstruct._core import checks, limits
+from jaxstruct._core import checks
+from jaxstruct._core.checks import SIGMA
+
+DEFAULT_DELTA = 0.001
 
 
 def collaborative(
     sigma: ArrayLike,
-    delta: ArrayLike = 0.001,
+    delta: ArrayLike = DEFAULT_DELTA,
     *,
     strategy: Strategy = restricted_round_robin,
     weighting: Weighting = simple_weighting,
@@ -53,7 +57,7 @@ def collaborative(
 
 
 def local(*, eta: ArrayLike = 0.0) -> Algorithm:
-    """No collaboration. `eta` only sets the class mean that errors are measured from."""
+    """The baseline with no collaboration. `eta` only sets the mean that errors refer to."""
     return Algorithm(**_parameters(0.0, 0.5, eta, 1.0))
 
 
@@ -67,7 +71,7 @@ def oracle(*, eta: ArrayLike = 0.0) -> Algorithm:
 
 def b_colme(
     sigma: ArrayLike,
-    delta: ArrayLike = 0.001,
+    delta: ArrayLike = DEFAULT_DELTA,
     *,
     edges: Any = None,
     depth: int = 4,
@@ -88,7 +92,7 @@ def b_colme(
 
 def c_colme(
     sigma: ArrayLike,
-    delta: ArrayLike = 0.001,
+    delta: ArrayLike = DEFAULT_DELTA,
     *,
     edges: Any = None,
     eta: ArrayLike = 0.0,

@@ -6,13 +6,13 @@ from typing import ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxstruct._colme.protocol import Algorithm, Audit, reach, same_class
+from jaxstruct._colme import limits
+from jaxstruct._colme.protocol import Algorithm, PeerCounts, class_width, same_class
 from jaxstruct._colme.strategies import Strategy
 from jaxstruct._colme.view import EXPONENT, View, optimistic_class, soft_class
 from jaxstruct._colme.weightings import Weighting, estimate, overlap_power
-from jaxstruct._core import checks, limits, rows
+from jaxstruct._core import checks, rows, static
 from jaxstruct._core.fusion import fold_rows
-from jaxstruct._core.pytree import static
 
 
 class Memory(NamedTuple):
@@ -59,14 +59,14 @@ class Dense(Algorithm):
         )
         if means is None:
             return Memory(view, None)
-        return Memory(view, same_class(means[:, None], means, reach(means, self.eta)))
+        return Memory(view, same_class(means[:, None], means, class_width(means, self.eta)))
 
     def update(self, key: Array, memory: Memory, time: Array, own: Array) -> tuple[Memory, Array]:
         agent = jnp.arange(own.size, dtype=jnp.int32)
         view = dataclasses.replace(
             memory.view, own_mean=own, own_radius=self.radius(time, own.size)
         )
-        memory = memory._replace(view=_hear(view, agent, time))
+        memory = memory._replace(view=_store_replies(view, agent, time))
 
         peer = jnp.asarray(self.strategy(key, memory.view, memory.members()))
         if peer.shape != agent.shape or not jnp.issubdtype(peer.dtype, jnp.integer):
@@ -75,13 +75,10 @@ class Dense(Algorithm):
         peer = jnp.where(exists, peer, agent).astype(jnp.int32)
         last = jnp.where(peer == agent, view.last, peer)
         memory = memory._replace(
-            view=dataclasses.replace(_hear(memory.view, peer, time), last=last)
+            view=dataclasses.replace(_store_replies(memory.view, peer, time), last=last)
         )
-        members = (
-            memory.members()
-            if self.temperature is None
-            else soft_class(memory.view, self.temperature)
-        )
+        soft = self.temperature
+        members = memory.members() if soft is None else soft_class(memory.view, soft)
         return memory, estimate(memory.view, members, self._score)
 
     def _score(self, view: View) -> Array:
@@ -91,14 +88,15 @@ class Dense(Algorithm):
     def peers(self, memory: Memory) -> Array:
         return memory.members()
 
-    def audit(self, memory: Memory, means: Array, class_sizes: Array) -> Audit:
-        kept, true = memory.members(), same_class(means[:, None], means, reach(means, self.eta))
+    def count_peers(self, memory: Memory, means: Array, class_sizes: Array) -> PeerCounts:
+        kept = memory.members()
+        true = same_class(means[:, None], means, class_width(means, self.eta))
         counts = (fold_rows(jnp.add, mask.astype(jnp.int32)) for mask in (kept, kept & true))
-        return Audit(next(counts), next(counts), class_sizes)
+        return PeerCounts(next(counts), next(counts), class_sizes)
 
 
-def _hear(view: View, peer: Array, time: Array) -> View:
-    """Each agent stores its peer's current local mean."""
+def _store_replies(view: View, peer: Array, time: Array) -> View:
+    """Store in each agent's memory its peer's current local mean."""
     cells = peer, jnp.arange(peer.size, dtype=jnp.int32)
 
     def store(table: Array, values: Array) -> Array:
@@ -106,9 +104,6 @@ def _hear(view: View, peer: Array, time: Array) -> View:
             values, mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False
         )
 
-    return dataclasses.replace(
-        view,
-        means=store(view.means, rows.take(view.own_mean, peer)),
-        counts=store(view.counts, checks.floats(time)),
-        radii=store(view.radii, view.own_radius),
-    )
+    means = store(view.means, rows.take(view.own_mean, peer))
+    counts, radii = store(view.counts, checks.floats(time)), store(view.radii, view.own_radius)
+    return dataclasses.replace(view, means=means, counts=counts, radii=radii)

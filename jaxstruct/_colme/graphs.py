@@ -4,19 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from jaxstruct._core import checks, limits
+from jaxstruct._colme import limits
+from jaxstruct._core import checks
+from jaxstruct._core.limits import SEED
 
 DEFAULT_DEGREE = 10
 _SHUFFLES = 20
 
 
 def checked_edges(edges: Any) -> np.ndarray:
-    """Each edge once, as (smaller, larger), sorted. Loops say nothing, and are dropped."""
+    """Return each edge once, as (smaller, larger), sorted. Self-loops are dropped."""
     if checks.is_traced(edges):
         raise checks.InputError("edges must be static: build the algorithm outside jit")
     table = checks.numbers("edges", edges)
-    if table.size and (table.ndim != 2 or table.shape[1] != 2):
-        raise checks.InputError(f"edges must have shape [E, 2], not {list(table.shape)}")
+    if table.size:
+        checks.expect_shape("edges", table, (None, 2), "[E, 2]")
     checks.within_limit("the number of edges", table.size // 2, limits.EDGES)
     pairs = np.asarray(checks.indices("edges", table, limits.AGENTS), np.int64).reshape(-1, 2)
     return _decode(np.unique(_encode(*pairs[pairs[:, 0] != pairs[:, 1]].T)))
@@ -46,7 +48,7 @@ def random_regular_graph(
     if size * degree % 2:
         raise checks.InputError(f"no graph gives {size:,} agents {degree} neighbours each")
     checks.within_limit("the number of edges", size * degree // 2, limits.EDGES)
-    rng = np.random.default_rng(checks.whole_number("seed", seed, 0, 2**32 - 1))
+    rng = np.random.default_rng(checks.whole_number("seed", seed, 0, SEED))
     ring, across = rng.permutation(size), size // 2 * (degree % 2)
     lattice = [_encode(ring, np.roll(ring, shift)) for shift in range(1, degree // 2 + 1)]
     codes = np.concatenate([*lattice, _encode(ring[:across], ring[across : 2 * across])])

@@ -1,5 +1,6 @@
-"""One step at a time, for samples that arrive live."""
+"""Runs an algorithm one step at a time, for samples that arrive live."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -8,20 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxstruct._colme import populations
+from jaxstruct._colme import limits, populations
 from jaxstruct._colme.protocol import Algorithm
-from jaxstruct._core import checks, limits, random
-from jaxstruct._core.compensated import Compensated
-from jaxstruct._core.fusion import fold, stored
-from jaxstruct._core.pytree import PyTree
-from jaxstruct._core.status import Status
+from jaxstruct._core import Compensated, PyTree, checks, random
+from jaxstruct._core.fusion import fold, materialize
+from jaxstruct._runtime import Status
 
 # The children of a run's key.
 LABELS, SAMPLES, QUERIES = range(3)
 
 
 class State(PyTree):
-    """An algorithm in mid-run. Other fields than these are private.
+    """The state of an algorithm during a run. Fields other than these are private.
 
     Attributes:
         time: The number of steps taken.
@@ -38,11 +37,8 @@ class State(PyTree):
     memory: Any
 
 
-def one_algorithm(algorithm: Any, n_agents: int, has_means: bool) -> Algorithm:
-    if not isinstance(algorithm, Algorithm):
-        raise checks.InputError(
-            f"algorithm must be like collaborative(sigma=0.5), not a {type(algorithm).__name__}"
-        )
+def checked_algorithm(algorithm: Any, n_agents: int, has_means: bool) -> Algorithm:
+    checks.expect_type("algorithm", algorithm, Algorithm, "like collaborative(sigma=0.5)")
     if algorithm.needs_means() and not has_means:
         raise checks.InputError("the oracle must be given the agents' true means")
     return populations.in_default_precision(algorithm.sized(n_agents))
@@ -58,9 +54,9 @@ def init(
         key: For a strategy that is random; key 0 by default.
     """
     size = checks.whole_number("n_agents", n_agents, 1, limits.AGENTS)
-    algorithm = one_algorithm(algorithm, size, means is not None)
+    algorithm = checked_algorithm(algorithm, size, means is not None)
     if means is not None:
-        means = populations.MEAN.check(means)
+        means = checks.MEANS.check(means)
         checks.expect_shape("means", means, (size,), "[agent]")
     return begin(random.as_key(jax.random.key(0) if key is None else key), algorithm, size, means)
 
@@ -100,8 +96,8 @@ def _check(state: State, samples: Any) -> None:
 @jax.jit
 def advance(state: State, samples: Array) -> State:
     time, algorithm, before = state.time + 1, state.algorithm, state.local_means
-    samples = stored(samples)
-    local_means = stored(before.plus((samples - before.high - before.low) / time))
+    samples = materialize(samples)
+    local_means = materialize(before.plus((samples - before.high - before.low) / time))
     memory, estimates = algorithm.update(
         random.child(state.key, time), state.memory, time, local_means.high
     )
@@ -109,14 +105,9 @@ def advance(state: State, samples: Array) -> State:
     status = jnp.where(
         usable | (state.status != Status.OK), state.status, int(Status.INVALID_SAMPLES)
     )
-    return State(
-        time=time,
-        estimates=stored(jnp.where(status == Status.OK, estimates, jnp.nan)),
-        status=status,
-        algorithm=algorithm,
-        key=state.key,
-        local_means=local_means,
-        memory=memory,
+    estimates = materialize(jnp.where(status == Status.OK, estimates, jnp.nan))
+    return dataclasses.replace(
+        state, time=time, estimates=estimates, status=status, local_means=local_means, memory=memory
     )
 
 

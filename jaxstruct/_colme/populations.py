@@ -1,4 +1,4 @@
-"""Where the agents' samples come from."""
+"""Populations: the agents' true means, and where their samples come from."""
 
 from typing import Any
 
@@ -8,12 +8,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxstruct._colme.view import SIGMA
-from jaxstruct._core import checks, limits, random
-from jaxstruct._core.pytree import PyTree, static
-
-MEAN = checks.Domain("means", "finite", lambda x: abs(x) < np.inf)
-_CHANCE = checks.in_unit_interval("means")
+from jaxstruct._colme import limits
+from jaxstruct._core import PyTree, checks, random, static
+from jaxstruct._core.checks import MEANS, SIGMA
 
 
 class Population(PyTree):
@@ -41,10 +38,10 @@ class Population(PyTree):
         raise NotImplementedError
 
     def is_valid(self) -> ArrayLike:
-        return self.levels is None or MEAN.holds(self.levels).all()
+        return self.levels is None or MEANS.holds(self.levels).all()
 
     def check(self, horizon: int, sigma: Array) -> None:
-        """Refuse, if it is concrete, what an algorithm that assumes `sigma` could not use."""
+        """Refuse samples that are too few for `horizon`, or too large to resolve `sigma`."""
 
 
 def _words(key: Array, time: Array, n_agents: int) -> Array:
@@ -71,7 +68,7 @@ class Bernoulli(Population):
         return random.bernoulli(_words(key, time, self.n_agents), means)
 
     def is_valid(self) -> ArrayLike:
-        return _CHANCE.holds(self.levels).all()
+        return checks.BERNOULLI_MEANS.holds(self.levels).all()
 
 
 class Recorded(Population):
@@ -121,14 +118,9 @@ def refuse_missing(samples: np.ndarray, first_step: int = 1) -> None:
 
 
 def _classes(means: Any, n_agents: int | None, domain: checks.Domain) -> dict:
-    means = checks.numbers("means", means)
-    if means.ndim != 1 or not means.size:
-        raise checks.InputError(
-            f"means must be a list of numbers, not of shape {list(means.shape)}"
-        )
-    size = checks.whole_number(
-        "n_agents", means.size if n_agents is None else n_agents, 1, limits.AGENTS
-    )
+    means = checks.vector("means", means, "means", limits.AGENTS)
+    size = means.size if n_agents is None else n_agents
+    size = checks.whole_number("n_agents", size, 1, limits.AGENTS)
     levels, labels = domain.check(means), np.arange(means.size)
     if n_agents is not None:
         return {"levels": levels, "labels": None, "n_agents": size}
@@ -144,21 +136,21 @@ def gaussian(means: Any, sigma: ArrayLike, *, n_agents: int | None = None) -> Po
     `means` has one entry per agent. With `n_agents` it has one per class, and in each run every
     agent draws its class uniformly.
     """
-    population = Gaussian(sigma=SIGMA.scalar(sigma), **_classes(means, n_agents, MEAN))
+    population = Gaussian(sigma=SIGMA.scalar(sigma), **_classes(means, n_agents, MEANS))
     population.check(1, population.sigma)
     return population
 
 
 def bernoulli(means: Any, *, n_agents: int | None = None) -> Population:
     """Samples that are 0 or 1, for which σ is 0.5. The arguments are as in `gaussian`."""
-    return Bernoulli(**_classes(means, n_agents, _CHANCE))
+    return Bernoulli(**_classes(means, n_agents, checks.BERNOULLI_MEANS))
 
 
 def from_samples(samples: Any, *, means: Any = None) -> Population:
     """Replay a [time, agent] array. Errors and precision need the agents' true `means`."""
     table = checks.numbers("samples", samples)
-    if table.ndim != 2 or not table.size:
-        raise checks.InputError(f"samples must have shape [time, agent], not {list(table.shape)}")
+    checks.expect_shape("samples", table, (None, None), "[time, agent]")
+    checks.whole_number("the number of steps in samples", len(table), 1, limits.SAMPLES)
     checks.within_limit("the number of samples", table.size, limits.SAMPLES)
     size = checks.whole_number("the number of agents", table.shape[1], 1, limits.AGENTS)
     if not checks.is_traced(table):
@@ -166,17 +158,14 @@ def from_samples(samples: Any, *, means: Any = None) -> Population:
     classes: dict = {"levels": None, "labels": None, "n_agents": size}
     if means is not None:
         checks.expect_shape("means", checks.numbers("means", means), (size,), "[agent]")
-        classes = _classes(means, None, MEAN)
+        classes = _classes(means, None, MEANS)
     return Recorded(samples=checks.floats(table), **classes)
 
 
-def one_population(population: Any) -> Population:
+def checked_population(population: Any) -> Population:
     """Check an argument, and bring one built under the other x64 setting to this one."""
-    if not isinstance(population, Population):
-        raise checks.InputError(
-            "population must be a result of gaussian, bernoulli or from_samples, not of type "
-            + type(population).__name__
-        )
+    example = "a result of gaussian, bernoulli or from_samples"
+    checks.expect_type("population", population, Population, example)
     return in_default_precision(population)
 
 

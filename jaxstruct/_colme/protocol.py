@@ -1,4 +1,4 @@
-"""What every estimation algorithm provides."""
+"""The interface that every estimation algorithm provides."""
 
 from typing import Any, NamedTuple
 
@@ -6,17 +6,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxstruct._colme.view import ETA, SIGMA, radius
-from jaxstruct._core import checks
-from jaxstruct._core.pytree import PyTree
+from jaxstruct._colme.view import ETA, radius
+from jaxstruct._core import PyTree, checks
+from jaxstruct._core.checks import SIGMA
 
 
-class Audit(NamedTuple):
-    """[agent] counts of peers, the agent itself included."""
+class PeerCounts(NamedTuple):
+    """For each agent, the sizes of its estimated and true classes, itself included."""
 
     kept: Array  # in its estimated class
     right: Array  # of those, in its true class
-    possible: Array  # in its true class and within its reach
+    possible: Array  # in its true class, and its neighbours if there is a graph
 
 
 class Algorithm(PyTree):
@@ -32,12 +32,8 @@ class Algorithm(PyTree):
         return self
 
     def is_valid(self) -> Array:
-        return (
-            SIGMA.holds(self.sigma)
-            & checks.DELTA.holds(self.delta)
-            & ETA.holds(self.eta)
-            & checks.RADIUS_SCALE.holds(self.radius_scale)
-        )
+        radii = SIGMA.holds(self.sigma) & checks.RADIUS_SCALE.holds(self.radius_scale)
+        return radii & checks.DELTA.holds(self.delta) & ETA.holds(self.eta)
 
     def radius(self, n: ArrayLike, events: int) -> Array:
         sigma = self.radius_scale * self.sigma
@@ -57,24 +53,24 @@ class Algorithm(PyTree):
     def peers(self, memory: Any) -> Array:
         raise checks.InputError("the local baseline has no peers")
 
-    def audit(self, memory: Any, means: Array, class_sizes: Array) -> Audit:
+    def count_peers(self, memory: Any, means: Array, class_sizes: Array) -> PeerCounts:
         alone = jnp.ones_like(class_sizes)
-        return Audit(alone, alone, class_sizes)
+        return PeerCounts(alone, alone, class_sizes)
 
 
-def reach(means: Array, eta: Array) -> Array:
-    """The largest true gap within a class: η, with room for rounding unless it is 0."""
+def class_width(means: Array, eta: Array) -> Array:
+    """Return the largest true gap within a class: η, with room for rounding unless it is 0."""
     return jnp.where(eta > 0, eta + 2 * jnp.finfo(means.dtype).eps * abs(means).max(), 0)
 
 
 def same_class(peer_means: Array, own_means: Array, within: Array) -> Array:
-    """Definitions 21 and 26."""
+    """Return whether peers are in an agent's true class (Definitions 21 and 26)."""
     return (peer_means >= own_means - within) & (peer_means <= own_means + within)
 
 
 def class_targets(means: Array, eta: Array) -> tuple[Array, Array]:
-    """The mean (4.15) and the size of each agent's true class, with no [agent, agent] table."""
-    ordered, within = jnp.sort(means), reach(means, eta)
+    """Return the mean (4.15) and size of each agent's true class, with no [agent, agent] table."""
+    ordered, within = jnp.sort(means), class_width(means, eta)
     first = jnp.searchsorted(ordered, means - within, side="left")
     end = jnp.searchsorted(ordered, means + within, side="right")
     centre, size = ordered[ordered.size // 2], (end - first).astype(jnp.int32)

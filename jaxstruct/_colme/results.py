@@ -2,7 +2,7 @@
 
 from jax import Array
 
-from jaxstruct._core.pytree import PyTree
+from jaxstruct._core import PyTree
 
 
 class Measures(PyTree):

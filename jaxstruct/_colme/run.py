@@ -1,7 +1,7 @@
 """One run of mean estimation, measured as it goes."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,8 @@ from jaxstruct._colme import online
 from jaxstruct._colme.populations import Population
 from jaxstruct._colme.protocol import Algorithm, class_targets
 from jaxstruct._colme.results import Measures, Run
-from jaxstruct._core import random
-from jaxstruct._core.checks import floats
-from jaxstruct._core.pytree import PyTree, static
-from jaxstruct._core.status import Status
+from jaxstruct._core import PyTree, floats, random, static
+from jaxstruct._runtime import Status
 
 
 class Request(PyTree):
@@ -30,7 +28,7 @@ class _Progress(NamedTuple):
 
 
 def true_means(key: Array, population: Population) -> tuple[Array | None, Array | None]:
-    """This run's labels and means."""
+    """Return this run's class labels and true means."""
     labels = population.draw_labels(random.child(key, online.LABELS))
     return labels, None if population.levels is None else population.levels[labels]
 
@@ -45,9 +43,11 @@ def run_once(key: Array, population: Population, algorithm: Algorithm, request: 
     def advance(state: online.State) -> online.State:
         return online.advance(state, population.sample(sample_key, means, state.time))
 
+    def result(end: online.State, **measures: Any) -> Run:
+        return Run(times=request.times, estimates=end.estimates, status=end.status, **measures)
+
     if labels is None or means is None or population.levels is None:
-        end = lax.while_loop(lambda state: state.time < request.times[-1], advance, start)
-        return Run(times=request.times, estimates=end.estimates, status=end.status)
+        return result(lax.while_loop(lambda state: state.time < request.times[-1], advance, start))
 
     targets, true_sizes = class_targets(means, algorithm.eta)
     members = jnp.zeros(population.levels.size, jnp.int32).at[labels].add(1)
@@ -60,7 +60,7 @@ def run_once(key: Array, population: Population, algorithm: Algorithm, request: 
         state, last_wrong = advance(now.state), now.last_wrong
         far = abs(state.estimates - targets) > request.epsilons[:, None]
         if request.class_time:
-            kept, right, possible = algorithm.audit(state.memory, means, true_sizes)
+            kept, right, possible = algorithm.count_peers(state.memory, means, true_sizes)
             last_wrong = jnp.where((kept == right) & (right == possible), last_wrong, state.time)
         return _Progress(state, jnp.where(far, state.time, now.last_far), last_wrong)
 
@@ -68,7 +68,7 @@ def run_once(key: Array, population: Population, algorithm: Algorithm, request: 
         carry: tuple[_Progress, Array], stop: Array
     ) -> tuple[tuple[_Progress, Array], Array]:
         now = lax.while_loop(lambda now: now.state.time < stop, measured_step, carry[0])
-        kept, right, _ = algorithm.audit(now.state.memory, means, true_sizes)
+        kept, right, _ = algorithm.count_peers(now.state.memory, means, true_sizes)
         latest = jnp.stack([abs(now.state.estimates - targets), floats(right) / floats(kept)], 1)
         return (now, latest), by_class(latest)
 
@@ -90,14 +90,5 @@ def run_once(key: Array, population: Population, algorithm: Algorithm, request: 
     overall, classes, each = jax.tree.map(
         lambda x: jnp.where(end.status == Status.OK, x, jnp.nan), (overall, classes, each)
     )
-    return Run(
-        times=request.times,
-        estimates=end.estimates,
-        status=end.status,
-        means=means,
-        class_means=population.levels,
-        class_sizes=members,
-        overall=overall,
-        by_class=classes,
-        by_agent=each,
-    )
+    truth = {"means": means, "class_means": population.levels, "class_sizes": members}
+    return result(end, overall=overall, by_class=classes, by_agent=each, **truth)

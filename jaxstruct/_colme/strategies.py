@@ -1,4 +1,4 @@
-"""Whom to query.
+"""Strategies, which choose the peer that each agent queries.
 
 A strategy maps a key, the `View` and the [peer, agent] class to one peer per agent. An agent that
 is given its own number queries nobody.

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxstruct._colme.populations import MEAN
-from jaxstruct._colme.protocol import reach, same_class
-from jaxstruct._colme.view import ETA, SIGMA, radius
-from jaxstruct._core import checks, laplace, limits
-from jaxstruct._core.pytree import PyTree
+from jaxstruct._colme import limits
+from jaxstruct._colme.protocol import class_width, same_class
+from jaxstruct._colme.view import ETA, radius
+from jaxstruct._core import PyTree, checks
+from jaxstruct._core.checks import MEANS, SIGMA
+from jaxstruct._stats import laplace
 
 _EPSILON = checks.Domain("epsilon", "at least 0", lambda x: x >= 0)
 
@@ -20,11 +21,8 @@ def inverse_radius(
     epsilon: ArrayLike, *, sigma: ArrayLike, delta: ArrayLike, n_agents: ArrayLike
 ) -> Array:
     """⌈β⁻¹(ε)⌉: the least n whose `radius` is below ε, as a float; infinite if there is none."""
-    epsilon, sigma, delta = (
-        _EPSILON.or_nan(epsilon),
-        SIGMA.or_nan(sigma),
-        checks.DELTA.or_nan(delta),
-    )
+    epsilon, sigma = _EPSILON.or_nan(epsilon), SIGMA.or_nan(sigma)
+    delta = checks.DELTA.or_nan(delta)
     invalid = jnp.isnan(epsilon + sigma + delta + checks.floats(n_agents))
     least = laplace.least_samples(
         lambda n: radius(n, sigma=sigma, delta=delta, n_agents=n_agents) < epsilon, invalid.shape
@@ -63,10 +61,7 @@ def guarantees(
     >>> round(float(promised.threshold.min()), 3)
     0.049
     """
-    means = MEAN.check(means)
-    if means.ndim != 1 or not means.size:
-        raise checks.InputError(f"means must have shape [agent], not {list(means.shape)}")
-    checks.within_limit("the number of agents", means.size, limits.DENSE_AGENTS)
+    means = MEANS.check(checks.vector("means", means, "agents", limits.DENSE_AGENTS))
     numbers = SIGMA.scalar(sigma), checks.DELTA.scalar(delta), _EPSILON.scalar(epsilon)
     return _guarantees(means, *numbers, ETA.scalar(eta))
 
@@ -75,7 +70,7 @@ def guarantees(
 def _guarantees(means: Array, sigma: Array, delta: Array, epsilon: Array, eta: Array) -> Guarantees:
     others = means.size - 1
     setting: dict = {"sigma": sigma, "delta": delta, "n_agents": means.size}
-    inside = same_class(means[:, None], means, reach(means, eta))
+    inside = same_class(means[:, None], means, class_width(means, eta))
     margin = jnp.where(inside, jnp.inf, abs(means[:, None] - means) - ETA.or_nan(eta))
     samples = inverse_radius(jnp.where(inside, margin.min(0), margin) / 4, **setting)
     hardest = samples.diagonal()

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxstruct._core import checks, laplace
-from jaxstruct._core.pytree import PyTree
+from jaxstruct._core import PyTree, checks
+from jaxstruct._core.checks import SIGMA
+from jaxstruct._stats import laplace
 
-SIGMA = checks.non_negative("sigma")
 EXPONENT = checks.non_negative("alpha")
 ETA = checks.non_negative("eta")
 

@@ -1,4 +1,4 @@
-"""How much to trust each peer (Section 4.4.2 of Asadi, 2022).
+"""Weightings, which say how much each peer's mean counts (Section 4.4.2 of Asadi, 2022).
 
 A weighting maps the `View` to non-negative [peer, agent] scores. `weights` and `estimate` drop
 the peers that are outside the class or were never queried, and normalise the rest.
@@ -11,14 +11,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxstruct._colme.view import EXPONENT, View
-from jaxstruct._core.checks import floats
+from jaxstruct._core import floats
 from jaxstruct._core.fusion import fold_rows
 
 Weighting = Callable[[View], Array]
 
 
 def simple_weighting(view: View) -> Array:
-    """The peer's number of samples."""
+    """Weigh each peer by its number of samples."""
     return view.counts
 
 
@@ -46,7 +46,7 @@ def overlap_power(view: View, alpha: ArrayLike) -> Array:
 
 
 def soft_weighting(view: View) -> Array:
-    """The number of samples, times the intervals' intersection over their union."""
+    """Weigh each peer by its samples, times the intervals' intersection over their union."""
     return view.counts * _overlap_ratio(view)
 
 
@@ -57,12 +57,12 @@ def aggressive_weighting(view: View) -> Array:
 
 
 def class_uniform_weighting(view: View) -> Array:
-    """The same for every peer, as η-ColME needs in order to estimate the mean of a class."""
+    """Weigh all peers equally, as η-ColME needs in order to estimate the mean of a class."""
     return jnp.ones_like(view.counts)
 
 
 def _scores(view: View, members: Array, weighting: Weighting) -> Array:
-    """`members` is a mask, or degrees of membership."""
+    """Return the scores of the class's members. `members` is a mask, or degrees of membership."""
     if members.dtype == bool:
         return jnp.where(members & (view.counts > 0), floats(weighting(view)), 0)
     return members * jnp.where(view.counts > 0, floats(weighting(view)), 0)
@@ -76,7 +76,7 @@ def weights(view: View, members: Array, weighting: Weighting) -> Array:
 
 
 def estimate(view: View, members: Array, weighting: Weighting) -> Array:
-    """[agent] the peers' means under `weights`."""
+    """Each agent's estimate: the mean of its peers' means under `weights`."""
     scores = _scores(view, members, weighting)
     # The result is a correction to the agent's own mean, so that rounding is relative to the gaps.
     # XLA:CPU makes one pass over the tables for each sum; as one complex sum, the two share it.

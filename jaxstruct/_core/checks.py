@@ -1,4 +1,4 @@
-"""Input checks.
+"""Checks users' input.
 
 Concrete input is refused at once with an `InputError`. A traced value cannot raise, so functions
 answer bad traced input with NaN or a flag.
@@ -7,12 +7,11 @@ answer bad traced input with NaN or a flag.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-
-from jaxstruct._core import limits
 
 
 class InputError(ValueError):
@@ -68,29 +67,40 @@ def indices(name: str, value: Any, size: int) -> Array:
 
 
 def first(mask: np.ndarray) -> tuple[int, ...]:
-    """The index of the first true entry."""
+    """Return the index of the first true entry."""
     return tuple(int(i) for i in np.unravel_index(np.argmax(mask), mask.shape))
 
 
-def expect_shape(name: str, array: Any, shape: tuple[int, ...], axes: str) -> None:
-    if array.shape != shape:
+def expect_shape(name: str, array: Any, shape: tuple[int | None, ...], axes: str) -> None:
+    """Refuse an array of another shape. None allows any size, and `axes` names the axes."""
+    try:
+        chex.assert_shape(array, shape)
+    except AssertionError:
+        wanted = axes if None in shape else f"{axes} = {list(shape)}"
         hint = "; transpose it" if array.shape == shape[::-1] else ""
         raise InputError(
-            f"{name} must have shape {axes} = {list(shape)}, not {list(array.shape)}{hint}"
-        )
+            f"{name} must have shape {wanted}, not {list(array.shape)}{hint}"
+        ) from None
+
+
+def expect_type(name: str, value: Any, kind: type, example: str) -> Any:
+    if not isinstance(value, kind):
+        raise InputError(f"{name} must be {example}, not a {type(value).__name__}")
+    return value
+
+
+def vector(name: str, value: Any, items: str, most: int) -> Any:
+    """Return a list of 1 to `most` numbers as an array. `items` says what they stand for."""
+    array = numbers(name, value)
+    if array.ndim != 1 or not array.size:
+        raise InputError(f"{name} must be a list of numbers, not of shape {list(array.shape)}")
+    within_limit(f"the number of {items}", array.size, most)
+    return array
 
 
 def within_limit(what: str, size: int, limit: int, advice: str = "") -> None:
     if size > limit:
         raise InputError(f"{what} is {size:,}, past the limit of {limit:,}{advice}")
-
-
-def table_size(states: int, actions: int, width: int) -> None:
-    """Refuse an empty or oversized [S, A, W] table."""
-    if min(states, actions, width) < 1:
-        raise InputError("an MDP needs at least one state, one action and one successor")
-    within_limit("the number of states", states, limits.STATES)
-    within_limit("states × actions × successors", states * actions * width, limits.ENTRIES)
 
 
 class Domain(NamedTuple):
@@ -101,7 +111,7 @@ class Domain(NamedTuple):
     holds: Callable[[Any], Any]
 
     def check(self, value: Any) -> Array:
-        """Return floats of one dtype, so that a new value never causes a new trace."""
+        """Refuse values outside the domain. Return floats, so that no new dtype is ever traced."""
         array = numbers(self.name, value)
         if not is_traced(array):
             bad = ~np.asarray(self.holds(array))
@@ -125,6 +135,7 @@ class Domain(NamedTuple):
         return array
 
     def or_nan(self, value: Any) -> Array:
+        """As `check`, but traced values outside the domain become NaN."""
         array = self.check(value)
         return jnp.where(self.holds(array), array, jnp.nan)
 
@@ -146,7 +157,8 @@ def in_unit_interval(name: str) -> Domain:
 
 
 DELTA = Domain("delta", "strictly between 0 and 1", lambda x: (x > 0) & (x < 1))
-ALPHA = at_least(1, "alpha")
-GROWTH = positive("growth")
+SIGMA = non_negative("sigma")
+MEANS = Domain("means", "finite", lambda x: abs(x) < np.inf)
+BERNOULLI_MEANS = in_unit_interval("means")
 TEMPERATURE = positive("temperature")
 RADIUS_SCALE = non_negative("radius_scale")

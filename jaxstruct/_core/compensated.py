@@ -1,4 +1,4 @@
-"""Running sums that keep what rounding would drop."""
+"""Running sums with twice the usual precision."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class Compensated(NamedTuple):
         return Compensated(jnp.zeros(size), jnp.zeros(size))
 
     def plus(self, change: Array) -> "Compensated":
-        """Knuth's two-sum."""
+        """Add `change`, and keep the rounding error by Knuth's two-sum."""
         change = change + self.low
         high = self.high + change
         absorbed = high - self.high

@@ -12,10 +12,10 @@ from jax.typing import ArrayLike
 Tree = TypeVar("Tree")
 
 
-def stored(tree: Tree) -> Tree:
-    """Compute these arrays once. XLA would otherwise recompute them in each kernel that uses them.
+def materialize(tree: Tree) -> Tree:
+    """Make XLA compute these arrays once, instead of again in each kernel that uses them.
 
-    Under a broadcast it even does so per element, which makes random bits many times dearer.
+    Under a broadcast it would recompute them for each element, which is very slow for random bits.
     """
     if jax.__version_info__ >= (0, 11):
         return lax.optimization_barrier(tree)
@@ -28,7 +28,7 @@ def stored(tree: Tree) -> Tree:
 
 
 def largest_of_each(*arrays: Array) -> tuple[Array, ...]:
-    """The maxima of float arrays of one shape, in one kernel."""
+    """Return the maximum of each of several float arrays of one shape, in one kernel."""
     lowest = tuple(jnp.array(-jnp.inf, array.dtype) for array in arrays)
     axes = tuple(range(arrays[0].ndim))
     return lax.reduce(arrays, lowest, lambda x, y: tuple(map(lax.max, x, y)), axes)
@@ -49,5 +49,5 @@ def fold_rows(combine: Callable[[Array, Array], Array], table: Array) -> Array:
     while len(table) > 32:
         size = len(table) // 8
         blocks = (table[start : start + size] for start in range(0, 8 * size, size))
-        table = stored(jnp.concatenate([functools.reduce(combine, blocks), table[8 * size :]]))
+        table = materialize(jnp.concatenate([functools.reduce(combine, blocks), table[8 * size :]]))
     return functools.reduce(combine, jnp.unstack(table))

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxstruct._core.checks import InputError, floats
-from jaxstruct._core.fusion import stored
+from jaxstruct._core.fusion import materialize
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
@@ -54,14 +54,14 @@ def _wrap(words: Array) -> Array:
 
 @jax.jit
 def bits(key: Array, first: ArrayLike, second: ArrayLike) -> tuple[Array, Array]:
-    """Two independent uint32 words for each position (first, second), which broadcast."""
+    """Return two independent uint32 words for each position (first, second), which broadcast."""
     return _threefry(jax.random.key_data(key), first, second)
 
 
 def child(key: Array, index: ArrayLike) -> Array:
-    """The same key as `jax.random.fold_in(key, index)`, or one for each of several indices."""
+    """Return the same key as `jax.random.fold_in(key, index)`, for one index or several."""
     first, second = bits(key, jnp.zeros(2, jnp.uint32), jnp.asarray(index)[..., None])
-    return _wrap(stored(jnp.where(jnp.array([True, False]), first, second)))
+    return _wrap(materialize(jnp.where(jnp.array([True, False]), first, second)))
 
 
 def children(key: Array, count: int) -> Array:
@@ -69,14 +69,14 @@ def children(key: Array, count: int) -> Array:
 
 
 def table_bits(key: Array, shape: tuple[int, ...], word: int = 0) -> Array:
-    """One word of `bits` at (row, column) of a table, so that padding its rows changes no draw."""
+    """Return a word for each (row, column) of a table. Padding the rows changes no draw."""
     rows = jnp.arange(math.prod(shape[:-1]), dtype=jnp.uint32).reshape(*shape[:-1], 1)
     words = bits(key, rows, jnp.arange(shape[-1], dtype=jnp.uint32))
-    return stored(words[word])
+    return materialize(words[word])
 
 
 def uniform(words: Array) -> Array:
-    """Strictly between 0 and 1, on a grid that float32 holds exactly."""
+    """Map words to floats strictly between 0 and 1, on a grid that float32 holds exactly."""
     return floats(words >> 8 | 1) * 2.0**-24
 
 
@@ -89,12 +89,13 @@ def bernoulli(words: Array, chances: Array) -> Array:
 
 
 def log_gamma(key: Array, shapes: Array, positions: Array) -> Array:
-    """The logarithms of Gamma draws (Marsaglia and Tsang, 2000), which tiny shapes underflow.
+    """Draw the logarithms of Gamma variables (Marsaglia and Tsang, 2000).
 
-    Entries with the same shape and position get the same draw.
+    The draws themselves would underflow for tiny shapes. Equal shapes and positions give equal
+    draws.
     """
     small = shapes < 1
-    d = stored(shapes + small - 1 / 3)
+    d = materialize(jnp.where(small, shapes + 1, shapes) - 1 / 3)
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
         rounds, draws = state
@@ -106,10 +107,7 @@ def log_gamma(key: Array, shapes: Array, positions: Array) -> Array:
         refused = (t <= -1) | (jnp.log(uniform(second)) >= level)
         return rounds + 1, jnp.where((draws == jnp.inf) & ~refused, log_cube, draws)
 
-    _, draws = lax.while_loop(
-        lambda state: (state[1] == jnp.inf).any(),
-        attempt,
-        (jnp.int32(1), jnp.full_like(d, jnp.inf)),
-    )
+    start = jnp.int32(1), jnp.full_like(d, jnp.inf)
+    _, draws = lax.while_loop(lambda state: (state[1] == jnp.inf).any(), attempt, start)
     shrink = jnp.log(uniform(bits(key, positions, 0)[0])) / shapes
-    return stored(draws + jnp.log(d) + jnp.where(small, shrink, 0))
+    return materialize(draws + jnp.log(d) + jnp.where(small, shrink, 0))

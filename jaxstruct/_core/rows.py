@@ -13,12 +13,12 @@ from jax import Array, lax
 NARROW = 8
 
 
-def _fold(combine: Callable[[Array, Array], Array], x: Array) -> Array:
-    return functools.reduce(combine, jnp.unstack(x, axis=-1))
+def _fold(combine: Callable[[Array, Array], Array], x: Array, axis: int = -1) -> Array:
+    return functools.reduce(combine, jnp.unstack(x, axis=axis))
 
 
-def total(x: Array) -> Array:
-    return _fold(jnp.add, x) if x.shape[-1] <= NARROW else x.sum(-1, dtype=x.dtype)
+def total(x: Array, axis: int = -1) -> Array:
+    return _fold(jnp.add, x, axis) if x.shape[axis] <= NARROW else x.sum(axis, dtype=x.dtype)
 
 
 def largest(x: Array) -> Array:
@@ -26,7 +26,7 @@ def largest(x: Array) -> Array:
 
 
 def take(table: Array, index: Array) -> Array:
-    """`table[index]` for indices known to be in range."""
+    """Return `table[index]`, without a bounds check."""
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -60,7 +60,7 @@ def densify(columns: Array, weights: Array, size: int) -> Array:
 
 
 def lookup(successors: Array, weights: Array, wanted: Array) -> Array:
-    """Each pair's weight on its `wanted` states, or 0 on a state that it does not list."""
+    """Return each pair's weight on its `wanted` states, or 0 on a state that it does not list."""
     states, _, width = successors.shape
     if width <= NARROW or width * wanted.shape[-1] <= states:
         match = successors[..., None, :] == wanted[..., None]
@@ -80,7 +80,7 @@ def _shift_later(row: Array, shift: Callable[[Array, Array], Array], backwards: 
 
 
 def to_ranks(distinct: Array) -> Array:
-    """The Lehmer code: each entry's rank among the numbers that its row has not yet used."""
+    """Return the Lehmer code: each entry's rank among the numbers that its row has not yet used."""
     return _shift_later(distinct, lambda row, pivot: row - (row > pivot), backwards=False)
 
 

@@ -1,4 +1,4 @@
-"""Expected results, differentiated by paired runs."""
+"""Expected results, differentiated by finite differences on common random numbers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +9,11 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from jaxstruct._core.pytree import PyTree
+from jaxstruct._core import PyTree
 from jaxstruct._gradients.parameters import Parameter, named, parameters_of, values_of
-from jaxstruct._gradients.problems import WIDTH, Problem, make_problem, mean_and_error, scores
-from jaxstruct._learners.protocol import Learner
+from jaxstruct._gradients.problems import Problem, make_problem, mean_and_error, scores
 from jaxstruct._mdp.model import MDP
+from jaxstruct._mdp.protocol import Learner
 
 
 class Sensitivity(PyTree):
@@ -38,40 +38,34 @@ def expected(
     measure: str | None = None,
     epsilon: ArrayLike = 0.01,
     tail: ArrayLike = 1.0,
-    width: ArrayLike = WIDTH,
+    width: ArrayLike = 0.5,
     schedule: str = "auto",
 ) -> Array:
     """The mean of a measure over `runs` seeds: a scalar that `jax.grad`, `jit` and `vmap` accept.
 
-    Its derivative in a float parameter of `learner` is a central difference between runs on the
-    same seeds. So it estimates the slope of the expected result averaged over ± `width` on that
+    Its derivative in a float parameter of `learner` is a central finite difference between runs on
+    the same seeds. So it estimates the slope of the expected result averaged over ± `width` on that
     parameter's scale: logit δ, ln α, and ln |x| for most others. A gradient in k numbers costs
     2k + 1 evaluations, in one batch.
 
     Args:
-        env: An MDP, or a `colme` population.
-        learner: A learner, or a `colme` algorithm.
+        env: An MDP, a `colme` population or a bandit.
+        learner: A learner, a `colme` algorithm or a bandit policy.
         measure: In an MDP, "regret" (the default), "pseudo_regret", "misclustering_ratio" or
             "misclustering_bias", at the horizon. For ColME, "conv" (the default), the final
-            "error", or the "mean_error" over 100 checkpoints.
+            "error", or the "mean_error" over 100 checkpoints. For a bandit, "regret" (the
+            default), "pseudo_regret" or "simple_regret".
         epsilon: The ε of "conv".
         tail: Average only this share of the runs, the worst.
         width: Smaller means less bias and more noise.
     """
+    options: dict = {"measure": measure, "epsilon": epsilon, "tail": tail, "width": width}
     return expectation(
-        *make_problem(
-            key,
-            env,
-            learner,
-            horizon,
-            runs=runs,
-            measure=measure,
-            epsilon=epsilon,
-            tail=tail,
-            width=width,
-            schedule=schedule,
-        )
+        *make_problem(key, env, learner, horizon, runs=runs, schedule=schedule, **options)
     )
+
+
+DEFAULTS: dict[str, Any] = expected.__kwdefaults__ or {}  # of its options
 
 
 def expected_regret(
@@ -92,13 +86,13 @@ def sensitivity(
     **options: Any,
 ) -> Sensitivity:
     """`expected`, with its options, and its derivatives in the parameters named by `wrt`."""
-    problem, subject = make_problem(key, env, learner, horizon, runs=runs, **options)
-    return paired(problem, subject, named(subject, wrt))
+    problem, algorithm = make_problem(key, env, learner, horizon, runs=runs, **DEFAULTS | options)
+    return central_differences(problem, algorithm, named(algorithm, wrt))
 
 
-def paired(problem: Problem, subject: Any, varied: list[Parameter]) -> Sensitivity:
-    """Variant 0 is the subject itself; 2i + 1 and 2i + 2 lower and raise its i-th number."""
-    values = values_of(subject, varied)
+def central_differences(problem: Problem, algorithm: Any, varied: list[Parameter]) -> Sensitivity:
+    """Run the algorithm as it is, and with each of its varied numbers lowered and raised."""
+    values = values_of(algorithm, varied)  # variants 2i + 1 and 2i + 2 move the i-th number
     count, first, table, factors = sum(value.size for value in values), 0, [], []
     for parameter, value in zip(varied, values, strict=True):
         low, high, factor = parameter.neighbours(value.ravel(), problem.width)
@@ -111,7 +105,7 @@ def paired(problem: Problem, subject: Any, varied: list[Parameter]) -> Sensitivi
         factors.append(factor)
         first += value.size
 
-    results = scores(problem, subject, varied, table)
+    results = scores(problem, algorithm, varied, table)
     value, value_se = mean_and_error(results[0])
     rise, rise_se = mean_and_error(results[2::2] - results[1::2])
     slope, slope_se = rise * jnp.concatenate(factors), rise_se * abs(jnp.concatenate(factors))
@@ -128,18 +122,18 @@ def paired(problem: Problem, subject: Any, varied: list[Parameter]) -> Sensitivi
 
 
 @jax.custom_jvp
-def expectation(problem: Problem, subject: Any) -> Array:
-    return mean_and_error(scores(problem, subject, [], [])[0])[0]
+def expectation(problem: Problem, algorithm: Any) -> Array:
+    return mean_and_error(scores(problem, algorithm, [], [])[0])[0]
 
 
 def _expectation_jvp(
     primals: tuple[Problem, Any], tangents: tuple[Problem, Any]
 ) -> tuple[Array, Array]:
-    (problem, subject), changes = primals, jax.tree.leaves(tangents[1])
+    (problem, algorithm), changes = primals, jax.tree.leaves(tangents[1])
     if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents[0])):
         raise TypeError("an expected result can be differentiated in the learner's parameters only")
-    varied = [p for p in parameters_of(subject) if not isinstance(changes[p.leaf], SymbolicZero)]
-    found = paired(problem, subject, varied)
+    varied = [p for p in parameters_of(algorithm) if not isinstance(changes[p.leaf], SymbolicZero)]
+    found = central_differences(problem, algorithm, varied)
     terms = [(found.derivative[p.name] * changes[p.leaf]).sum() for p in varied]
     return found.value, jnp.stack(terms).sum()
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxstruct._core.checks import InputError, floats
+from jaxstruct._core import InputError, floats
 
 SCALES = ("probability", "at_least_one", "non_negative", "relative")
 
@@ -17,7 +17,7 @@ class Parameter(NamedTuple):
     scale: str
 
     def position(self, value: Array) -> Array:
-        """Where a value lies on the scale: logit x, ln(1 + x) or ln |x|."""
+        """Return where a value lies on the scale: logit x, ln(1 + x) or ln |x|."""
         if self.scale == "probability":
             return jnp.log(value) - jnp.log1p(-value)
         return jnp.log1p(value) if self.scale == "non_negative" else jnp.log(abs(value))
@@ -29,7 +29,7 @@ class Parameter(NamedTuple):
         return jnp.expm1(position) if self.scale == "non_negative" else jnp.exp(position)
 
     def neighbours(self, value: Array, width: Array) -> tuple[Array, Array, Array]:
-        """Values `width` to each side on the scale, and the factor from difference to slope."""
+        """Return the values `width` to each side, and the factor from difference to slope."""
         # A relative scale has no 0, so from there the step is one-sided and absolute.
         scale = self._replace(scale="non_negative")
         at_zero = (value == 0) & (self.scale == "relative")
@@ -48,13 +48,13 @@ class Parameter(NamedTuple):
         return sign * self.value(low), sign * self.value(high), stretch / (high - low)
 
 
-def parameters_of(subject: Any) -> list[Parameter]:
-    """Every float leaf, named by its field; by its whole path if two fields share a name."""
+def parameters_of(algorithm: Any) -> list[Parameter]:
+    """List the float leaves. Each is named by its field, or by its path if two share a name."""
     found = []
-    for index, (path, leaf) in enumerate(jax.tree.flatten_with_path(subject)[0]):
+    for index, (path, leaf) in enumerate(jax.tree.flatten_with_path(algorithm)[0]):
         if not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
             continue
-        owner: Any = subject
+        owner: Any = algorithm
         for step in path[:-1]:
             owner = getattr(owner, getattr(step, "name", ""), None)
         name = getattr(path[-1], "name", None) or jax.tree_util.keystr(path).lstrip(".")
@@ -68,8 +68,8 @@ def parameters_of(subject: Any) -> list[Parameter]:
     return [p if names.count(p.name) == 1 else p._replace(name=path) for p, path in found]
 
 
-def named(subject: Any, names: Any) -> list[Parameter]:
-    known = {parameter.name: parameter for parameter in parameters_of(subject)}
+def named(algorithm: Any, names: Any) -> list[Parameter]:
+    known = {parameter.name: parameter for parameter in parameters_of(algorithm)}
     names = list(dict.fromkeys([names] if isinstance(names, str) else names))
     for name in names or [None]:
         if name not in known:
@@ -79,13 +79,13 @@ def named(subject: Any, names: Any) -> list[Parameter]:
     return [known[name] for name in names]
 
 
-def values_of(subject: Any, parameters: list[Parameter]) -> list[Array]:
-    leaves = jax.tree.leaves(subject)
+def values_of(algorithm: Any, parameters: list[Parameter]) -> list[Array]:
+    leaves = jax.tree.leaves(algorithm)
     return [floats(leaves[parameter.leaf]) for parameter in parameters]
 
 
-def with_values(subject: Any, parameters: Any, values: Any) -> Any:
-    leaves, tree = jax.tree.flatten(subject)
+def with_values(algorithm: Any, parameters: Any, values: Any) -> Any:
+    leaves, tree = jax.tree.flatten(algorithm)
     for parameter, value in zip(parameters, values, strict=True):
         leaves[parameter.leaf] = value
     return jax.tree.unflatten(tree, leaves)

@@ -1,110 +1,71 @@
-"""One number from one run, for either family, and batches of them on shared seeds."""
+"""Evaluates a measure for several values of an algorithm's parameters, on the same seeds."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxstruct._colme import simulate as colme
-from jaxstruct._colme.populations import Population
-from jaxstruct._core import checks, limits, random
-from jaxstruct._core.batch import Lane, Work, runs_together
-from jaxstruct._core.pytree import PyTree, static
-from jaxstruct._engine import simulate as mdps
-from jaxstruct._engine.request import check_learner, checked_truth, make_request
+from jaxstruct._core import PyTree, checks, limits, random, static
+from jaxstruct._families import FAMILIES
 from jaxstruct._gradients.parameters import Parameter, with_values
-from jaxstruct._mdp.model import one_mdp
+from jaxstruct._runtime import Job
+from jaxstruct._runtime.batch import Lane, Work, is_parallel
+from jaxstruct._runtime.family import Family
 
-WIDTH = 0.5
-Reader = Callable[[Any], Array]
-MDP_MEASURES: dict[str, Reader] = {
-    "regret": lambda run: run.regret[-1],
-    "pseudo_regret": lambda run: run.pseudo_regret[-1],
-    "misclustering_ratio": lambda run: run.misclustering_ratio[-1],
-    "misclustering_bias": lambda run: run.misclustering_bias[-1],
-}
-COLME_MEASURES: dict[str, Reader] = {
-    "conv": lambda run: run.overall.conv[0],
-    "error": lambda run: run.overall.error[-1],
-    "mean_error": lambda run: run.overall.error.mean(),
-}
 _TAIL = checks.Domain("tail", "above 0 and at most 1", lambda x: (x > 0) & (x <= 1))
-_WIDTH = checks.positive("width")
 
 
 class Problem(PyTree):
-    """Everything but the learner's or algorithm's parameters."""
+    """The arguments of `expected`, apart from the algorithm, whose parameters are varied."""
 
-    key: Array
-    setting: Any  # the truth about an MDP, or a population
-    request: Any
+    job: Job  # without its algorithm
     tail: Array
     width: Array
+    family: Family = static(None)
     runs: int = static(0)
     measure: str = static("")
-    together: bool = static(False)
+    parallel: bool = static(False)
 
-    def family(self) -> Any:
-        return colme if isinstance(self.setting, Population) else mdps
+    def reseeded(self, index: Any) -> "Problem":
+        job = self.job._replace(key=random.child(self.job.key, index))
+        return dataclasses.replace(self, job=job)
 
 
 def make_problem(
     key: Array,
     env: Any,
-    subject: Any,
+    algorithm: Any,
     horizon: float,
     *,
     runs: int,
-    measure: str | None = None,
-    epsilon: Any = 0.01,
-    tail: Any = 1.0,
-    width: Any = WIDTH,
-    schedule: str = "auto",
+    measure: str | None,
+    epsilon: Any,
+    tail: Any,
+    width: Any,
+    schedule: str,
 ) -> tuple[Problem, Any]:
-    """Check the arguments. The subject comes back too, completed for this environment."""
-    is_colme = isinstance(env, Population)
-    known = COLME_MEASURES if is_colme else MDP_MEASURES
-    measure = next(iter(known)) if measure is None else measure
-    if measure not in known:
-        raise checks.InputError(f"measure must be one of {', '.join(known)}, not {measure!r}")
-    common = {
-        "key": random.as_key(key),
-        "tail": _TAIL.scalar(tail),
-        "width": _WIDTH.scalar(width),
-        "runs": checks.whole_number("runs", runs, 1, limits.RUNS),
-        "measure": measure,
-        "together": runs_together(schedule),
-    }
-    return (
-        _colme_problem(env, subject, horizon, epsilon, common)
-        if is_colme
-        else _mdp_problem(env, subject, horizon, common)
-    )
-
-
-def _colme_problem(
-    env: Any, algorithm: Any, horizon: float, epsilon: Any, common: dict
-) -> tuple[Problem, Any]:
-    if env.levels is None:
-        raise checks.InputError("errors need the agents' true means: pass them to from_samples")
-    epsilon, checkpoints = (
-        checks.non_negative("epsilon").scalar(epsilon),
-        100 if common["measure"] == "mean_error" else 1,
-    )
-    _, env, algorithm, request = colme.make_job(
-        common["key"], env, algorithm, horizon, epsilon, checkpoints
-    )
-    return Problem(setting=env, request=request, **common), algorithm
-
-
-def _mdp_problem(env: Any, learner: Any, horizon: float, common: dict) -> tuple[Problem, Any]:
-    mdp = one_mdp(env)
-    request = make_request(mdp, horizon, 1, False, common["measure"].startswith("mis"), False)
-    check_learner(mdp, learner)
-    return Problem(setting=checked_truth(mdp, learner, request), request=request, **common), learner
+    """Check the arguments. Return the problem, and the algorithm as its family completed it."""
+    family = next((one for one in FAMILIES if isinstance(env, one.environment_type)), None)
+    if family is None:
+        kinds = ", ".join(one.environment_type.__name__ for one in FAMILIES)
+        raise checks.InputError(f"env must be one of {kinds}, not {type(env).__name__}")
+    measure = next(iter(family.measures)) if measure is None else measure
+    if measure not in family.measures:
+        known = ", ".join(family.measures)
+        raise checks.InputError(f"measure must be one of {known}, not {measure!r}")
+    job = family.measure_job(key, env, algorithm, horizon, measure, epsilon)
+    return Problem(
+        job=job._replace(algorithm=None),
+        tail=_TAIL.scalar(tail),
+        width=checks.positive("width").scalar(width),
+        family=family,
+        runs=checks.whole_number("runs", runs, 1, limits.RUNS),
+        measure=measure,
+        parallel=is_parallel(schedule),
+    ), job.algorithm
 
 
 class _Outcome(NamedTuple):
@@ -115,31 +76,31 @@ class _Outcome(NamedTuple):
 @functools.cache
 def _lane(varied: tuple[Parameter, ...]) -> Lane:
     @jax.jit
-    def lane(index: Array, job: tuple[Problem, Any, list[Array]]) -> _Outcome:
-        problem, subject, table = job
+    def lane(index: Array, shared: tuple[Problem, Any, list[Array]]) -> _Outcome:
+        problem, algorithm, table = shared
         variant, seed = jnp.divmod(index, problem.runs)
-        subject = with_values(subject, varied, [column[variant] for column in table])
-        run = problem.family().one_run(problem.together)(
-            random.child(problem.key, seed), problem.setting, subject, problem.request
-        )
-        return _Outcome((MDP_MEASURES | COLME_MEASURES)[problem.measure](run), run.status)
+        algorithm = with_values(algorithm, varied, [column[variant] for column in table])
+        program = problem.family.simulator.program(problem.parallel)
+        run = program(*problem.reseeded(seed).job._replace(algorithm=algorithm))
+        return _Outcome(problem.family.measures[problem.measure](run), run.status)
 
     return lane
 
 
-def scores(problem: Problem, subject: Any, varied: list[Parameter], table: list[Array]) -> Array:
-    """[variant, run] scores, in one batch, whose mean over runs is each variant's objective.
+def scores(problem: Problem, algorithm: Any, varied: list[Parameter], table: list[Array]) -> Array:
+    """Return [variant, run] scores, whose mean over runs is each variant's objective.
 
     `table` holds each varied parameter's value in each variant. All variants share their seeds.
     For a tail average a score is q + max(x − q, 0) / tail, with q the quantile where the tail
-    begins (Rockafellar and Uryasev, 2000), so their spread gives its standard error too.
+    begins (Rockafellar and Uryasev, 2000), so the scores' spread gives its standard error too.
     """
-    job, lane = (problem, subject, table), _lane(tuple(varied))
     size = problem.runs * (len(table[0]) if table else 1)
     checks.within_limit("runs × (2 × parameters + 1)", size, 10 * limits.RUNS)
-    working_bytes = problem.family().working_bytes(problem.setting, subject)
-    outcome = Work(lane, job, working_bytes, problem.together).run(size)
-    return _tail_scores(outcome.value.reshape(-1, problem.runs), problem.tail)
+    working_bytes = problem.family.simulator.working_bytes(
+        problem.job._replace(algorithm=algorithm)
+    )
+    work = Work(_lane(tuple(varied)), (problem, algorithm, table), working_bytes, problem.parallel)
+    return _tail_scores(work.run(size).value.reshape(-1, problem.runs), problem.tail)
 
 
 @jax.jit
@@ -152,7 +113,7 @@ def _tail_scores(values: Array, tail: Array) -> Array:
 
 
 def mean_and_error(scores: Array) -> tuple[Array, Array]:
-    """Over the last axis. One run has no standard error, and gives NaN."""
+    """Return the mean over the last axis and its standard error, which is NaN for one run."""
     mean = scores.mean(-1)
     mean += (scores - mean[..., None]).mean(-1)  # recovers what a long float32 sum rounds away
     return mean, scores.std(-1, ddof=1) / scores.shape[-1] ** 0.5

@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxstruct._core import checks, random
-from jaxstruct._core.pytree import PyTree
-from jaxstruct._gradients.expected import expectation
+from jaxstruct._core import PyTree, checks
+from jaxstruct._gradients.expected import DEFAULTS, expectation
 from jaxstruct._gradients.parameters import Parameter, named, values_of, with_values
 from jaxstruct._gradients.problems import make_problem, mean_and_error, scores
 
-WEAKER = "raising delta weakens the guarantee: the confidence sets fail more often"
-LEARNING_RATE = 0.4
+DELTA_WARNING = "raising delta weakens the guarantee: the confidence sets fail more often"
+LEARNING_RATE, STEPS, MOST_STEPS = 0.4, 30, 10**6
 
 
 class Tuned(PyTree):
@@ -59,7 +58,7 @@ def tune(
     *,
     bounds: Mapping[str, tuple[float, float]],
     optimizer: Any = None,
-    steps: int = 30,
+    steps: int = STEPS,
     runs: int = 200,
     progress: Callable[[int], object] | None = None,
     **options: Any,
@@ -80,16 +79,12 @@ def tune(
 
     if checks.is_traced(key, env, learner):
         raise checks.InputError("tune cannot run under jit or vmap; build on expected instead")
-    steps = checks.whole_number("steps", steps, 1, 10**6)
-    problem, subject = make_problem(key, env, learner, horizon, runs=runs, **options)
-    varied = named(subject, bounds)
-    initial = values_of(subject, varied)
-    edges = jnp.stack(
-        [
-            _checked_bounds(p, bounds[p.name], x, subject)
-            for p, x in zip(varied, initial, strict=True)
-        ]
-    )
+    steps = checks.whole_number("steps", steps, 1, MOST_STEPS)
+    problem, algorithm = make_problem(key, env, learner, horizon, runs=runs, **DEFAULTS | options)
+    varied = named(algorithm, bounds)
+    initial = values_of(algorithm, varied)
+    starts = list(zip(varied, initial, strict=True))
+    edges = jnp.stack([_checked_bounds(p, bounds[p.name], x, algorithm) for p, x in starts])
     limits = jnp.stack([p.position(row) for p, row in zip(varied, edges, strict=True)])
 
     def values_at(position: Array) -> list[Array]:
@@ -97,40 +92,34 @@ def tune(
         # Clipping undoes rounding and a line search's overshoot, and must not stop the gradient.
         return list(values + jax.lax.stop_gradient(jnp.clip(values, *edges.T) - values))
 
+    def objective(position: Array, seeded: Any) -> Array:
+        return expectation(seeded, with_values(algorithm, varied, values_at(position)))
+
     if optimizer is None:
         optimizer = default_optimizer(steps, LEARNING_RATE)
     optimizer = optax.with_extra_args_support(optimizer)
-    position = jnp.stack([p.position(x) for p, x in zip(varied, initial, strict=True)])
+    position = jnp.stack([p.position(x) for p, x in starts])
     state, path, values = optimizer.init(position), [initial], []
     for step in range(steps):
-        seeded = dataclasses.replace(problem, key=random.child(problem.key, step + 1))
-
-        def objective(position: Array, seeded: Any = seeded) -> Array:
-            return expectation(seeded, with_values(subject, varied, values_at(position)))
-
-        value, gradient = jax.value_and_grad(objective)(position)
+        seeded = problem.reseeded(step + 1)
+        value, gradient = jax.value_and_grad(objective)(position, seeded)
         values.append(value)
         unit = abs(float(values[0])) or 1.0
-        updates, state = optimizer.update(
-            gradient / unit,
-            state,
-            position,
-            value=value / unit,
-            grad=gradient / unit,
-            value_fn=lambda x, f=objective, unit=unit: f(x) / unit,
-        )
+        scaled = {"value": value / unit, "grad": gradient / unit}
+        scaled["value_fn"] = lambda x, seeded=seeded, unit=unit: objective(x, seeded) / unit
+        updates, state = optimizer.update(scaled["grad"], state, position, **scaled)
         position = jnp.clip(position + updates, *limits.T)
         path.append(list(jnp.clip(jnp.stack(values_at(position)), *edges.T)))
         if progress is not None:
             progress(1)
 
-    fresh = dataclasses.replace(problem, key=random.child(problem.key, 0), runs=4 * problem.runs)
+    fresh = dataclasses.replace(problem.reseeded(0), runs=4 * problem.runs)
     ends = [jnp.stack(pair) for pair in zip(initial, path[-1], strict=True)]
-    before, after = scores(fresh, subject, varied, ends)
+    before, after = scores(fresh, algorithm, varied, ends)
     if any(p.name == "delta" and end > start for p, (start, end) in zip(varied, ends, strict=True)):
-        warnings.warn(WEAKER, stacklevel=2)
+        warnings.warn(DELTA_WARNING, stacklevel=2)
     return Tuned(
-        learner=with_values(subject, varied, path[-1]),
+        learner=with_values(algorithm, varied, path[-1]),
         parameters={p.name: x for p, x in zip(varied, path[-1], strict=True)},
         value=mean_and_error(after)[0],
         value_se=mean_and_error(after)[1],
@@ -141,12 +130,12 @@ def tune(
     )
 
 
-def _checked_bounds(parameter: Parameter, bounds: Any, start: Array, subject: Any) -> Array:
+def _checked_bounds(parameter: Parameter, bounds: Any, start: Array, algorithm: Any) -> Array:
     name, edges = parameter.name, checks.floats(checks.numbers("bounds", bounds))
     if start.ndim or edges.shape != (2,):
         raise checks.InputError(f"{name} must be one number, with bounds (low, high)")
     usable = (edges >= 0).all() and np.isfinite(parameter.position(edges)).all()
-    if not usable or not all(with_values(subject, [parameter], [x]).is_valid() for x in edges):
+    if not usable or not all(with_values(algorithm, [parameter], [x]).is_valid() for x in edges):
         raise checks.InputError(
             f"the bounds of {name}, {tuple(bounds)}, must be finite, positive and valid for it"
         )

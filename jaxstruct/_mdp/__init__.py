@@ -1,1 +1,1 @@
-"""MDPs, count tables and exact planning."""
+"""Learning in Markov decision processes."""

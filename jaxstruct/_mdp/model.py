@@ -9,31 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxstruct._core import rows
-from jaxstruct._core.checks import (
-    InputError,
-    expect_shape,
-    floats,
-    indices,
-    is_traced,
-    numbers,
-    table_size,
-)
-from jaxstruct._core.pytree import PyTree, static
-from jaxstruct._mdp import sparse
-from jaxstruct._mdp.tables import (
-    checked_range,
-    dense_table,
-    refuse_pairs,
-    sparsify,
-    state_first,
-    to_unit,
-)
+from jaxstruct._core import checks, rows, static
+from jaxstruct._core.checks import InputError, expect_shape, floats, indices, is_traced, numbers
+from jaxstruct._mdp import limits, tables
+from jaxstruct._mdp.tables import SparseRows, refuse_pairs
 
 ROW_TOLERANCE = 1e-5
 
 
-class MDP(PyTree):
+class MDP(SparseRows):
     """A finite MDP with sparse rows. Build one with `from_arrays` or `from_successors`.
 
     Attributes:
@@ -46,21 +30,12 @@ class MDP(PyTree):
         transition_rewards: [S, A, W] what each outcome pays, if that depends on the next state.
     """
 
-    successors: Array
     probabilities: Array
     rewards: Array
     start: Array
     reward_range: Array
     bernoulli: bool = static(False)
     transition_rewards: Array | None = None
-
-    @property
-    def n_states(self) -> int:
-        return self.successors.shape[-3]
-
-    @property
-    def n_actions(self) -> int:
-        return self.successors.shape[-2]
 
     def dense(self) -> Array:
         """The [S, A, S] transition probabilities."""
@@ -86,13 +61,13 @@ class MDP(PyTree):
         >>> MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]]).successors.shape
         (2, 1, 1)
         """
-        transitions, rewards = state_first(transitions, numbers("rewards", rewards), layout)
-        table = dense_table("transitions", transitions)
+        transitions, rewards = tables.state_first(transitions, numbers("rewards", rewards), layout)
+        table = tables.dense_table("transitions", transitions)
         if is_traced(table):
             table = jnp.where((table >= 0).all(), table, jnp.nan)
         else:
             _check_rows(table)
-        successors, probabilities = sparsify(table, width)
+        successors, probabilities = tables.sparsify(table, width)
         if rewards.ndim == 3:
             expect_shape("rewards", rewards, table.shape, "[S, A, S]")
             xp: Any = jnp if is_traced(rewards, successors) else np
@@ -114,7 +89,7 @@ class MDP(PyTree):
         `transitions` is a list of one [S, S] matrix per action, or one [S·A, S] matrix whose row
         s·A + a is the pair (s, a). `rewards` is an [S, A] array, or by transition in the same form.
         """
-        lists = sparse.successor_lists(transitions, rewards)
+        lists = tables.successor_lists(transitions, rewards)
         return MDP.from_successors(*lists, start, reward_range=reward_range, bernoulli=bernoulli)
 
     @staticmethod
@@ -133,9 +108,8 @@ class MDP(PyTree):
         probabilities and the mean of its rewards. Pad short lists with any state at probability 0.
         """
         successors = numbers("successors", successors)
-        if successors.ndim != 3:
-            raise InputError(f"successors must have shape [S, A, W], not {list(successors.shape)}")
-        table_size(*successors.shape)
+        expect_shape("successors", successors, (None, None, None), "[S, A, W]")
+        limits.check_table(*successors.shape)
         probabilities = numbers("probabilities", probabilities)
         expect_shape("probabilities", probabilities, successors.shape, "[S, A, W]")
         if not is_traced(probabilities):
@@ -152,18 +126,13 @@ class MDP(PyTree):
         """Stack MDPs with the same S and A for `jax.vmap`, padding their rows to one width."""
         if len({(mdp.rewards.shape, jax.tree.structure(mdp)) for mdp in mdps}) != 1:
             raise InputError("stack needs one or more MDPs with the same S, A and kind of reward")
-        width = max(mdp.successors.shape[-1] for mdp in mdps)
+        width, names = max(x.successors.shape[-1] for x in mdps), ("successors", "probabilities")
 
         def padded(mdp: MDP) -> MDP:
             extra = [(0, 0)] * mdp.rewards.ndim + [(0, width - mdp.successors.shape[-1])]
-            return dataclasses.replace(
-                mdp,
-                successors=jnp.pad(mdp.successors, extra),
-                probabilities=jnp.pad(mdp.probabilities, extra),
-                transition_rewards=jax.tree.map(
-                    lambda paid: jnp.pad(paid, extra, mode="edge"), mdp.transition_rewards
-                ),
-            )
+            lists: Any = {x: jnp.pad(getattr(mdp, x), extra) for x in names}
+            paid = jax.tree.map(lambda x: jnp.pad(x, extra, mode="edge"), mdp.transition_rewards)
+            return dataclasses.replace(mdp, transition_rewards=paid, **lists)
 
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(padded, mdps))
 
@@ -193,8 +162,8 @@ def _check_rewards(rewards: np.ndarray, bounds: np.ndarray) -> None:
 
 
 def _checked_rewards(rewards: Any, probabilities: Any, reward_range: Any) -> tuple[Array, Array]:
-    """[S, A] or [S, A, W] rewards, and their range."""
-    bounds = checked_range(reward_range)
+    """Check [S, A] or [S, A, W] rewards, and return them and their range as floats."""
+    bounds = tables.checked_range(reward_range)
     if rewards.ndim == 3:
         expect_shape("rewards", rewards, probabilities.shape, "[S, A, W]")
         xp: Any = jnp if is_traced(rewards, probabilities, bounds) else np
@@ -211,7 +180,7 @@ def _merge_repeats(
     successors: Array, probabilities: Array, rewards: Array
 ) -> tuple[Array, Array, Array]:
     probabilities = jnp.where(probabilities >= 0, probabilities, jnp.nan)
-    by_outcome = [rewards] * (rewards.ndim == 3)
+    by_outcome = [rewards] if rewards.ndim == 3 else []
     successors, probabilities, *paid = lax.sort(
         (successors, probabilities, *by_outcome), num_keys=1
     )
@@ -227,7 +196,7 @@ def _merge_repeats(
 
 
 def _within_own_range(means: Array, rewards: Array) -> Array:
-    """Undo the rounding that takes a mean past the rewards it averages. Derivatives stay."""
+    """Clip means that rounding took past the rewards they average, and keep their derivatives."""
     exact = lax.stop_gradient(jnp.clip(means, rewards.min(), rewards.max()))
     return exact + (means - lax.stop_gradient(means))
 
@@ -268,25 +237,17 @@ def _normalised(probabilities: Array) -> Array:
     return probabilities / jnp.where(_sums_to_one(sums), sums, jnp.nan)
 
 
-def one_mdp(mdp: Any) -> MDP:
-    """Check an argument, and bring an MDP built under the other x64 setting to this one."""
-    if not isinstance(mdp, MDP):
-        raise InputError(
-            f"mdp must be an MDP, not {type(mdp).__name__}; build one with MDP.from_arrays"
-        )
+def checked_mdp(mdp: Any) -> MDP:
+    """Check that an argument is one MDP, and convert it to the precision in use."""
+    checks.expect_type("mdp", mdp, MDP, "an MDP, as from MDP.from_arrays")
     if mdp.successors.ndim != 3:
         raise InputError("mdp is a stack of MDPs; use jax.vmap")
-    return dataclasses.replace(
-        mdp,
-        probabilities=floats(mdp.probabilities),
-        rewards=floats(mdp.rewards),
-        reward_range=floats(mdp.reward_range),
-        transition_rewards=jax.tree.map(floats, mdp.transition_rewards),
-    )
+    names = ("probabilities", "rewards", "reward_range", "transition_rewards")
+    return dataclasses.replace(mdp, **{x: jax.tree.map(floats, getattr(mdp, x)) for x in names})
 
 
 def is_valid(mdp: MDP) -> Array:
-    """The constructors' checks, for an MDP whose arrays were traced."""
+    """Repeat the constructors' checks on an MDP whose arrays were traced."""
     low, high = mdp.reward_range
     paid = mdp.rewards if mdp.transition_rewards is None else mdp.transition_rewards
     return (
@@ -301,4 +262,4 @@ def is_valid(mdp: MDP) -> Array:
 
 
 def unit_rewards(mdp: MDP) -> Array:
-    return to_unit(mdp.rewards, mdp.reward_range)
+    return tables.to_unit(mdp.rewards, mdp.reward_range)

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxstruct._core import random
-from jaxstruct._core.pytree import PyTree
-from jaxstruct._mdp.model import MDP, one_mdp
+from jaxstruct._core import PyTree, random
+from jaxstruct._mdp.model import MDP, checked_mdp
 
 
 class Relabelling(PyTree):
@@ -54,7 +53,7 @@ def _argsort(x: Array) -> Array:
 
 def relabel(key: Array, mdp: MDP) -> MDP:
     """The same MDP with its states, and each state's actions, numbered at random."""
-    return _relabel(random.as_key(key), one_mdp(mdp))
+    return _relabel(random.as_key(key), checked_mdp(mdp))
 
 
 @jax.jit

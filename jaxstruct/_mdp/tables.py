@@ -1,4 +1,4 @@
-"""Checks and conversions shared by the [S, A, W] tables of MDPs and of counts."""
+"""Checks dense and sparse input, and converts it to the [S, A, W] rows of MDPs and counts."""
 
 from typing import Any
 
@@ -6,19 +6,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxstruct._core import limits
-from jaxstruct._core.checks import (
-    InputError,
-    expect_shape,
-    first,
-    is_traced,
-    numbers,
-    table_size,
-    whole_number,
-    within_limit,
-)
+from jaxstruct._core import PyTree, checks
+from jaxstruct._core.checks import InputError, is_traced
+from jaxstruct._mdp import limits
 
 LAYOUTS = ("SAS", "ASS")
+
+
+class SparseRows(PyTree):
+    """The base class of tables that list up to W successors for each state and action."""
+
+    successors: Array
+
+    @property
+    def n_states(self) -> int:
+        return self.successors.shape[-3]
+
+    @property
+    def n_actions(self) -> int:
+        return self.successors.shape[-2]
 
 
 def state_first(transitions: Any, rewards: Any, layout: str) -> tuple[Any, Any]:
@@ -27,11 +33,11 @@ def state_first(transitions: Any, rewards: Any, layout: str) -> tuple[Any, Any]:
         raise InputError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
     if layout.upper() == "SAS":
         return transitions, rewards
-    table = numbers("transitions", transitions)
+    table = checks.numbers("transitions", transitions)
     if table.ndim != 3 or table.shape[1] != table.shape[2]:
         raise InputError(f"transitions must have shape [A, S, S], not {list(table.shape)}")
     if rewards.ndim == 3:
-        expect_shape("rewards", rewards, table.shape, "[A, S, S]")
+        checks.expect_shape("rewards", rewards, table.shape, "[A, S, S]")
         rewards = rewards.swapaxes(0, 1)
     elif rewards.ndim == 1:
         rewards = rewards[:, None].repeat(len(table), 1)
@@ -40,22 +46,23 @@ def state_first(transitions: Any, rewards: Any, layout: str) -> tuple[Any, Any]:
 
 def dense_table(name: str, value: Any) -> Any:
     """Return an [S, A, S] array, or refuse another layout."""
-    table = numbers(name, value)
+    table = checks.numbers(name, value)
     shape = table.shape
     if len(shape) != 3 or shape[0] != shape[2]:
-        swapped = len(shape) == 3 and shape[1] == shape[2]
-        hint = f"; this looks like [A, S, S], so pass {name}.transpose(1, 0, 2)" if swapped else ""
-        hint += ', or for an MDP layout="ASS" (--layout ASS)' * swapped
-        raise InputError(f"{name} must have shape [S, A, S], not {list(shape)}{hint}")
-    table_size(shape[0], shape[1], 1)
-    within_limit(f"the number of entries in {name}", table.size, limits.DENSE_ENTRIES)
+        message = f"{name} must have shape [S, A, S], not {list(shape)}"
+        if len(shape) == 3 and shape[1] == shape[2]:
+            message += f"; this looks like [A, S, S], so pass {name}.transpose(1, 0, 2)"
+            message += ', or for an MDP layout="ASS" (--layout ASS)'
+        raise InputError(message)
+    limits.check_table(shape[0], shape[1], 1)
+    checks.within_limit(f"the number of entries in {name}", table.size, limits.DENSE_ENTRIES)
     return table
 
 
 def refuse_pairs(bad: np.ndarray, values: np.ndarray, message: str) -> None:
-    """Name the first offending pair; `message` has a place for its value."""
+    """Raise for the first pair that is `bad`. `message` has a {} for its value."""
     if bad.any():
-        index = first(bad)
+        index = checks.first(bad)
         raise InputError(f"state {index[0]}, action {index[1]}: {message.format(values[index])}")
 
 
@@ -66,8 +73,8 @@ def sparsify(table: Any, width: int | None) -> tuple[Any, Any]:
     """
     states, actions, _ = table.shape
     needed = states if is_traced(table) else max(1, int(np.count_nonzero(table, axis=-1).max()))
-    width = needed if width is None else whole_number("width", width, 1, states)
-    table_size(states, actions, width)
+    width = needed if width is None else checks.whole_number("width", width, 1, states)
+    limits.check_table(states, actions, width)
     if is_traced(table):
         values, columns = lax.top_k(table, width)
         return columns, values
@@ -78,7 +85,7 @@ def sparsify(table: Any, width: int | None) -> tuple[Any, Any]:
 
 
 def checked_range(reward_range: Any) -> Any:
-    bounds = numbers("reward_range", reward_range)
+    bounds = checks.numbers("reward_range", reward_range)
     if bounds.size != 2:
         raise InputError(f"reward_range must be (low, high), not {bounds.size} numbers")
     bounds = bounds.reshape(2)
@@ -96,3 +103,64 @@ def checked_range(reward_range: Any) -> Any:
 def to_unit(rewards: Array, reward_range: Array) -> Array:
     """Rescale mean rewards from their stated range to [0, 1]."""
     return jnp.clip((rewards - reward_range[0]) / (reward_range[1] - reward_range[0]), 0, 1)
+
+
+def padded(pairs: np.ndarray, shape: tuple[int, int], *columns: np.ndarray) -> list[np.ndarray]:
+    """Lay each column out as [S, A, W], given the flat index of each entry's pair."""
+    limits.check_table(*shape, 1)
+    lengths = np.bincount(pairs, minlength=shape[0] * shape[1])
+    width = max(1, int(lengths.max()))
+    limits.check_table(*shape, width)
+    order = np.argsort(pairs, kind="stable")
+    slots = np.arange(pairs.size) - (lengths.cumsum() - lengths)[pairs[order]]
+    tables = [np.zeros((lengths.size, width), column.dtype) for column in columns]
+    for table, column in zip(tables, columns, strict=True):
+        table[pairs[order], slots] = column[order]
+    return [table.reshape(*shape, width) for table in tables]
+
+
+def successor_lists(transitions: Any, rewards: Any) -> tuple[np.ndarray, np.ndarray, Any]:
+    """Convert the arguments of `MDP.from_sparse` to those of `MDP.from_successors`."""
+    from scipy import sparse
+
+    matrix = _by_pair("transitions", transitions)
+    shape = matrix.shape[1], matrix.shape[0] // matrix.shape[1]
+    entries = sparse.coo_array(matrix)
+    entries.eliminate_zeros()
+    columns = [entries.col, entries.data]
+    if sparse.issparse(rewards) and rewards.shape == shape != matrix.shape:
+        rewards = rewards.toarray()
+    elif sparse.issparse(rewards) or (
+        np.iterable(rewards) and any(np.ndim(x) == 2 for x in rewards)
+    ):
+        paid = _by_pair("rewards", rewards)
+        if paid.shape != matrix.shape:
+            raise InputError("rewards by transition must have the shape of the transitions")
+        columns.append(np.asarray(paid[entries.row, entries.col]))
+    successors, probabilities, *by_outcome = padded(entries.row, shape, *columns)
+    return successors, probabilities, by_outcome[0] if by_outcome else rewards
+
+
+def _by_pair(name: str, matrices: Any) -> Any:
+    """Return a new [S·A, S] matrix whose row s·A + a is the pair (s, a)."""
+    from scipy import sparse
+
+    if sparse.issparse(matrices):
+        if matrices.ndim != 2 or 0 in matrices.shape or matrices.shape[0] % matrices.shape[1]:
+            raise InputError(f"{name} must have shape [S·A, S], not {list(matrices.shape)}")
+        limits.check_table(matrices.shape[1], matrices.shape[0] // matrices.shape[1], 1)
+        return sparse.csr_array(matrices, copy=True)
+    blocks = [
+        block if sparse.issparse(block) else checks.numbers(name, block)
+        for block in (matrices if np.iterable(matrices) else [])
+    ]
+    shapes = sorted({block.shape for block in blocks})
+    if len(shapes) != 1 or len(shapes[0]) != 2 or shapes[0][0] != shapes[0][1]:
+        raise InputError(
+            f"{name} must be one sparse [S·A, S] matrix, or a list of one [S, S] matrix per "
+            f"action; the shapes given are {shapes[:5]}"
+        )
+    states, actions = shapes[0][0], len(blocks)
+    limits.check_table(states, actions, 1)
+    stacked = sparse.vstack([sparse.csr_array(block) for block in blocks], format="csr")
+    return stacked[np.arange(states * actions).reshape(actions, states).T.ravel()]

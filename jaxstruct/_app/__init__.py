@@ -1,1 +1,0 @@
-"""Files, plots and the command line. The core never imports these."""

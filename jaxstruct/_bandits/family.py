@@ -1,0 +1,83 @@
+"""Describes multi-armed bandits to studies, gradients, reports and commands."""
+
+from operator import attrgetter
+
+import jax
+import numpy as np
+
+from jaxstruct._bandits import arms, policies, theory
+from jaxstruct._bandits.simulate import SIMULATOR, make_job
+from jaxstruct._core import checks
+from jaxstruct._runtime import Job, family
+from jaxstruct._runtime.family import Cell, Setting, Variable
+
+EXAMPLE_MEANS = [0.5, 0.4, 0.2]  # the commands' default; a study must give its own
+_CURVES = ("regret", "pseudo_regret", "simple_regret")
+
+
+def _bandit(settings: family.Settings) -> arms.Bandit:
+    rewards, means, hard = settings["rewards"].lower(), settings["means"], settings["hard"]
+    if rewards not in ("gaussian", "bernoulli"):
+        raise checks.InputError(f"rewards must be gaussian or bernoulli, not {rewards!r}")
+    if bool(means) == bool(hard):
+        raise checks.InputError("a bandit needs either means, or hard, its number of arms")
+    if hard:
+        if rewards != "gaussian" or settings["sigma"] != 1:
+            raise checks.InputError("a hard bandit has Gaussian rewards with sigma 1")
+        return arms.hard_family(hard, settings["horizon"], best=settings["best"])
+    if rewards == "bernoulli":
+        return arms.bernoulli(means)
+    return arms.gaussian(means, settings["sigma"])
+
+
+def _cell(settings: family.Settings, build: family.Build, once: family.Once) -> Cell:
+    key, bandit = jax.random.key(settings["seed"]), _bandit(settings)
+    job = make_job(key, bandit, build(), settings["horizon"], settings["checkpoints"])
+    return Cell(job, {"arm": bandit.means.size})
+
+
+def _bounds(job: Job, once: family.Once) -> dict[str, np.ndarray]:
+    bandit, policy, times = job.environment, job.algorithm, np.asarray(job.request.times)
+    n_arms, noise = bandit.means.size, 0.5 if bandit.sigma is None else bandit.sigma
+    found = {"gap_bound": theory.bandit_gap_regret(times, bandit)}
+    if n_arms > 1 and bandit.sigma is not None:
+        found["lower_bound"] = noise * theory.bandit_average_regret(times, n_arms=n_arms)
+    if isinstance(policy, policies.UCB) and policy.delta is None and policy.sigma >= noise:
+        # δ is tied to the horizon, so the bound at the horizon covers the earlier times too.
+        found["upper_bound"] = theory.ucb_regret_bound(
+            times[-1], gaps=bandit.gaps, sigma=policy.sigma
+        )
+    return {name: np.broadcast_to(curve, times.shape) for name, curve in found.items()}
+
+
+BANDITS = family.Family(
+    name="bandits",
+    command="bandit",
+    purpose="compare policies on a multi-armed bandit",
+    subject="policy",
+    algorithms={"ucb": policies.ucb, "uniform": policies.uniform_exploration},
+    settings={
+        **family.common_settings(horizon=10_000, runs=100),
+        "means": Setting([], f"one for each arm (default {','.join(map(str, EXAMPLE_MEANS))})"),
+        "rewards": Setting("gaussian", "gaussian or bernoulli"),
+        "sigma": Setting(1.0, "the standard deviation of Gaussian rewards, which UCB assumes"),
+        "hard": Setting(0, "run the lower bound's hard family with this many arms"),
+        "best": Setting(0),
+    },
+    flags={checks.DELTA: "UCB's risk (default 1 / horizon squared)"},
+    environment_type=arms.Bandit,
+    environment=_bandit,
+    cell=_cell,
+    simulator=SIMULATOR,
+    bounds=_bounds,
+    variables={name: Variable(attrgetter(name), ("time",)) for name in _CURVES}
+    | {"pulls": Variable(attrgetter("pulls"), ("arm",), np.int32)},
+    reported=_CURVES,
+    table_columns=("simple_regret",),
+    plots=(family.Plot("regret"),),
+    measures={name: family.at_horizon(name) for name in _CURVES},
+    measure_job=lambda key, bandit, policy, horizon, *_: make_job(key, bandit, policy, horizon, 1),
+    gradient_settings={"horizon": 10_000, "runs": 200, "means": EXAMPLE_MEANS}
+    | dict.fromkeys(("rewards", "sigma")),
+    searches={"delta": family.Search((1e-4, 1e-2, 0.1), 0.01, (1e-6, 0.5))},
+)

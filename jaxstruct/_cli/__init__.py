@@ -1,0 +1,1 @@
+"""The commands. They turn flags into studies and calls, and print the reports."""

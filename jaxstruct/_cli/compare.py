@@ -1,0 +1,91 @@
+"""Each family's command, such as `regret`, whose flags describe a study of one setting."""
+
+import argparse
+from typing import Any
+
+from jaxstruct._bandits.arms import MOST_ARMS
+from jaxstruct._bandits.family import EXAMPLE_MEANS
+from jaxstruct._cli import options, samples
+from jaxstruct._cli.sweep import run_and_print
+from jaxstruct._colme.family import GRAPH_VARIANTS
+from jaxstruct._core import checks, names
+from jaxstruct._families import FAMILIES
+from jaxstruct._io.edges import load_edges
+from jaxstruct._mdp.envs import catalog
+from jaxstruct._report.colme import COLME
+from jaxstruct._report.regret import REGRET
+from jaxstruct._runtime.family import Family
+from jaxstruct._study.layouts import ColmeLayout, RegretLayout
+
+
+def add_parser(commands: Any) -> None:
+    for family in FAMILIES:
+        description = f"{family.purpose[0].upper()}{family.purpose[1:]}."
+        parser = commands.add_parser(family.command, help=family.purpose, description=description)
+        add, defaults = parser.add_argument, family.defaults()
+        if family.takes_mdp:
+            add("env", metavar="ENV", help=", ".join([*catalog.ENVIRONMENTS, catalog.OTHERS]))
+            options.add_file_options(parser)
+        known = ", ".join([*family.algorithms, "or MODULE:NAME for your own"])
+        add("algorithms", metavar=family.subject.upper(), nargs="+", help=known)
+        for name, text in _flags(family).items():
+            options.add_setting(parser, name, defaults[name], text)
+        if family.command == "colme":
+            add("--data", type=options.path, help="your own samples: a CSV file, a column an agent")
+        options.add_output(parser)
+        if family.bounds:
+            options.add_bounds(parser)
+        parser.set_defaults(command=_run, family=family, bounds=False)
+
+
+def _flags(family: Family) -> dict[str, str]:
+    settings = {name: setting.help for name, setting in family.settings.items() if setting.help}
+    return settings | {domain.name: text for domain, text in family.flags.items()}
+
+
+def _run(args: argparse.Namespace) -> None:
+    family, study = args.family, {args.family.subject: args.algorithms}
+    for name in _flags(family):
+        if (value := getattr(args, name)) is not None:
+            study[name] = options.read_setting(family, name, value)
+    if family.takes_mdp:
+        label, more = options.title(args.env), options.file_options(args.env, args)
+        study["env"] = {"name": args.env, "label": label, **more}
+    _SPECIAL.get(family.command, run_and_print)(args, study)
+
+
+def _regret(args: argparse.Namespace, study: dict[str, Any]) -> None:
+    run_and_print(args, study, REGRET, RegretLayout)
+
+
+def _colme(args: argparse.Namespace, study: dict[str, Any]) -> None:
+    graph = study.keys() & {"degree", "edges"}
+    if graph and not GRAPH_VARIANTS.keys() & map(names.normalize, study["variant"]):
+        raise checks.InputError("--degree and --edges are for b-colme and c-colme")
+    if len(graph) > 1:
+        raise checks.InputError("--degree is for a random graph, so it is not allowed with --edges")
+    if "edges" in study:
+        study["edges"] = options.path(study["edges"])
+    if args.data:
+        return samples.run(args, study)
+    if "edges" in study and "agents" not in study:
+        edges = load_edges(study["edges"])
+        study["agents"] = int(edges.max()) + 1
+        if edges.min() > 0:
+            raise checks.InputError(
+                f"{args.edges} never names agent 0; number agents from 0, or if agent 0 has no "
+                f"neighbour, pass --agents {study['agents']}"
+            )
+    run_and_print(args, study, COLME, ColmeLayout)
+
+
+def _bandit(args: argparse.Namespace, study: dict[str, Any]) -> None:
+    if "hard" in study:  # each arm is the best in turn
+        study["best"] = range(checks.whole_number("--hard", study["hard"], 2, MOST_ARMS))
+    else:
+        study.setdefault("means", EXAMPLE_MEANS)
+    run_and_print(args, study)
+
+
+# A family that is not listed here runs its study as `sweep` would.
+_SPECIAL = {"regret": _regret, "colme": _colme, "bandit": _bandit}

@@ -1,0 +1,115 @@
+"""The flags and the output that the commands share."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from jaxstruct._core import checks, names
+from jaxstruct._io import environments, results
+from jaxstruct._io.files import printable
+from jaxstruct._mdp.model import MDP
+from jaxstruct._mdp.tables import LAYOUTS
+from jaxstruct._report.report import Report
+from jaxstruct._runtime.batch import SCHEDULES
+from jaxstruct._runtime.family import Family
+
+FILE_OPTIONS = ("reward_range", "layout")
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def numbers(flag: str, text: str) -> list[float]:
+    try:
+        return [float(word) for word in text.strip(" ,").split(",")]
+    except ValueError:
+        raise checks.InputError(f"{flag} must be like 0.2,0.4,0.8, not {text!r}") from None
+
+
+def title(env: str) -> str:
+    """Return an environment's name without its folders, or any bytes that are not text."""
+    return printable(Path(env).name)
+
+
+def add_setting(parser: argparse.ArgumentParser, name: str, default: Any, help: str) -> None:
+    """Add a flag that takes values like `default`. Its value is None unless it is given."""
+    if default is False:
+        parser.add_argument(flag(name), action="store_true", default=None, help=help)
+        return
+    shown = ",".join(map(str, default)) if isinstance(default, list) else default
+    kind = str if isinstance(default, str | list) else float  # so that 2e5 is a whole number
+    parser.add_argument(flag(name), type=kind, help=f"{help} (default {shown})" if shown else help)
+
+
+def read_setting(family: Family, name: str, value: Any) -> Any:
+    """Check a flag's value, and return it as a study would hold it."""
+    setting = family.settings.get(name)
+    if setting and isinstance(setting.default, list):
+        return numbers(flag(name), value)
+    if setting and type(setting.default) is int:
+        return checks.whole_number(flag(name), value, *setting.limits or (0, 2**31))
+    for domain in family.flags:
+        if domain.name == name:
+            domain.check(value)
+    return value
+
+
+def add_output(parser: argparse.ArgumentParser, schedule: bool = True) -> None:
+    add = parser.add_argument
+    if schedule:
+        add("--schedule", choices=SCHEDULES, default="auto", help="auto: parallel except on a CPU")
+    add("--out", type=path, help="a folder for results.nc, summary.csv and the plot")
+    add("--json", action="store_true", help="print one JSON object and nothing else")
+
+
+def add_bounds(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--bounds", action="store_true", help="store and plot the regret bounds that apply"
+    )
+
+
+def add_file_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--reward-range", type=float, nargs=2, metavar=("LOW", "HIGH"), help="of a file's rewards")
+    add("--layout", type=str.upper, choices=LAYOUTS, help="of an .npz's transitions (default SAS)")
+
+
+def file_options(name: str, args: argparse.Namespace) -> dict[str, Any]:
+    """Return those of the flags for an .npz file that were given. Refuse them for another name."""
+    given = {key: getattr(args, key) for key in FILE_OPTIONS if getattr(args, key) is not None}
+    if given and not name.lower().endswith(".npz"):
+        raise checks.InputError(f"{flag(min(given))} is for .npz files, not for {name}")
+    return given
+
+
+def mdp(name: str, args: argparse.Namespace, horizon: int) -> MDP:
+    return names.call(environments.environment(name), horizon=horizon, **file_options(name, args))
+
+
+def open_folder(args: argparse.Namespace, record: dict, report: Report) -> results.Folder | None:
+    """Return the --out folder, if there is one. It stays locked until the command ends."""
+    if args.out is None:
+        return None
+    return args.held.enter_context(results.Folder(args.out, record, report.figure_file).locked())
+
+
+def publish(
+    args: argparse.Namespace, report: Report, data: Any, folder: Any, heading: str = ""
+) -> None:
+    """Print the results, and then store them if there is a folder."""
+    summary = report.summary(data)
+    if args.json:
+        print(json.dumps(report.as_json(data, summary)), flush=True)
+    else:
+        print(*filter(None, [heading, report.as_text(data, summary)]), sep="\n\n", flush=True)
+    if folder:
+        folder.save(data, summary, report.figure)
+        if not args.json:
+            files = ", ".join([results.DATA_FILE, results.SUMMARY_FILE, report.figure_file])
+            print(f"\nSaved {files} in {args.out}")

@@ -1,0 +1,111 @@
+"""The `plot` and `report` commands, which work from stored results alone."""
+
+import argparse
+from typing import Any
+
+from jaxstruct._cli import options
+from jaxstruct._core import InputError
+from jaxstruct._core.names import unknown
+from jaxstruct._io import files
+from jaxstruct._io.results import load_results, study_of
+from jaxstruct._report import bench, classes, colme, curves, gradients, regret, summaries, tables
+from jaxstruct._report.report import Report
+from jaxstruct._report.sweep import SWEEP
+
+_REPORTS = {"sweep": SWEEP, "regret": regret.REGRET, "bench": bench.BENCH}  # by command
+_REPORTS |= {"colme": colme.COLME, "samples": colme.SAMPLES, "classes": classes.CLASSES}
+_REPORTS |= {"sensitivity": gradients.SENSITIVITY, "tune": gradients.TUNING}
+_TABLES = {".md": "markdown", ".tex": "latex", ".txt": "text", ".csv": "csv"}
+_IMAGES = ("png", "pdf", "svg")
+
+
+def add_parser(commands: Any) -> None:
+    plot = commands.add_parser("plot", help="redraw the figure of stored results")
+    report = commands.add_parser("report", help="print a table of stored results")
+    for parser in (plot, report):
+        add = parser.add_argument
+        add("results", metavar="RESULTS", type=options.path, help="a folder, or its results.nc")
+        add("--measure", help="such as pseudo_regret (default regret, or for ColME error)")
+        add("--select", action="append", metavar="AXIS=VALUE", help="keep only these; repeatable")
+    add = plot.add_argument
+    add("--format", choices=_IMAGES, default="png", help="of the figure (default png)")
+    add("--out", type=options.path, metavar="FILE", help="write this .png, .pdf or .svg instead")
+    add("--against", metavar="AXIS", help="draw the final value against this setting, not time")
+    add("--log", action="store_true", help="a logarithmic vertical axis")
+    add("--no-bounds", action="store_true", help="leave out any stored regret bounds")
+    plot.set_defaults(command=run_plot)
+    add = report.add_argument
+    add("--format", choices=_TABLES.values(), help="default markdown, or that of --out")
+    add("--out", type=options.path, metavar="FILE", help="write this .md, .tex, .txt or .csv file")
+    add("--baseline", metavar="LABEL", help="the algorithm to compare with (default the first)")
+    add("--columns", metavar="AXIS", help="give each value of this axis a column")
+    report.set_defaults(command=run_report)
+
+
+def _read(args: argparse.Namespace, for_runs: tuple[str, ...]) -> tuple[Any, Report, bool]:
+    """Return the selected results, their report, and whether a flag changes the usual view."""
+    data = load_results(args.results)
+    command = study_of(data).get("command")
+    if command not in _REPORTS:
+        raise InputError(f"{args.results} is from the command {command!r}; upgrade jaxstruct")
+    given = [flag for flag in ("measure", "select", *for_runs) if getattr(args, flag)]
+    if given and "run" not in data.dims:
+        raise InputError(f"--{given[0]} is for results with runs, not those of {command}")
+    wanted: dict[str, list[int]] = {}
+    for choice in args.select or []:
+        axis, _, value = (word.strip() for word in choice.partition("="))
+        axes = [str(dim) for dim in summaries.final(data, None)[1].dims if dim != "run"]
+        if axis not in axes:
+            raise unknown("axis", axis, axes)
+        wanted.setdefault(axis, []).append(_position(axis, value, data[axis].values.tolist()))
+    chosen = data.isel({axis: list(dict.fromkeys(places)) for axis, places in wanted.items()})
+    return chosen, _REPORTS[command], bool(given)
+
+
+def _position(axis: str, text: str, labels: list[Any]) -> int:
+    value: Any = text
+    if isinstance(labels[0], bool):
+        value = {"true": True, "false": False}.get(text.lower())
+    elif not isinstance(labels[0], str):
+        value = options.numbers(f"--select {axis}", text)[0]
+    if value not in labels:
+        raise unknown(axis, text, list(map(str, labels)))
+    return labels.index(value)
+
+
+def run_plot(args: argparse.Namespace) -> None:
+    if args.out and args.out.suffix[1:].lower() not in _IMAGES:
+        raise InputError(f"--out must be a file that ends in .png, .pdf or .svg, not {args.out}")
+    data, report, custom = _read(args, ("against", "log"))
+    if args.no_bounds:
+        data = data.drop_vars([name for name in data if name.endswith("_bound")])
+    if custom:
+        figure = curves.study_figure(data, args.measure, args.against, args.log)
+    else:
+        figure = report.figure(data)
+    folder = args.results if args.results.is_dir() else args.results.parent
+    file = args.out or (folder / report.figure_file).with_suffix(f".{args.format}")
+    files.write_figure(file, figure)
+    print(f"Saved {file}")
+
+
+def run_report(args: argparse.Namespace) -> None:
+    if args.out and args.out.suffix.lower() not in _TABLES:
+        raise InputError(
+            f"--out must be a file that ends in .md, .tex, .txt or .csv, not {args.out}"
+        )
+    style = args.format or _TABLES[args.out.suffix.lower() if args.out else ".md"]
+    data, report, _ = _read(args, ("baseline", "columns"))
+    if "run" in data.dims:
+        table = summaries.summarize(data, measure=args.measure, baseline=args.baseline)
+    else:
+        table = report.summary(data)
+    if style == "csv":
+        text = files.as_csv(table)
+    elif "run" in data.dims:
+        text = tables.of_runs(data, table, style, args.measure, args.baseline, args.columns)
+    else:
+        text = tables.plain(table, style)
+    if args.out:
+        files.write_atomically(args.out, f"{text.rstrip()}\n".encode())
+    print(f"Saved {args.out}" if args.out else text.rstrip())

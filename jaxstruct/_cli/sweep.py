@@ -1,0 +1,47 @@
+"""The `sweep` command."""
+
+import argparse
+import functools
+from typing import Any
+
+from jaxstruct._cli import options
+from jaxstruct._core import InputError
+from jaxstruct._report.report import Report
+from jaxstruct._report.sweep import SWEEP
+from jaxstruct._study import processes
+from jaxstruct._study.layouts import Layout
+from jaxstruct._study.run import run_study
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "sweep",
+        help="run a study file, and resume it if it was interrupted",
+        description="Run every combination of the settings in a TOML file. With --out, the same "
+        "command resumes after any interruption.",
+    )
+    parser.add_argument("study", metavar="STUDY", type=options.path, help="a TOML file")
+    options.add_output(parser)
+    options.add_bounds(parser)
+    add = parser.add_argument_group("several machines, which share the --out folder").add_argument
+    add("--coordinator", metavar="HOST:PORT", help="an address of process 0, which listens there")
+    add("--processes", type=int, help="how many there are")
+    add("--process-id", type=int, help="this one's number, from 0")
+    parser.set_defaults(command=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    cluster = (args.coordinator, args.processes, args.process_id)
+    if cluster != (None, None, None):
+        if None in cluster or args.out is None:
+            raise InputError("--coordinator, --processes, --process-id and --out go together")
+        processes.join(*cluster)
+    run_and_print(args, args.study)
+
+
+def run_and_print(
+    args: argparse.Namespace, study: Any, report: Report = SWEEP, layout: type[Layout] = Layout
+) -> None:
+    publish = functools.partial(options.publish, args, report)
+    flags = {"schedule": args.schedule, "bounds": args.bounds, "progress": not args.json}
+    run_study(study, args.out, publish, report.figure_file, layout, **flags)

@@ -1,1 +1,0 @@
-"""The loops that run a learner in an MDP."""

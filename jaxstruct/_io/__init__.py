@@ -1,0 +1,1 @@
+"""Reads users' files, and stores results and checkpoints."""

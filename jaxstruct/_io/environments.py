@@ -1,0 +1,90 @@
+"""Builds the MDP that a name stands for: a user's map or archive, or an entry of the catalog."""
+
+import difflib
+import zipfile
+import zlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from jaxstruct._core import InputError, checks
+from jaxstruct._io.files import read_text
+from jaxstruct._mdp import limits
+from jaxstruct._mdp.envs import catalog, grid
+from jaxstruct._mdp.model import MDP
+
+
+def map_of(name: str, folder: Path = Path()) -> np.ndarray | None:
+    """Return the cells of a grid world, or None for another kind of environment."""
+    if not name.lower().endswith((".txt", ".map")):
+        return catalog.room_cells(name)
+    file = folder / Path(name).expanduser()
+    text = read_text(file, grid.LONGEST_TEXT)
+    try:
+        return grid.read_map(text)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+
+
+def environment(name: str, folder: Path = Path()) -> Callable[..., MDP]:
+    """Return the function that builds the environment from its options. Files are in `folder`."""
+    if name.lower().endswith(".npz"):
+        return partial(load_mdp, folder / Path(name).expanduser())
+    if (cells := map_of(name, folder)) is not None:
+        return partial(grid.grid_mdp, cells, bernoulli=False)
+    return catalog.environment(name)
+
+
+_REQUIRED = ("transitions", "rewards")
+_OPTIONAL = ("start", "reward_range", "bernoulli")
+_LARGEST_ARRAY = 8 * limits.DENSE_ENTRIES + 2**16  # float64 entries and a header
+
+
+def load_mdp(path: Path, reward_range: list[float] | None = None, layout: str = "SAS") -> MDP:
+    """Read an MDP from a NumPy archive. `reward_range`, if given, replaces the file's."""
+    try:
+        arrays: dict = _read(path)
+        if reward_range is not None:
+            arrays["reward_range"] = reward_range
+        if "bernoulli" in arrays:
+            flag = checks.numbers("bernoulli", arrays["bernoulli"])
+            if flag.size != 1 or flag.item() not in (0, 1):
+                raise InputError("bernoulli must be one value, True or False")
+        return MDP.from_arrays(**arrays, layout=layout)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError) as error:
+        raise InputError(f"{path} is not an .npz archive of number arrays: {error}") from None
+
+
+def _read(path: Path) -> dict[str, np.ndarray]:
+    with zipfile.ZipFile(path) as archive:
+        members: dict[str, zipfile.ZipInfo] = {}
+        for member in archive.infolist():
+            name = member.filename.removesuffix(".npy").strip().lower()
+            if members.setdefault(name, member) is not member:
+                raise InputError(f"two arrays are named {name!r}")
+        _check_names(list(members))
+        arrays = {}
+        for name in (name for name in (*_REQUIRED, *_OPTIONAL) if name in members):
+            size = members[name].file_size
+            checks.within_limit(f"the size of {name} in bytes", size, _LARGEST_ARRAY)
+            with archive.open(members[name]) as stream:
+                arrays[name] = np.lib.format.read_array(stream, allow_pickle=False)
+        return arrays
+
+
+def _check_names(names: list[str]) -> None:
+    for name in _REQUIRED:
+        if name not in names:
+            raise InputError(
+                f"no array is named {name!r}, only {names}; "
+                "save with np.savez(path, transitions=..., rewards=...)"
+            )
+    # Other arrays are ignored, unless that would silently drop a misspelt setting.
+    absent = [name for name in _OPTIONAL if name not in names]
+    for name in sorted(set(names) - {*_REQUIRED, *_OPTIONAL}):
+        if close := difflib.get_close_matches(name, absent, n=1, cutoff=0.62):
+            raise InputError(f"the array {name!r} is not read; rename it {close[0]!r} or remove it")

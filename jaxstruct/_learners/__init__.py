@@ -1,1 +1,0 @@
-"""The learner protocol, optimistic planning and the UCRL family."""

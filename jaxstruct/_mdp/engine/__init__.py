@@ -1,0 +1,1 @@
+"""The loops that run any learner in an MDP."""

@@ -1,0 +1,58 @@
+"""What a run returns."""
+
+from jax import Array
+
+from jaxstruct._core import PyTree
+from jaxstruct._mdp.counts import Counts
+
+
+class Trace(PyTree):
+    """One row per episode. Rows past `Run.episodes` hold −1, or NaN for the gains.
+
+    Attributes:
+        start: [E] the number of steps taken before the episode.
+        state: [E] the state in which it began.
+        policy: [E, S]; −1 for `random_play`.
+        classes: [E, S, A] the learner's partition, numbered by first appearance.
+        gain: [E] the optimistic gain, in the MDP's units.
+        lower: [E] with `certificates`, the least gain of the policy over the confidence set.
+        upper: [E] likewise, the greatest gain of any policy.
+    """
+
+    start: Array
+    state: Array
+    policy: Array
+    classes: Array
+    gain: Array
+    lower: Array | None = None
+    upper: Array | None = None
+
+
+class Run(PyTree):
+    """The result of `simulate`, in the MDP's reward units. What was not requested is None.
+
+    Attributes:
+        times: [checkpoints] step counts; the last is the horizon.
+        regret: [checkpoints] t·gain minus the rewards received.
+        pseudo_regret: [checkpoints] the sum of the Bellman gaps of the actions taken.
+        counts: The final count table.
+        episodes: The number of episodes.
+        cap_hits: The number of episodes whose planning stopped at its cap.
+        status: A `Status` value.
+        left_confidence_set: Whether some episode planned with a set that lacked the true MDP.
+        misclustering_ratio: [checkpoints] of the episode that took the checkpoint's step.
+        misclustering_bias: [checkpoints] likewise.
+        trace: The episodes, one by one.
+    """
+
+    times: Array
+    regret: Array
+    pseudo_regret: Array
+    counts: Counts
+    episodes: Array
+    cap_hits: Array
+    status: Array
+    left_confidence_set: Array | None = None
+    misclustering_ratio: Array | None = None
+    misclustering_bias: Array | None = None
+    trace: Trace | None = None

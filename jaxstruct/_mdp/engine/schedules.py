@@ -1,0 +1,62 @@
+"""The sequential and the parallel schedule. Both give the same counts for the same key."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxstruct._mdp.engine import blocks, stepping
+from jaxstruct._mdp.engine.results import Run
+from jaxstruct._mdp.engine.run import Progress, Request, Runner, State
+from jaxstruct._mdp.engine.truth import GroundTruth
+from jaxstruct._mdp.protocol import Learner
+from jaxstruct._runtime.lanes import LANES
+
+# Planning costs every lane the same, waiting or not, so it pays to let a queue build up.
+_SHARE_WAITING = 0.5
+
+
+def run_sequential(key: Array, truth: GroundTruth, learner: Learner, request: Request) -> Run:
+    """Make a run on a CPU: a loop over episodes, and within each a scalar loop over steps."""
+    runner = Runner(key, truth, learner, request)
+
+    def one_episode(state: State) -> State:
+        episode, now = runner.replan(state)
+        return episode, lax.while_loop(
+            lambda now: runner.can_step(episode, now),
+            lambda now: runner.advance(episode, now, stepping.advance),
+            now,
+        )
+
+    return runner.finish(lax.while_loop(runner.is_running, one_episode, runner.start()))
+
+
+def run_parallel(key: Array, truth: GroundTruth, learner: Learner, request: Request) -> Run:
+    """Make a run on an accelerator, as one lane of a `vmap` over `LANES`, in blocks of steps.
+
+    Each lane keeps its own time. Lanes whose episode has ended wait, and then plan together.
+    """
+    runner = Runner(key, truth, learner, request)
+
+    def count(flag: Array) -> Array:
+        return lax.psum(flag.astype(jnp.int32), LANES)
+
+    def plan_then_step(state: State) -> State:
+        running = runner.is_running(state)
+        waiting = running & ~runner.can_step(*state)
+        planned = runner.replan(state, idle=~waiting)
+        episode, now = jax.tree.map(lambda new, old: jnp.where(waiting, new, old), planned, state)
+
+        def few_are_waiting(now: Progress) -> Array:
+            stepping_lanes = count(runner.can_step(episode, now))
+            return stepping_lanes > (1 - _SHARE_WAITING) * count(runner.is_running((episode, now)))
+
+        return episode, lax.while_loop(
+            few_are_waiting,
+            lambda now: runner.advance(episode, now, blocks.advance),
+            now,
+        )
+
+    end = lax.while_loop(
+        lambda state: count(runner.is_running(state)) > 0, plan_then_step, runner.start()
+    )
+    return runner.finish(end)

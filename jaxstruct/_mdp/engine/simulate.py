@@ -1,0 +1,102 @@
+"""`simulate` and `simulate_many`, which run a learner in an MDP."""
+
+import functools
+from collections.abc import Callable
+
+from jax import Array
+
+from jaxstruct._mdp.engine import blocks
+from jaxstruct._mdp.engine.jobs import make_job
+from jaxstruct._mdp.engine.relabelled import run_relabelled
+from jaxstruct._mdp.engine.results import Run
+from jaxstruct._mdp.engine.schedules import run_parallel, run_sequential
+from jaxstruct._mdp.model import MDP
+from jaxstruct._mdp.protocol import Learner
+from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, Simulator
+from jaxstruct._runtime.batch import size_in_bytes
+
+
+def simulate(
+    key: Array,
+    mdp: MDP,
+    learner: Learner,
+    horizon: float,
+    *,
+    checkpoints: Checkpoints = CHECKPOINTS,
+    coverage: bool = False,
+    misclustering: bool = False,
+    trace: bool | int = False,
+    certificates: bool = False,
+) -> Run:
+    """Run `learner` in `mdp` for `horizon` steps.
+
+    `jax.jit` and `jax.vmap` work over the key, the MDP and the learner. A key gives the same run
+    alone, in any batch and with any checkpoints. Bad input raises `ValueError`; where it is
+    traced, the regret is NaN and `status` gives the reason.
+
+    Args:
+        checkpoints: A number of evenly spaced times to record, or the times themselves, which are
+            sorted and completed with the horizon.
+        coverage: Record whether the true MDP ever left the learner's confidence set.
+        misclustering: Record the mis-clustering ratio and bias of the learner's partition.
+        trace: Record each episode's policy, partition and optimistic gain. True makes room for all
+            that a doubling rule can produce; a number keeps that many of the first.
+        certificates: Add to the trace, which this turns on, what each episode's confidence set
+            proves about its policy: see `measures.certificates`.
+
+    >>> import jax, jaxstruct as js
+    >>> run = simulate(jax.random.key(0), js.envs.river_swim(6), js.ucrl2_l(), 1000, checkpoints=4)
+    >>> run.times.tolist()
+    [250, 500, 750, 1000]
+    """
+    record = {"coverage": coverage, "misclustering": misclustering, "certificates": certificates}
+    return SIMULATOR.run_one(make_job(key, mdp, learner, horizon, checkpoints, trace, **record))
+
+
+def simulate_many(
+    key: Array,
+    mdp: MDP,
+    learner: Learner,
+    horizon: float,
+    *,
+    runs: int,
+    relabel: bool = False,
+    schedule: str = "auto",
+    progress: Callable[[int], object] | None = None,
+    checkpoints: Checkpoints = CHECKPOINTS,
+    coverage: bool = False,
+    misclustering: bool = False,
+    trace: bool | int = False,
+    certificates: bool = False,
+) -> Run:
+    """Make `runs` independent runs, on every usable CPU core or vectorised on an accelerator.
+
+    Run i is `simulate(jax.random.fold_in(key, i), ...)`, and every field of the result has a
+    leading axis of runs, as from `jax.vmap`. Under `jit` or `vmap` it is such a `vmap`, which
+    uses one core and reports no progress. The other arguments are those of `simulate`.
+
+    Args:
+        relabel: Give each run its own random numbering of states and actions, so that a learner
+            cannot gain from a lucky one. Results come back in the original numbering.
+        schedule: "sequential" makes runs one after another on each core, and "parallel" advances
+            them all at once; "auto" is sequential on a CPU only. The counts are the same.
+        progress: Called with the number of runs just finished, like a `tqdm` bar's `update`.
+    """
+    record = {"coverage": coverage, "misclustering": misclustering, "certificates": certificates}
+    job = make_job(key, mdp, learner, horizon, checkpoints, trace, relabel=relabel, **record)
+    return SIMULATOR.run_many(job, runs, schedule, progress)
+
+
+def _working_bytes(job: Job) -> int:
+    own = job.algorithm._table_entries(*job.environment.gaps.shape)
+    return 16 * (size_in_bytes(job.environment.mdp) + own) + blocks.WORKING_BYTES
+
+
+SIMULATOR = Simulator(
+    functools.partial(run_relabelled, run_sequential),
+    functools.partial(run_relabelled, run_parallel),
+    result_bytes=lambda job: size_in_bytes(job.environment.mdp) + 3 * size_in_bytes(job.request),
+    working_bytes=_working_bytes,
+    refusal="simulate cannot be differentiated: one run is a step function of its parameters, so "
+    "autodiff would return a wrong zero; use jaxstruct.expected_regret, or jaxstruct.expected",
+)

@@ -1,0 +1,59 @@
+"""What the engine knows of the MDP, and the part of that which a learner is told."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxstruct._core import InputError, PyTree
+from jaxstruct._mdp.model import MDP, unit_rewards
+from jaxstruct._mdp.protocol import Briefing, Learner
+from jaxstruct._mdp.solvers.average import Solution, solve
+from jaxstruct._mdp.structure.profiles import exact_classes, sort_profiles
+from jaxstruct._runtime.status import Status, raise_for
+
+_ORACLE_FIELDS = ("classes", "profiles", "rewards", "policy")
+
+
+class GroundTruth(PyTree):
+    """The MDP and its solution, which all runs in it share."""
+
+    mdp: MDP
+    gain: Array
+    gaps: Array
+    classes: Array | None
+    status: Array
+
+
+def find_truth(mdp: MDP, with_classes: bool) -> GroundTruth:
+    """Solve the MDP. Raise if its regret is not defined, unless it is traced."""
+    solution = solve(mdp)
+    status, classes = _status(solution), exact_classes(mdp) if with_classes else None
+    raise_for(status)
+    return GroundTruth(
+        mdp=mdp, gain=solution.gain, gaps=solution.gaps, classes=classes, status=status
+    )
+
+
+@jax.jit
+def _status(solution: Solution) -> Array:
+    return jnp.select(
+        [jnp.isnan(solution.gain), ~solution.converged, ~solution.constant_gain],
+        [int(Status.INVALID_MDP), int(Status.GAIN_NOT_CONVERGED), int(Status.GAIN_NOT_CONSTANT)],
+        int(Status.OK),
+    ).astype(jnp.int32)
+
+
+def make_briefing(key: Array, truth: GroundTruth, learner: Learner) -> Briefing:
+    told, mdp = learner.told(), truth.mdp
+    if isinstance(told, str) or not set(told) <= set(_ORACLE_FIELDS):
+        raise InputError(
+            f"told() must return a tuple of names among {_ORACLE_FIELDS}, not {told!r}"
+        )
+    return Briefing(
+        n_states=mdp.n_states,
+        n_actions=mdp.n_actions,
+        classes=truth.classes if "classes" in told else None,
+        profiles=sort_profiles(key, mdp).states if "profiles" in told else None,
+        rewards=unit_rewards(mdp) if "rewards" in told else None,
+        policy=truth.gaps.argmin(-1).astype(jnp.int32) if "policy" in told else None,
+    )

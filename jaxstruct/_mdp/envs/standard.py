@@ -1,0 +1,143 @@
+"""The standard MDPs: RiverSwim, grid worlds, random MDPs and the hard two-state ones."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxstruct._core import checks, random, rows
+from jaxstruct._core.limits import HORIZON
+from jaxstruct._mdp import limits
+from jaxstruct._mdp.envs import grid
+from jaxstruct._mdp.model import MDP
+
+ROOM_SIZE, RANDOM_WIDTH = 7, 3
+_LEFT_REWARD = checks.in_unit_interval("left_reward")
+
+
+def river_swim(
+    n_states: int, *, ergodic: bool = False, left_reward: ArrayLike = 0.005, bernoulli: bool = False
+) -> MDP:
+    """RiverSwim (Strehl and Littman, 2008), as Asadi (2022) uses it.
+
+    Action 0, LEFT, always moves left; in the ergodic version it slips right one time in ten,
+    except from the last state. Action 1, RIGHT, moves right with probability 0.4, left with 0.05,
+    and otherwise stays. LEFT pays `left_reward` in the first state and RIGHT pays 1 in the last.
+    """
+    size = checks.whole_number("n_states", n_states, 1, limits.STATES)
+    neighbours = np.clip(np.arange(size)[:, None, None] + [-1, 0, 1], 0, size - 1)
+    probabilities = np.tile([[1, 0, 0], [0.05, 0.55, 0.4]], (size, 1, 1))
+    if ergodic:
+        probabilities[:-1, 0] = 0.9, 0, 0.1
+    rewards = jnp.zeros((size, 2)).at[0, 0].set(_LEFT_REWARD.scalar(left_reward)).at[-1, 1].set(1)
+    successors = np.broadcast_to(neighbours, probabilities.shape)
+    return MDP.from_successors(successors, probabilities, rewards, bernoulli=bernoulli)
+
+
+def grid_world(text: str, *, bernoulli: bool = False) -> MDP:
+    """A grid world from a map of # (wall), . (floor), S (start) and G (goal).
+
+    States are the free cells in reading order. Actions 0 to 3 are up, down, left and right: 0.8
+    as intended, 0.05 to each side, 0.1 in place; a move into a wall or off the map stays put.
+    Any action in a goal pays 1 and returns to the start.
+
+    >>> grid_world('''
+    ...     S.#
+    ...     ..G
+    ... ''').n_states
+    5
+    """
+    return grid.grid_mdp(grid.read_map(text), bernoulli)
+
+
+def two_room(size: int = ROOM_SIZE, *, bernoulli: bool = False) -> MDP:
+    """Two rooms and one door, in a square of `size` cells a side, outer wall included."""
+    return grid_world(grid.room_map(size, four=False), bernoulli=bernoulli)
+
+
+def four_room(size: int = ROOM_SIZE, *, bernoulli: bool = False) -> MDP:
+    """Four rooms and four doors, in a square of `size` cells a side, outer wall included."""
+    return grid_world(grid.room_map(size, four=True), bernoulli=bernoulli)
+
+
+def random_mdp(
+    key: Array,
+    n_states: int,
+    n_actions: int,
+    n_classes: int | None = None,
+    *,
+    width: int = RANDOM_WIDTH,
+    bernoulli: bool = False,
+) -> MDP:
+    """A random communicating MDP with `n_classes` planted classes, by default one per pair.
+
+    Classes have equal sizes, up to one pair. Each has a profile over min(`width`, S) successors,
+    uniform on the simplex, and a reward from its own share of [0, 1]. Each pair has its own
+    successors. Action 0's likeliest ones form a cycle through all states.
+    """
+    states = checks.whole_number("n_states", n_states, 1, limits.STATES)
+    actions = checks.whole_number("n_actions", n_actions, 1, limits.ENTRIES)
+    width = min(checks.whole_number("width", width, 1, limits.ENTRIES), states)
+    limits.check_table(states, actions, width)
+    pairs = states * actions
+    classes = pairs if n_classes is None else checks.whole_number("n_classes", n_classes, 1, pairs)
+    tables = _random_tables(random.as_key(key), states, actions, classes, width)
+    return MDP.from_successors(*tables, bernoulli=bernoulli)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _random_tables(
+    key: Array, states: int, actions: int, classes: int, width: int
+) -> tuple[Array, Array, Array]:
+    keys = jax.random.split(key, 5)
+    label = (jax.random.permutation(keys[0], states * actions) % classes).reshape(states, actions)
+    weights = jnp.sort(jax.random.exponential(keys[1], (classes, width)) + 1e-6, descending=True)
+    rewards = jnp.arange(classes) + jax.random.uniform(
+        keys[2], (classes,), minval=0.25, maxval=0.75
+    )
+    tour = jax.random.permutation(keys[3], states).astype(jnp.int32)
+    ranks = jax.random.randint(
+        keys[4], (states, actions, width), 0, states - jnp.arange(width), jnp.int32
+    )
+    successors = rows.from_ranks(ranks.at[tour, 0, 0].set(jnp.roll(tour, -1)))
+    return successors, (weights / weights.sum(-1, keepdims=True))[label], rewards[label] / classes
+
+
+def hard_mdp(
+    n_actions: int,
+    horizon: float,
+    *,
+    best: int | None = 0,
+    delta0: float = 0.25,
+    delta1: float = 0.25,
+) -> MDP:
+    """Two states that pay 0 and 1, and one action that is slightly better at staying in the second.
+
+    Every action leaves state 0 with probability `delta0`, and state 1 with `delta1`, except that
+    `best` leaves it with `delta1` − ε. The gap is the one that is hardest at this horizon,
+    ε = √(δ₁ A / (8 θ T)) with θ = δ₀ / (δ₀ + δ₁). `best=None` gives the instance with no gap.
+
+    >>> hard_mdp(4, 1600).dense()[1, :2, 0].tolist() == [np.float32(0.2375), 0.25]
+    True
+    """
+    actions = checks.whole_number("n_actions", n_actions, 2, limits.ENTRIES // 4)
+    steps = checks.whole_number("horizon", horizon, 1, HORIZON)
+    checks.positive("delta1").scalar(delta1)
+    checks.in_unit_interval("delta0").scalar(delta0)
+    if delta1 > delta0:
+        raise checks.InputError(f"delta1 must be at most delta0, {delta0}, not {delta1}")
+    shortest = actions * (delta0 + delta1) / (8 * delta0 * delta1)
+    if steps < shortest:
+        raise checks.InputError(
+            f"horizon must be at least {math.ceil(shortest):,}, or the gap would exceed delta1"
+        )
+    leave = np.repeat([[delta0], [delta1]], actions, 1).astype(float)
+    if best is not None:
+        gap = delta1 * math.sqrt(shortest / steps)
+        leave[1, checks.whole_number("best", best, 0, actions - 1)] -= gap
+    moves = np.broadcast_to([[[1, 0]], [[0, 1]]], (2, actions, 2))
+    return MDP.from_successors(moves, np.dstack([leave, 1 - leave]), moves[..., 1])

@@ -1,0 +1,1 @@
+"""The built-in learners, and the parts that they are made of."""

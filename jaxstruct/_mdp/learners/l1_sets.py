@@ -1,0 +1,142 @@
+"""L1 confidence sets."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxstruct._core import PyTree, checks, rows
+from jaxstruct._mdp import radii
+from jaxstruct._mdp.model import MDP, unit_rewards
+from jaxstruct._mdp.structure.pooling import Estimate
+from jaxstruct._mdp.structure.profiles import TOLERANCE
+
+
+class L1Set(PyTree):
+    """The MDPs whose rows lie in L1 balls, and whose rewards lie in intervals within [0, 1].
+
+    Attributes:
+        successors: [S, A, W] the states of each ball's centre.
+        probabilities: [S, A, W] the centre. What a row lacks of 1 may go to any state.
+        radius: [S, A] the L1 radius.
+        rewards: [S, A] the middle of each reward interval.
+        reward_radius: [S, A] its half-width.
+    """
+
+    successors: Array
+    probabilities: Array
+    radius: Array
+    rewards: Array
+    reward_radius: Array
+
+    @staticmethod
+    def around(estimate: Estimate, radius: ArrayLike, reward_radius: ArrayLike) -> "L1Set":
+        """Centre a set on an estimate. A class with no sample may go anywhere and pay anything."""
+        unseen = estimate.visits == 0
+        return L1Set(
+            successors=estimate.successors,
+            probabilities=estimate.probabilities,
+            radius=jnp.where(unseen, 2.0, radius),
+            rewards=estimate.rewards,
+            reward_radius=jnp.where(unseen, 1.0, reward_radius),
+        )
+
+    def bellman(self) -> Callable[[Array], Array]:
+        """The map from [S] values to the [S, A] largest r + p·values over the set.
+
+        The best row moves half its radius in mass to the best state, taking it from the worst
+        states first (Jaksch et al., 2010).
+        """
+        states, _, width = self.successors.shape
+        reward, moved = optimistic_rewards(self), self.radius / 2
+        narrow = width <= rows.NARROW
+        if narrow:  # with states on the last axis, every operation is one long vector
+            reward, moved, successors, mass = (
+                x.T for x in (reward, moved, self.successors, self.probabilities)
+            )
+
+        def slot_by_slot(values: Array) -> Array:
+            best = values.max()
+            loss = best - rows.take(values, successors)
+            q = reward + best
+            for own in range(width):
+                worse = sum(
+                    jnp.where(loss[i] >= loss[own] if i < own else loss[i] > loss[own], mass[i], 0)
+                    for i in range(width)
+                    if i != own
+                )
+                q -= _kept(mass[own], worse, moved) * loss[own]
+            return q.T
+
+        def by_sorting(values: Array) -> Array:
+            best = values.max()
+            if width * 16 <= states:
+                gain, mass = lax.sort((rows.take(values, self.successors), self.probabilities))
+            else:  # one sort of the states serves all rows
+                order = jnp.argsort(values)
+                rank = jnp.zeros_like(order).at[order].set(jnp.arange(states, dtype=order.dtype))
+                gain = values[order]
+                mass = rows.densify(rows.take(rank, self.successors), self.probabilities, states)
+            kept = _kept(mass, jnp.cumsum(mass, -1) - mass, moved[..., None])
+            return reward + best - (kept * (best - gain)).sum(-1)
+
+        return slot_by_slot if narrow else by_sorting
+
+    def contains(self, mdp: MDP) -> Array:
+        """Whether every row and mean reward of `mdp` is in the set, with 1e-6 to spare."""
+        true = rows.lookup(mdp.successors, mdp.probabilities, self.successors)
+        distance = 2 * rows.total(jnp.maximum(self.probabilities - true, 0))
+        return (distance <= self.radius + TOLERANCE).all() & holds_rewards(self, mdp)
+
+
+def optimistic_rewards(confidence: Any) -> Array:
+    return jnp.minimum(confidence.rewards + confidence.reward_radius, 1)
+
+
+def holds_rewards(confidence: Any, mdp: MDP) -> Array:
+    error = abs(confidence.rewards - unit_rewards(mdp))
+    return (error <= confidence.reward_radius + TOLERANCE).all()
+
+
+def _kept(mass: Array, worse: ArrayLike, moved: Array) -> Array:
+    """Return the mass that a state keeps when `moved` is taken, first from the `worse` states."""
+    return mass - jnp.clip(moved - worse, 0, mass)
+
+
+def confidence_set(
+    estimate: Estimate, delta: ArrayLike, *, radius_scale: ArrayLike = 1.0, weighted: bool = False
+) -> L1Set:
+    """The Laplace confidence set of Asadi (2022), with δ split over the estimate's classes.
+
+    That is (3.2) for single pairs and (3.6) for classes with true profiles. For estimated
+    profiles, `weighted` gives (3.9); without it the set has no coverage guarantee.
+    `radius_scale` multiplies both radii.
+    """
+    states, classes = estimate.visits.shape[0], estimate.n_classes
+    scale = checks.RADIUS_SCALE.or_nan(radius_scale)
+    if weighted:
+        own, labels = estimate.own_visits, estimate.classes
+        radius = radii.weighted_transition(own, labels, states, delta, classes)
+    else:
+        radius = radii.transition(estimate.visits, states, delta, classes)
+    reward_radius = radii.reward(estimate.visits, delta, classes)
+    return L1Set.around(estimate, scale * radius, scale * reward_radius)
+
+
+def laplace_set(estimate: Estimate, time: Array, delta: Array, scale: Array) -> L1Set:
+    return confidence_set(estimate, delta, radius_scale=scale)
+
+
+def weighted_laplace_set(estimate: Estimate, time: Array, delta: Array, scale: Array) -> L1Set:
+    return confidence_set(estimate, delta, radius_scale=scale, weighted=True)
+
+
+def jaksch_set(estimate: Estimate, time: Array, delta: Array, scale: Array) -> L1Set:
+    states, actions = estimate.visits.shape
+    return L1Set.around(
+        estimate,
+        scale * radii.jaksch_transition(estimate.visits, time, states, actions, delta),
+        scale * radii.jaksch_reward(estimate.visits, time, states, actions, delta),
+    )

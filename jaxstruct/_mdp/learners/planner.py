@@ -1,0 +1,107 @@
+"""The model-based learner, which all the built-in ones that plan are instances of."""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxstruct._core import checks, random, static
+from jaxstruct._mdp.counts import Counts
+from jaxstruct._mdp.learners.grouping import Grouping, NoPooling
+from jaxstruct._mdp.protocol import GROWTH, Briefing, Learner, Plan, doubling, with_rewards
+from jaxstruct._mdp.radii import DEFAULT_DELTA
+from jaxstruct._mdp.solvers.evi import MAX_SWEEPS, evi
+from jaxstruct._mdp.structure.pooling import Estimate
+
+
+class _Memory(NamedTuple):
+    rewards: Array | None  # the true means, if the learner is told them
+    grouping: Any
+    model: Any
+    values: Array  # those of the last episode, from which value iteration starts
+
+
+class Planner(Learner):
+    """A learner that pools its counts, builds a model from them, and plans by value iteration.
+
+    A subclass defines `model`. All the built-in learners that plan are Planners.
+
+    Attributes:
+        max_sweeps: The cap on value iteration in each episode.
+        grouping: Decides whose samples are pooled; by default nobody's.
+        growth: An episode ends once a count has grown by this share; 1 is doubling.
+        known_rewards: Whether the true mean rewards replace the model's. Static.
+    """
+
+    max_sweeps: ArrayLike = MAX_SWEEPS
+    grouping: Grouping = NoPooling()
+    growth: ArrayLike = 1.0
+    known_rewards: bool = static(False)
+
+    def with_grouping(self, grouping: Grouping) -> Self:
+        """Return the same learner with another grouping.
+
+        >>> import jaxstruct as js
+        >>> js.psrl().with_grouping(js.known_classes()).told()
+        ('classes',)
+        """
+        checks.expect_type("grouping", grouping, Grouping, "like known_classes()")
+        return dataclasses.replace(self, grouping=grouping)
+
+    def init_model(self, key: Array, briefing: Briefing) -> Any:
+        """Return tables that are computed once for a run, which `model` gets as `fixed`."""
+        return None
+
+    def model(self, key: Array, estimate: Estimate, fixed: Any, time: Array) -> Any:
+        """Return a pytree for `evi`. If it has `contains`, it is the plan's confidence set."""
+        raise NotImplementedError(f"{type(self).__name__} must define model")
+
+    def told(self) -> tuple[str, ...]:
+        return (*self.grouping.told(), "rewards") if self.known_rewards else self.grouping.told()
+
+    def is_valid(self) -> ArrayLike:
+        return GROWTH.holds(self.growth) & self.grouping.is_valid()
+
+    def init(self, key: Array, briefing: Briefing) -> _Memory:
+        rewards = briefing.rewards if self.known_rewards else None
+        pooling = self.grouping.init(random.child(key, 1), briefing)
+        fixed = self.init_model(key, briefing)
+        return _Memory(rewards, pooling, fixed, jnp.zeros(briefing.n_states))
+
+    def plan(self, key: Array, memory: _Memory, counts: Counts) -> tuple[Plan, _Memory]:
+        (rewards, pooling, fixed, values), keys = memory, random.children(key, 3)
+        time = checks.floats(counts.visits.sum(dtype=jnp.int32) + 1)
+        if rewards is not None:
+            counts = dataclasses.replace(counts, reward_sums=counts.visits * rewards)
+        delta = getattr(self, "delta", DEFAULT_DELTA)
+        estimate, pooling = self.grouping.estimate(keys[0], pooling, counts, delta)
+        model = self.model(keys[2], estimate, fixed, time)
+        if rewards is not None:
+            model = with_rewards(model, rewards)
+        best = evi(keys[1], model, values, tolerance=1 / jnp.sqrt(time), max_sweeps=self.max_sweeps)
+        per_pair = self.grouping.per_pair
+        plan = Plan(
+            policy=best.policy,
+            budget=doubling(counts, estimate.classes, per_pair=per_pair, growth=self.growth),
+            gain=best.gain,
+            converged=best.converged,
+            confidence=model if hasattr(model, "contains") else None,
+        )
+        return plan, _Memory(rewards, pooling, fixed, best.values)
+
+    def _check_size(self, n_states: int, n_actions: int) -> None:
+        self.grouping._check_size(n_states, n_actions)
+
+    def _table_entries(self, n_states: int, n_actions: int) -> int:
+        return self.grouping._table_entries(n_states, n_actions)
+
+
+def planner_fields(known_rewards: bool, growth: ArrayLike, max_sweeps: int) -> dict[str, Any]:
+    """Check the arguments that all the named learners share."""
+    return {
+        "max_sweeps": jnp.int32(checks.whole_number("max_sweeps", max_sweeps, 1, 2**31 - 1)),
+        "growth": GROWTH.scalar(growth),
+        "known_rewards": bool(known_rewards),
+    }

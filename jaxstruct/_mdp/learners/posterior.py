@@ -1,0 +1,147 @@
+"""Posterior sampling."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxstruct._core import PyTree, checks, materialize, random, rows
+from jaxstruct._mdp import limits, partitions
+from jaxstruct._mdp.learners.grouping import KnownProfiles, known_profiles
+from jaxstruct._mdp.learners.planner import Planner, planner_fields
+from jaxstruct._mdp.protocol import Briefing
+from jaxstruct._mdp.solvers.evi import FEW_SWEEPS
+from jaxstruct._mdp.structure.pooling import Estimate
+
+_BLOCK = 8  # classes drawn at once; their number is traced, and mostly far below S·A
+_PRIOR = checks.Domain("prior", "between 1e-30 and 1e30", lambda x: (x >= 1e-30) & (x <= 1e30))
+
+
+def psrl(
+    *,
+    prior: ArrayLike | None = None,
+    known_rewards: bool = False,
+    growth: ArrayLike = 1.0,
+    max_sweeps: int = FEW_SWEEPS,
+) -> Planner:
+    """PSRL (Osband, Russo and Van Roy, 2013): each episode solves one MDP from the posterior.
+
+    Rows are drawn from Dirichlet(`prior` + counts), and mean rewards from Beta(1 + Σr, 1 + N − Σr).
+    It is told nothing, and has no confidence set. The other arguments are those of `ucrl2_l`;
+    a `growth` below 1 removes most of its heavy tail.
+
+    Args:
+        prior: The weight of each next state, by default 1 / S. Traced.
+    """
+    weight = None if prior is None else _PRIOR.scalar(prior)
+    return PosteriorSampling(prior=weight, **planner_fields(known_rewards, growth, max_sweeps))
+
+
+def c_psrl_known(
+    *,
+    classes: Any = None,
+    profiles: Any = None,
+    prior: ArrayLike | None = None,
+    known_rewards: bool = False,
+    growth: ArrayLike = 1.0,
+    max_sweeps: int = FEW_SWEEPS,
+) -> Planner:
+    """PSRL that draws once per class, from counts pooled as in `c_ucrl_known`."""
+    learner = psrl(prior=prior, known_rewards=known_rewards, growth=growth, max_sweeps=max_sweeps)
+    return learner.with_grouping(known_profiles(classes, profiles))
+
+
+class SampledMDP(PyTree):
+    """An MDP drawn from the posterior, with dense rows."""
+
+    probabilities: Array  # [S, A, S]
+    rewards: Array
+
+    def bellman(self) -> Callable[[Array], Array]:
+        return lambda values: (
+            self.rewards + jnp.matmul(self.probabilities, values, precision="highest")
+        )
+
+
+class _SharedDraws(NamedTuple):
+    """The tables with which all members of a class use one draw."""
+
+    members: Array  # [S·A] by class, the flat index of one of its pairs
+    entries: Array  # [S, A, S + 1] where its row and reward are among the classes' draws
+
+
+class PosteriorSampling(Planner):
+    """Plans for one MDP that it draws from the posterior before each episode."""
+
+    prior: Array | None
+
+    def _check_size(self, n_states: int, n_actions: int) -> None:
+        super()._check_size(n_states, n_actions)
+        entries = n_states**2 * n_actions
+        checks.within_limit("S × A × S, the size of a drawn MDP,", entries, limits.ENTRIES)
+
+    def _table_entries(self, n_states: int, n_actions: int) -> int:
+        return max(4 * n_states**2 * n_actions, super()._table_entries(n_states, n_actions))
+
+    def is_valid(self) -> ArrayLike:
+        return jnp.logical_and(super().is_valid(), self.prior is None or _PRIOR.holds(self.prior))
+
+    def init_model(self, key: Array, briefing: Briefing) -> _SharedDraws | None:
+        if not isinstance(self.grouping, KnownProfiles):  # each pair then has a draw of its own
+            return None
+        known: Any = self.grouping.init(key, briefing)
+        labels = partitions.renumber(known.classes)
+        pairs = partitions.singletons(labels.shape)
+        return _SharedDraws(
+            members=jnp.zeros(labels.size, jnp.int32).at[labels].max(pairs),
+            entries=labels[..., None] * (briefing.n_states + 1) + _all_ranks(key, known.profiles),
+        )
+
+    def model(self, key: Array, estimate: Estimate, fixed: Any, time: Array) -> SampledMDP:
+        states, pairs = len(estimate.visits), estimate.visits.size
+        prior = 1 / states if self.prior is None else self.prior
+        visits, rewards = checks.floats(estimate.visits).ravel(), estimate.rewards.ravel()
+
+        def draw(chosen: Array, frequencies: Array) -> Array:
+            """Draw [pair, S + 1] a row and a mean reward for each chosen pair."""
+            n, mean = visits[chosen, None], rewards[chosen, None]
+            shapes = jnp.hstack([prior + n * frequencies, 1 + n * mean, 1 + n * (1 - mean)])
+            positions = chosen[:, None] * (states + 2) + jnp.arange(states + 2, dtype=jnp.int32)
+            logs = random.log_gamma(key, shapes, positions)
+            reward = jax.nn.sigmoid(logs[:, -2:-1] - logs[:, -1:])
+            return jnp.hstack([jax.nn.softmax(logs[:, :-2]), reward])
+
+        if fixed is not None:
+            by_rank, size = estimate.probabilities.reshape(pairs, -1), min(_BLOCK, pairs)
+
+            def some_classes(block: Array, drawn: Array) -> Array:
+                first = jnp.minimum(block * size, pairs - size)
+                chosen = lax.dynamic_slice_in_dim(fixed.members, first, size)
+                profiles = jnp.pad(by_rank[chosen], [(0, 0), (0, states - by_rank.shape[1])])
+                return lax.dynamic_update_slice_in_dim(drawn, draw(chosen, profiles), first, 0)
+
+            blocks, blank = -(-estimate.n_classes // size), jnp.zeros((pairs, states + 1))
+            drawn = lax.fori_loop(jnp.int32(0), blocks, some_classes, blank)
+            drawn = rows.take(drawn.ravel(), fixed.entries)
+        else:
+            seen = rows.densify(estimate.successors, estimate.probabilities, states)
+            drawn = draw(partitions.singletons((pairs,)), seen.reshape(pairs, states))
+            drawn = drawn.reshape(states, -1, states + 1)
+        return materialize(SampledMDP(probabilities=drawn[..., :-1], rewards=drawn[..., -1]))
+
+
+def _all_ranks(key: Array, profiles: Array) -> Array:
+    """Return [S, A, S + 1] each state's rank in each profile, and S for the reward.
+
+    The states that a profile does not list follow it in one random order, fixed for the run.
+    """
+    states, _, listed = profiles.shape
+    order = jnp.argsort(random.bits(key, jnp.arange(states), 0)[0]).astype(jnp.int32)
+    order = jnp.append(order, jnp.int32(states))
+    place = jnp.broadcast_to(jnp.arange(1, listed + 1, dtype=jnp.int32), profiles.shape)
+    own = rows.densify(profiles, place, states + 1)[..., order]
+    ranks = jnp.where(own > 0, own, listed + jnp.cumsum(own == 0, -1, dtype=jnp.int32)) - 1
+    return ranks[..., jnp.argsort(order)]

@@ -1,0 +1,151 @@
+"""The interface between the engine and a learner."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxstruct._core import PyTree, checks, static
+from jaxstruct._core.limits import HORIZON
+from jaxstruct._mdp import partitions
+from jaxstruct._mdp.counts import Counts, checked_counts
+from jaxstruct._mdp.model import MDP
+
+UNLIMITED = 2**31 - 1
+GROWTH = checks.positive("growth")
+
+
+class ConfidenceSet(Protocol):
+    """A pytree that stands for a set of MDPs, with rewards rescaled to [0, 1]."""
+
+    def bellman(self) -> Callable[[Array], Array]:
+        """The map from [S] values to the [S, A] largest r + p·values over the set."""
+
+    def contains(self, mdp: MDP) -> Array:
+        """Whether the set holds `mdp`."""
+
+
+def with_rewards(model: Any, rewards: Array) -> Any:
+    """Return a model or a confidence set with the same transitions and exactly these rewards."""
+    if hasattr(model, "reward_radius"):
+        model = dataclasses.replace(model, reward_radius=jnp.zeros_like(rewards))
+    return dataclasses.replace(model, rewards=rewards)
+
+
+class Briefing(PyTree):
+    """What a learner is told before its first step. Whatever it did not ask for is None.
+
+    Attributes:
+        n_states: S. Static.
+        n_actions: A. Static.
+        classes: [S, A] the true classes.
+        profiles: [S, A, W] the true profile mapping, its ties broken at random.
+        rewards: [S, A] the true mean rewards, rescaled to [0, 1].
+        policy: [S] an optimal policy.
+    """
+
+    n_states: int = static(0)
+    n_actions: int = static(0)
+    classes: Array | None = None
+    profiles: Array | None = None
+    rewards: Array | None = None
+    policy: Array | None = None
+
+
+class Budget(PyTree):
+    """An episode ends before a step that would overspend its pair's or its class's budget.
+
+    A budget below 1 counts as 1, so that every episode takes a step.
+
+    Attributes:
+        classes: [S, A] integer labels below S·A.
+        per_class: [S·A] integer steps allowed, by label.
+        per_pair: [S, A] integer steps allowed.
+    """
+
+    classes: Array
+    per_class: Array
+    per_pair: Array
+
+
+def doubling(
+    counts: Counts, classes: Any = None, *, per_pair: bool = False, growth: ArrayLike = 1.0
+) -> Budget:
+    """End an episode before any class's count would more than double.
+
+    Without `classes`, each pair is its own. With `per_pair`, no pair's count may either. `growth`
+    is the share by which a count may grow: 1 doubles it, and 0.25 multiplies it by 1.25.
+    """
+    growth = GROWTH.scalar(growth)
+
+    def allowed(count: Array) -> Array:
+        scaled = jnp.minimum(growth * count, HORIZON).astype(jnp.int32)
+        return jnp.maximum(jnp.where(growth == 1, count, scaled), 1)  # float32 would round a count
+
+    visits = checked_counts(counts).visits
+    if classes is None:
+        labels, totals = partitions.singletons(visits.shape), visits.ravel()
+    else:
+        safe, valid = partitions.labels_in_range(classes, visits.shape)
+        labels, totals = jnp.where(valid, safe, -1), partitions.by_label(visits, safe)
+    own = allowed(visits) if per_pair else jnp.full_like(visits, UNLIMITED)
+    return Budget(classes=labels, per_class=allowed(totals), per_pair=own)
+
+
+class Plan(PyTree):
+    """A learner's decision for one episode.
+
+    Attributes:
+        policy: [S] the integer action to take in each state.
+        budget: When the episode ends.
+        gain: The gain that the learner's model predicts, on the [0, 1] scale, for the trace.
+        converged: False if planning hit its cap; the engine counts such episodes.
+        confidence: The set that the learner planned with, for the coverage check.
+    """
+
+    policy: Array
+    budget: Budget
+    gain: ArrayLike = float("nan")
+    converged: ArrayLike = True
+    confidence: ConfidenceSet | None = None
+
+
+class Learner(PyTree):
+    """The base class of learners. A subclass is a frozen, keyword-only dataclass and a pytree.
+
+    Its fields are traced, so a new value causes no new compilation. Declare a field that must be
+    static with `dataclasses.field(metadata={"static": True})`. Its methods must be pure.
+
+    `scales` says how `expected` may vary a float field: "probability" keeps it in (0, 1),
+    "at_least_one" and "non_negative" keep it from 1 and 0 up, and "relative" keeps its sign.
+    The default is "probability" for a field named delta and "relative" for any other.
+    """
+
+    scales: ClassVar[dict[str, str]] = {}
+    _acts_at_random: ClassVar[bool] = False  # if so, the engine draws each action uniformly
+
+    def told(self) -> tuple[str, ...]:
+        """Name which of "classes", "profiles", "rewards" and "policy" it is to be told."""
+        return ()
+
+    def is_valid(self) -> ArrayLike:
+        """Whether the traced parameters are usable. If not, the run is NaN and flagged."""
+        return True
+
+    def init(self, key: Array, briefing: Briefing) -> Any:
+        """Return the memory for the first episode: a pytree of fixed shapes and dtypes."""
+        return None
+
+    def plan(self, key: Array, memory: Any, counts: Counts) -> tuple[Plan, Any]:
+        """Decide the next episode from all that was seen, and return the new memory."""
+        raise NotImplementedError(f"{type(self).__name__} must define plan(key, memory, counts)")
+
+    def _check_size(self, n_states: int, n_actions: int) -> None:
+        """Refuse an MDP that does not suit this learner, before any long computation."""
+
+    def _table_entries(self, n_states: int, n_actions: int) -> int:
+        """The size of the learner's largest table, where that outgrows the MDP's own."""
+        return 0

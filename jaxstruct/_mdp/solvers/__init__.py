@@ -1,0 +1,1 @@
+"""Planning in a known MDP, or in a set of MDPs."""

@@ -1,0 +1,100 @@
+"""Estimates pooled over classes."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxstruct._core import PyTree, checks, rows
+from jaxstruct._mdp import limits, partitions
+from jaxstruct._mdp.counts import Counts, checked_counts, frequencies, unit_means, unit_variances
+from jaxstruct._mdp.structure.profiles import Profiles
+from jaxstruct._mdp.tables import refuse_pairs
+
+
+class Estimate(PyTree):
+    """The estimate of each pair's transitions and reward from the samples of its whole class.
+
+    Attributes:
+        successors: [S, A, W] the states that the pooled probabilities belong to.
+        probabilities: [S, A, W]; all 0 in a class with no sample.
+        rewards: [S, A] pooled mean rewards, rescaled to [0, 1].
+        reward_variances: [S, A] the variance of the pooled rewards, on that scale.
+        visits: [S, A] the number of samples in the pair's class.
+        own_visits: [S, A] the pair's own share of them.
+        classes: [S, A] labels.
+        n_classes: The number of classes, visited or not.
+    """
+
+    successors: Array
+    probabilities: Array
+    rewards: Array
+    reward_variances: Array
+    visits: Array
+    own_visits: Array
+    classes: Array
+    n_classes: Array
+
+
+def pool(counts: Counts, classes: Any = None, profiles: Any = None) -> Estimate:
+    """Add up each class's counts rank by rank, and hand the result back to its members.
+
+    With the true profiles this is (3.5) of Asadi (2022), and with `sort_profiles(key, counts)` it
+    is (3.8). With neither classes nor profiles, each pair keeps its own samples.
+
+    Args:
+        classes: [S, A] labels below S·A.
+        profiles: A result of `sort_profiles`, or [S, A, k] distinct states by rank. Samples of a
+            state that is not listed leave that class's probabilities short of 1.
+    """
+    counts = checked_counts(counts)
+    visits, rewards, variances = counts.visits, unit_means(counts), unit_variances(counts)
+    if (classes is None) != (profiles is None):
+        raise checks.InputError("pool needs both classes and profiles, or neither")
+    if classes is None:
+        return Estimate(
+            successors=counts.successors,
+            probabilities=frequencies(counts.transitions, visits),
+            rewards=rewards,
+            reward_variances=variances,
+            visits=visits,
+            own_visits=visits,
+            classes=partitions.singletons(visits.shape),
+            n_classes=jnp.int32(visits.size),
+        )
+    labels, valid = partitions.labels_in_range(classes, visits.shape)
+    states = ranked_states(profiles)
+    checks.expect_shape("profiles", states, (*visits.shape, states.shape[-1]), "[S, A, k]")
+    ranked = rows.lookup(counts.successors, counts.transitions, states)
+    sums = partitions.by_label(jnp.dstack([ranked, visits, jnp.ones_like(visits)]), labels)
+    pooled = rows.take(sums, labels)
+    class_visits = pooled[..., -2]
+    means = partitions.class_mean(rewards, visits, class_visits, labels)
+    scatter = variances + (rewards - means) ** 2
+    return Estimate(
+        successors=states,
+        probabilities=jnp.where(valid, frequencies(pooled[..., :-2], class_visits), jnp.nan),
+        rewards=means,
+        reward_variances=partitions.class_mean(scatter, visits, class_visits, labels),
+        visits=class_visits,
+        own_visits=visits,
+        classes=labels,
+        n_classes=(sums[:, -1] > 0).sum(dtype=jnp.int32),
+    )
+
+
+def ranked_states(profiles: Any) -> Array:
+    """Check a profile mapping, and return it as [S, A, k] states."""
+    states = checks.numbers(
+        "profiles", profiles.states if isinstance(profiles, Profiles) else profiles
+    )
+    checks.expect_shape("profiles", states, (None, None, None), "[S, A, k]")
+    limits.check_table(*states.shape)
+    checked = checks.indices("profiles", states, states.shape[0])
+    if not checks.is_traced(states):
+        ordered = np.sort(states)
+        refuse_pairs(
+            ordered[..., 1:] == ordered[..., :-1], ordered, "the profile lists state {} twice"
+        )
+    return checked

@@ -1,0 +1,56 @@
+"""How far a learned partition is from the true one."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxstruct._core import rows
+from jaxstruct._mdp import partitions
+from jaxstruct._mdp.counts import Counts, checked_counts, frequencies
+
+
+class Misclustering(NamedTuple):
+    ratio: Array
+    bias: Array
+
+
+def misclustering(counts: Counts, classes: Any, true_classes: Any) -> Misclustering:
+    """The two measures of Section 3.6.3 of Asadi (2022), for [S, A] labels below S·A.
+
+    A pair is mis-clustered if it is not in its cluster's largest true class; among equally large
+    ones, that with the most samples counts. The ratio is the share of such pairs. The bias sums,
+    over them, the L1 change in the cluster's pooled profile when that pair is left out. Splitting
+    a true class is not an error: singletons score 0 on both.
+    """
+    counts = checked_counts(counts)
+    labels, valid = partitions.labels_in_range(classes, counts.reward_sums.shape)
+    truth, valid_truth = partitions.labels_in_range(true_classes, counts.reward_sums.shape)
+    measures = _measure(counts, labels.ravel(), truth.ravel())
+    return jax.tree.map(lambda x: jnp.where(valid & valid_truth, x, jnp.nan), measures)
+
+
+@jax.jit
+def _measure(counts: Counts, labels: Array, truth: Array) -> Misclustering:
+    own, pair = counts.transitions.reshape(labels.size, -1), partitions.singletons(labels.shape)
+
+    # Number the cells in which a cluster meets a true class.
+    label_order, truth_order, order = lax.sort((labels, truth, pair), num_keys=2)
+    breaks = (label_order != jnp.roll(label_order, 1)) | (truth_order != jnp.roll(truth_order, 1))
+    cell = pair.at[order].set(jnp.cumsum(breaks.at[0].set(False), dtype=jnp.int32))
+
+    leads = jnp.ones(labels.shape, bool)
+    size, samples = (
+        partitions.class_total(x, cell) for x in (jnp.ones_like(pair), rows.total(own))
+    )
+    for score in (size, samples, cell):
+        best = jnp.full_like(pair, -1).at[labels].max(jnp.where(leads, score, -1))
+        leads &= score == best[labels]
+
+    pooled = partitions.class_total(own, labels)
+    with_it, without = (frequencies(x, rows.total(x)) for x in (pooled, pooled - own))
+    shift = jnp.where(
+        ~leads & (rows.total(pooled - own) > 0), rows.total(abs(with_it - without)), 0
+    )
+    return Misclustering(ratio=(~leads).mean(dtype=shift.dtype), bias=shift.sum())

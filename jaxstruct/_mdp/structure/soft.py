@@ -1,0 +1,109 @@
+"""ApproxEquivalence with a temperature, for pathwise gradients in δ and α."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxstruct._core import checks, random, rows
+from jaxstruct._mdp import partitions, radii
+from jaxstruct._mdp.counts import Counts, checked_counts, unit_means
+from jaxstruct._mdp.structure import clustering
+from jaxstruct._mdp.structure.pooling import Estimate, pool
+
+_RULE = clustering.MergeRule(weighted=False, nearest_first=False, check_members=True)
+
+
+def soft_equivalence(
+    key: Array,
+    counts: Counts,
+    *,
+    temperature: ArrayLike,
+    delta: ArrayLike = radii.DEFAULT_DELTA,
+    alpha: ArrayLike = clustering.DEFAULT_ALPHA,
+) -> Array:
+    """A smooth `approx_equivalence`: [S·A, S·A] weights from 0 to 1 that two pairs share a class.
+
+    For two pairs, take their clusters in the last round in which the hard algorithm, with its
+    default options, kept them apart. Their weight is those clusters' admissibility, with each test
+    replaced by a sigmoid: σ(−distance / T) · σ((ln α − |ln ratio|) / T). As the temperature T
+    falls this tends to the hard partition, except exactly on a test's boundary. It is smooth in
+    δ, α and T between the values at which the order of merges changes.
+    """
+    counts = checked_counts(counts)
+    clustering.check_size(counts.n_states, counts.n_actions)
+    delta, alpha = checks.DELTA.scalar(delta), clustering.ALPHA.scalar(alpha)
+    temperature = checks.TEMPERATURE.scalar(temperature)
+    return _soft_equivalence(random.as_key(key), counts, delta, alpha, temperature)
+
+
+class _LastDistinct(NamedTuple):
+    """[pair, pair] tables of the two pairs' clusters in the last round that kept them apart."""
+
+    samples: Array  # of the row's
+    size: Array  # of the row's
+    profile_gap: Array
+    reward_gap: Array
+
+
+def _update_last_distinct(
+    record: _LastDistinct, labels: Array, table: clustering.Summary
+) -> _LastDistinct:
+    samples, size, profile, reward = (rows.take(x, labels) for x in table)
+    gaps = rows.total(abs(profile[:, None] - profile)), abs(reward[:, None] - reward)
+    now = _LastDistinct(samples[:, None], size[:, None], *gaps)
+    return jax.tree.map(
+        lambda new, old: jnp.where(labels[:, None] != labels, new, old), now, record
+    )
+
+
+@jax.jit
+def _soft_equivalence(
+    key: Array, counts: Counts, delta: Array, alpha: Array, temperature: Array
+) -> Array:
+    pairs, split = counts.reward_sums.size, jnp.asarray(clustering.DEFAULT_SPLIT)
+    blank = _LastDistinct(*[jnp.zeros((pairs, pairs))] * 4)
+    hard = lax.stop_gradient((counts, delta, alpha))
+    labels, apart = clustering.cluster(
+        key, *hard, split, _RULE, watch=(_update_last_distinct, blank)
+    )
+
+    radius = radii.transition(apart.samples, counts.n_states, delta, split * pairs)
+    reward_radius = radii.reward(apart.samples, delta, split * pairs)
+    distance = jnp.maximum(
+        apart.profile_gap - (radius + radius.T),
+        apart.reward_gap - (reward_radius + reward_radius.T),
+    )
+    load = jnp.log(jnp.maximum(apart.samples, 1) / jnp.maximum(apart.size, 1))
+    largest = jnp.finfo(load.dtype).max  # α = ∞ would make the gradients NaN
+    slack = jnp.log(jnp.minimum(clustering.ALPHA.or_nan(alpha), largest)) - abs(load - load.T)
+    temperature = checks.TEMPERATURE.or_nan(temperature)
+    weight = jax.nn.sigmoid(-distance / temperature) * jax.nn.sigmoid(slack / temperature)
+
+    # Clusters that pass both tests and still end apart have failed Remark 9, which stays hard.
+    vetoed = (labels.reshape(-1, 1) != labels.ravel()) & (distance <= 0) & (slack >= 0)
+    visited = counts.visits.ravel() > 0
+    weight = jnp.where(visited[:, None] & visited & ~vetoed, weight, 0)
+    return jnp.where(jnp.eye(pairs, dtype=bool), 1, weight)
+
+
+def soft_pool(counts: Counts, weights: ArrayLike, profiles: Any) -> Estimate:
+    """As `pool`, but each pair takes each other's samples with a weight from `soft_equivalence`.
+
+    The pooled `visits` are floats, `n_classes` is the sum over pairs of one over their total
+    weight, and `classes` are singletons. Use it with the pooled radius.
+    """
+    counts = checked_counts(counts)
+    visits, weights = checks.floats(counts.visits), checks.floats(weights)
+    checks.expect_shape("weights", weights, (visits.size, visits.size), "[S·A, S·A]")
+    alone = pool(counts, partitions.singletons(visits.shape), profiles)
+    own = visits[..., None] * jnp.dstack(
+        [alone.probabilities, unit_means(counts), jnp.ones_like(visits)]
+    )
+    sums = jnp.matmul(weights, own.reshape(visits.size, -1), precision="highest").reshape(own.shape)
+    means = sums / jnp.maximum(sums[..., -1:], 1)
+    pooled = {"probabilities": means[..., :-2], "rewards": means[..., -2], "visits": sums[..., -1]}
+    return dataclasses.replace(alone, n_classes=(1 / weights.sum(1)).sum(), **pooled)

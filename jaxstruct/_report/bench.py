@@ -1,0 +1,42 @@
+"""The report of the `bench` command."""
+
+from typing import Any
+
+import jax
+from tabulate import tabulate
+
+from jaxstruct._io.results import study_of
+from jaxstruct._report.report import Report, json_number, json_rows, new_figure
+
+
+def _as_json(data: Any, summary: Any) -> dict:
+    study = study_of(data)
+    learners = {name: json_rows(summary.loc[name], list(summary)) for name in study["learner"]}
+    return {"device": study["device"], "schedule": study["schedule"], "learners": learners}
+
+
+def _as_text(data: Any, summary: Any) -> str:
+    study = study_of(data)
+    rows = [[*index, *map(json_number, row)] for index, row in summary.iterrows()]
+    headers = ["learner", "runs", "steps/s", "seconds", "compiling", "regret", "z"]
+    formats = ["", "", ".3g", ".3f", ".1f", ",.0f", "+.1f"]
+    return (
+        f"{study['device']}; {study['schedule']} schedule; jax {jax.__version__}\n\n"
+        f"{tabulate(rows, headers, floatfmt=formats, missingval='-')}\n\n"
+        "z: the distance from the reference regret, in standard errors. Past 4 is a failure."
+    )
+
+
+def _figure(data: Any) -> Any:
+    figure = new_figure(7, 4.5)
+    axes, study = figure.subplots(), study_of(data)
+    for name, speeds in zip(study["learner"], data["steps_per_second"], strict=True):
+        axes.loglog(data["runs"], speeds, "o-", label=name)
+    axes.set_title(f"{study['device']}; {study['schedule']} schedule", parse_math=False)
+    axes.set(xlabel="runs in the batch", ylabel="steps a second")
+    axes.grid(alpha=0.3, which="both")
+    axes.legend()
+    return figure
+
+
+BENCH = Report("bench.png", _figure, _as_text, _as_json)

@@ -1,0 +1,122 @@
+"""The report of the `classes` command."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxstruct._io.results import study_of
+from jaxstruct._report import tables
+from jaxstruct._report.report import Report, name_ticks, new_figure
+
+_SHOWN = 8  # members and ranks in a row of the table
+# One triangle per action, as (x, y) about a cell's centre: up, down, left, right.
+_CORNERS = np.array([(-1, -1), (1, -1), (-1, 1), (1, 1), (0, 0)]) / 2
+_TRIANGLES = _CORNERS[[(4, 0, 1), (4, 2, 3), (4, 0, 2), (4, 1, 3)]]
+
+
+def _members(data: Any) -> list[list[tuple[Any, Any]]]:
+    members: list[list] = [[] for _ in range(data.sizes["class"])]
+    states, actions = data["state"].values.tolist(), data["action"].values.tolist()
+    for (state, action), label in np.ndenumerate(data["label"].values):
+        if label >= 0:
+            members[label].append((states[state], actions[action]))
+    return members
+
+
+def _summary(data: Any, most: int | None = None) -> Any:
+    table = data[[name for name in data if data[name].dims == ("class",)]].to_dataframe()
+    members = _members(data)
+    table.insert(0, "pairs", list(map(len, members)))
+    profiles = ([f"{p:.3g}" for p in row if p > 0] for row in data["profile"].values)
+    table["profile"] = [tables.abridged(words, most) for words in profiles]
+    table["members"] = [tables.abridged([f"({s}, {a})" for s, a in own], most) for own in members]
+    return table
+
+
+def _as_json(data: Any, summary: Any) -> dict:
+    figures = {name: data[name].values.tolist() for name in data if "class" in data[name].dims}
+    found = [
+        {"members": members, **{name: column[index] for name, column in figures.items()}}
+        for index, members in enumerate(_members(data))
+    ]
+    gaps = {name: data.attrs[name] for name in ("profile_gap", "reward_gap") if name in data.attrs}
+    return {"classes": found, **gaps}
+
+
+def _source(data: Any) -> str:
+    return study_of(data).get("env") or study_of(data)["log"]
+
+
+def _as_text(data: Any, summary: Any) -> str:
+    text = (
+        f"{_source(data)}: {data.sizes['state']:,} states, {data.sizes['action']:,} actions, "
+        f"{len(summary):,} classes\n\n{tables.plain(_summary(data, _SHOWN), 'text', digits=3)}"
+    )
+    return f"{text}\n\n{_guarantee(data)}" if "visits" in data else text
+
+
+def _guarantee(data: Any) -> str:
+    visits, gaps = data["visits"].values, []
+    if data.profile_gap < 2:
+        gaps.append(f"sorted profiles differ by more than {data.profile_gap:.3g} in L1")
+    if data.reward_gap < data.reward_span:
+        gaps.append(f"mean rewards differ by more than {data.reward_gap:.3g}")
+    verdict = f"classes are sure to be told apart if their {' or their '.join(gaps)}"
+    if not gaps:
+        verdict = "that is too few to be sure of any gap"
+    text = (
+        f"The least visited pair has {visits[visits > 0].min():,} samples. By Theorem 8 at delta "
+        f"{study_of(data)['delta']:g}, {verdict}.\nCloser classes may have been merged."
+    )
+    if unvisited := (visits == 0).sum():
+        text += f" {unvisited:,} pairs were never visited, and are in no class."
+    return text
+
+
+def _colours(labels: np.ndarray) -> np.ndarray:
+    """Return the colour of each label. The label −1, which means no class, is white."""
+    from matplotlib import colormaps
+
+    count = labels.max() + 1
+    if count <= 20:
+        palette = colormaps["tab10" if count <= 10 else "tab20"](np.arange(count))
+    else:
+        palette = colormaps["turbo"](np.arange(count) * 0.618034 % 1)
+    return np.vstack([palette, np.ones(4)])[labels]
+
+
+def draw_grid(axes: Any, cells: np.ndarray, labels: np.ndarray | None = None) -> None:
+    """Draw a grid world and, if they are given, the classes of each cell's four actions."""
+    from matplotlib.collections import PolyCollection
+    from matplotlib.colors import ListedColormap
+
+    kinds = (cells != "#").astype(int) + (cells == "G")
+    axes.imshow(kinds, cmap=ListedColormap(["black", "white", "gold"]), vmin=0, vmax=2)
+    axes.set_axis_off()
+    if labels is not None:
+        shapes = (np.argwhere(cells != "#")[:, None, None, ::-1] + _TRIANGLES).reshape(-1, 3, 2)
+        axes.add_collection(PolyCollection(list(shapes), facecolors=list(_colours(labels.ravel()))))
+
+
+def _figure(data: Any) -> Any:
+    from matplotlib.patches import Patch
+
+    labels, count = data["label"].values, data.sizes["class"]
+    figure = new_figure(8, 6 if "map" in data.attrs else 4)
+    axes = figure.subplots()
+    if "map" in data.attrs:
+        draw_grid(axes, np.array([list(line) for line in data.attrs["map"].split("\n")]), labels)
+    else:
+        axes.imshow(_colours(labels.T), aspect="auto", interpolation="nearest")
+        name_ticks(axes.xaxis, data["state"], rotation=90)
+        name_ticks(axes.yaxis, data["action"])
+    if count <= 20:
+        patches = [
+            Patch(color=c, label=f"class {i}") for i, c in enumerate(_colours(np.arange(count)))
+        ]
+        figure.legend(handles=patches, loc="outside right center")
+    axes.set_title(f"{_source(data)}: {labels.size:,} pairs, {count:,} classes", parse_math=False)
+    return figure
+
+
+CLASSES = Report("classes.png", _figure, _as_text, _as_json, _summary)

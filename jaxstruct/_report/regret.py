@@ -1,0 +1,43 @@
+"""The report of the `regret` command."""
+
+from typing import Any
+
+from tabulate import tabulate
+
+from jaxstruct._report import curves, summaries, tables
+from jaxstruct._report.report import Report, json_number, json_rows
+from jaxstruct._study.grid import TIMINGS
+
+
+def _summary(data: Any) -> Any:
+    table = summaries.summarize(data).rename(columns={"mean": "regret"})
+    table["cap_hits"] = data["cap_hits"].sum("run")
+    table = table.join(data[list(TIMINGS)].to_dataframe())
+    first = ["regret", "se", "cap_hits", "compile_seconds", "episodes", "pseudo_regret", "seconds"]
+    return table[list(dict.fromkeys([*first, "share_left_confidence_set", *table]))]
+
+
+def _as_json(data: Any, summary: Any) -> dict:
+    learners = json_rows(summary, ["regret", "se", *TIMINGS])
+    return {"gain": data.gain, "classes": data.classes, "learners": learners}
+
+
+def _as_text(data: Any, summary: Any) -> str:
+    small = summary["regret"].abs().max() < 10
+    usual = ".4g" if small else ",.1f"
+    columns = {
+        "regret": ("regret", usual),
+        "se": ("s.e.", ".2g" if small else usual),
+        "median": ("median", usual),
+        "p95": ("95th perc.", usual),
+        "episodes": ("episodes", ",.0f"),
+        "share_left_confidence_set": ("lost true MDP", ".0%"),
+        "seconds": ("seconds", ".2f"),
+        "compile_seconds": ("compiling", ".1f"),
+    }
+    headers, formats = zip(("learner", ""), *columns.values(), strict=True)
+    rows = [[name, *map(json_number, row)] for name, row in summary[list(columns)].iterrows()]
+    return tables.with_notes(tabulate(rows, headers, floatfmt=formats, missingval="-"), data)
+
+
+REGRET = Report("regret.png", curves.study_figure, _as_text, _as_json, _summary)

@@ -1,0 +1,129 @@
+"""Statistics over runs. Regret is heavy-tailed, so they include the median and the tail."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxstruct._core import InputError
+from jaxstruct._core.names import unknown
+from jaxstruct._families import FAMILIES
+from jaxstruct._io.results import study_of
+from jaxstruct._runtime.family import Family
+
+if TYPE_CHECKING:
+    import xarray
+
+_RESAMPLES = 2000
+
+
+def standard_error(values: "xarray.DataArray") -> "xarray.DataArray":
+    """Return the standard error of the mean over runs, which is NaN for a single run."""
+    if values.sizes["run"] == 1:
+        return values.mean("run") * float("nan")
+    return values.astype(float).std("run", ddof=1) / values.sizes["run"] ** 0.5
+
+
+def family_of(data: Any) -> Family:
+    return next(family for family in FAMILIES if family.subject in data.dims)
+
+
+def student_margin(errors: Any, runs: int) -> Any:
+    """The half-width of Student's 95% interval for a mean, from its standard error."""
+    from scipy.special import stdtrit
+
+    return stdtrit(runs - 1, 0.975) * errors
+
+
+def finals(data: "xarray.Dataset") -> dict[str, "xarray.DataArray"]:
+    """Return one number a run for each measure, the main one first. A curve gives its last."""
+    if "run" not in data.dims:
+        raise InputError("these results hold no runs to summarise")
+    family = family_of(data)
+    found: dict[str, xarray.DataArray] = {}
+    for name in (name for name in family.reported if name in data):
+        last = data[name].reset_coords(drop=True).isel(time=-1, drop=True, missing_dims="ignore")
+        if axis := next((axis for axis in family.coordinates if axis in last.dims), None):
+            found |= {f"{name}_{x}": last.sel({axis: x}, drop=True) for x in last[axis].values}
+        else:
+            found[name] = last
+    return {name: values.astype(float) for name, values in found.items()}
+
+
+def final(data: "xarray.Dataset", measure: str | None) -> tuple[str, "xarray.DataArray"]:
+    measures = finals(data)
+    name = next(iter(measures)) if measure is None else measure
+    if name not in measures:
+        raise unknown("measure", name, measures)
+    return name, measures[name]
+
+
+def _bootstrap(values: np.ndarray) -> np.ndarray:
+    """Return [2, ...] the ends of the percentile 95% interval for the mean of the last axis.
+
+    All series are resampled alike, so a row does not depend on which others are there.
+    """
+    from scipy import stats
+
+    if values.shape[-1] == 1:
+        return np.full((2, *values.shape[:-1]), np.nan)
+    options = {"n_resamples": _RESAMPLES, "batch": max(1, 2**20 // values.size), "axis": -1}
+    with warnings.catch_warnings(action="ignore"):  # NaN measures get NaN intervals
+        found = stats.bootstrap((values,), np.mean, method="percentile", rng=0, **options)
+    return np.array(found.confidence_interval)
+
+
+def statistics(values: "xarray.DataArray", baseline: str | None = None) -> "xarray.Dataset":
+    """Summarise one number a run, and its difference from the baseline's on the same seed."""
+    subject = family_of(values).subject
+    names = [str(name) for name in values[subject].values]
+    if baseline is not None and baseline not in names:
+        raise unknown("baseline", baseline, names)
+    values = values.transpose(..., "run")
+    difference = values - values.sel({subject: baseline or names[0]}, drop=True)
+    table = values.mean("run", skipna=False).to_dataset(name="mean")
+    dims = table["mean"].dims
+    low, high = _bootstrap(np.stack([values, difference.transpose(*values.dims)]))
+    table["se"] = standard_error(values)
+    table["low"], table["high"] = (dims, low[0]), (dims, high[0])
+    table["median"] = dims, np.median(values, axis=-1)
+    table["p95"] = dims, np.quantile(values, 0.95, axis=-1)
+    table["difference"] = difference.mean("run", skipna=False)
+    table["difference_low"], table["difference_high"] = (dims, low[1]), (dims, high[1])
+    table["share_below_baseline"] = (difference < 0).mean("run")
+    return table
+
+
+def summarize(
+    data: "xarray.Dataset", *, measure: str | None = None, baseline: str | None = None
+) -> Any:
+    """A pandas table of results with runs, one row a setting.
+
+    The columns `mean`, `se`, `low`, `high`, `median` and `p95` describe the measure at the horizon;
+    `low` and `high` are a 95% bootstrap interval for the mean. `difference`, with its own interval,
+    and `share_below_baseline` compare each run with the baseline's on the same seed. The other
+    measures' means follow.
+
+    Args:
+        measure: By default `regret`, or for ColME `error`.
+        baseline: The label of an algorithm, by default the first.
+    """
+    import xarray
+
+    def of_first(runs: int | None) -> "xarray.Dataset":
+        part = data.isel(run=slice(runs), missing_dims="ignore")
+        name, values = final(part, measure)
+        table = statistics(values, baseline)
+        for other, numbers in finals(part).items():
+            if other != name:
+                column = f"share_{other}" if other == "left_confidence_set" else other
+                table[column] = numbers.mean("run", skipna=False)
+        return table
+
+    counts = study_of(data).get("runs")
+    if isinstance(counts, list):
+        table = xarray.concat(map(of_first, counts), "runs").assign_coords(runs=counts)
+        table = table.transpose(..., "runs")
+    else:
+        table = of_first(None)
+    return table.to_dataframe(table["mean"].dims)

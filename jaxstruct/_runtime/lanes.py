@@ -1,0 +1,61 @@
+"""Make `jax.vmap` of a loop-heavy function use the schedule that suits the device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+LANES = "jaxstruct_lanes"  # the name of the axis when lanes are vectorised
+
+
+def lanewise(
+    function: Callable[..., Any], refusal: str, parallel: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    """Under `jax.vmap`, run lanes one after another on a CPU and together elsewhere.
+
+    Vectorised loops make every lane wait for the slowest and turn scalar updates into scatters,
+    which costs a CPU over ten times the time. `function` must take every traced value as an
+    argument. Differentiating the result raises, as autodiff through these loops would be wrong.
+
+    Args:
+        refusal: The message of that error.
+        parallel: What each lane runs when lanes are vectorised, if not `function`.
+    """
+
+    # Without the barrier, folding a caller's constants into the loops could change their rounding.
+    one_lane = jax.custom_batching.custom_vmap(
+        lambda *args: function(*lax.optimization_barrier(args))
+    )
+    vector_lane = parallel or function
+
+    @one_lane.def_vmap
+    def many_lanes(size: int, is_batched: list[Any], *args: Any) -> tuple[Any, Any]:
+        leaves, tree = jax.tree.flatten(args)
+        flags = jax.tree.leaves(is_batched)
+        batched = [leaf for leaf, flag in zip(leaves, flags, strict=True) if flag]
+
+        def arguments(lane: list[Any]) -> Any:
+            own = iter(lane)
+            pairs = zip(leaves, flags, strict=True)
+            return jax.tree.unflatten(tree, [next(own) if flag else leaf for leaf, flag in pairs])
+
+        result = lax.platform_dependent(
+            cpu=lambda: lax.map(lambda lane: one_lane(*arguments(lane)), batched),
+            default=lambda: jax.vmap(lambda lane: vector_lane(*arguments(lane)), axis_name=LANES)(
+                batched
+            ),
+        )
+        return result, jax.tree.map(lambda _: True, result)
+
+    return jax.jit(not_differentiable(one_lane, refusal))
+
+
+def not_differentiable(function: Callable[..., Any], refusal: str) -> Callable[..., Any]:
+    guarded = jax.custom_jvp(lambda *args: function(*args))
+
+    @guarded.defjvp
+    def refuse(primals: Any, tangents: Any) -> Any:
+        raise TypeError(refusal)
+
+    return guarded

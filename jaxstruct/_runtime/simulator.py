@@ -1,0 +1,69 @@
+"""Makes one run or a batch of runs of any family, from its function for a single run."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from jaxstruct._core import checks, limits, random
+from jaxstruct._runtime.batch import Lane, Work, check_results, is_parallel
+from jaxstruct._runtime.lanes import lanewise, not_differentiable
+from jaxstruct._runtime.status import raise_for
+
+
+class Job(NamedTuple):
+    """The checked arguments of a family's function for a single run."""
+
+    key: Array
+    environment: Any
+    algorithm: Any
+    request: Any  # what to record; its `times` are the checkpoints
+
+
+class Simulator:
+    """Runs a family's jobs with `run`, which maps a `Job`'s fields to results with a `status`.
+
+    `run_parallel` replaces it when runs are vectorised. `result_bytes` and `working_bytes` estimate
+    one run's sizes, and `refusal` is the message for an attempt to differentiate a run.
+    """
+
+    def __init__(
+        self,
+        run: Callable[..., Any],
+        run_parallel: Callable[..., Any] | None = None,
+        *,
+        result_bytes: Callable[[Job], int],
+        working_bytes: Callable[[Job], int],
+        refusal: str,
+    ) -> None:
+        self._sequential = lanewise(run, refusal, run_parallel)
+        self._parallel = not_differentiable(run_parallel or run, refusal)
+        self._result_bytes, self.working_bytes = result_bytes, working_bytes
+
+    def program(self, parallel: bool) -> Callable[..., Any]:
+        return self._parallel if parallel else self._sequential
+
+    def work(self, job: Job, schedule: str) -> Work:
+        parallel = is_parallel(schedule)
+        return Work(_seeded(self.program(parallel)), job, self.working_bytes(job), parallel)
+
+    def run_one(self, job: Job) -> Any:
+        check_results(self._result_bytes(job))
+        run = self._sequential(*job)
+        raise_for(run.status)
+        return run
+
+    def run_many(
+        self, job: Job, runs: int, schedule: str, progress: Callable[[int], object] | None
+    ) -> Any:
+        runs = checks.whole_number("runs", runs, 1, limits.RUNS)
+        check_results(runs * self._result_bytes(job))
+        return self.work(job, schedule).run(runs, progress)
+
+
+@functools.cache  # so that JAX sees the same function again, and reuses its compiled program
+def _seeded(run: Callable[..., Any]) -> Lane:
+    """Run i of a job uses child i of the job's key."""
+    return jax.jit(lambda index, job: run(random.child(job.key, index), *job[1:]))

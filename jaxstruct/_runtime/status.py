@@ -1,0 +1,45 @@
+"""The codes with which a traced run says why it failed, since it cannot raise."""
+
+import enum
+from typing import Any
+
+import numpy as np
+
+from jaxstruct._core import checks
+
+
+class Status(enum.IntEnum):
+    """Why a run's results are NaN. Outside `jit` and `vmap`, these raise `ValueError` instead."""
+
+    OK = 0
+    INVALID_MDP = 1
+    INVALID_PARAMETER = 2
+    GAIN_NOT_CONVERGED = 3
+    GAIN_NOT_CONSTANT = 4
+    INVALID_PLAN = 5
+    INVALID_SAMPLES = 6
+
+
+_REASONS = {
+    Status.INVALID_MDP: "the MDP is invalid; MDP.from_arrays names the state and action at fault",
+    Status.INVALID_PARAMETER: "a parameter of the algorithm is out of range",
+    Status.GAIN_NOT_CONVERGED: (
+        "regret needs the optimal gain, and value iteration reached its cap without finding it: "
+        "the MDP mixes too slowly"
+    ),
+    Status.GAIN_NOT_CONSTANT: (
+        "regret is not defined here: the optimal gain differs between states reachable from the "
+        "start, so one step can lose reward for ever"
+    ),
+    Status.INVALID_PLAN: "the learner's plan holds an action or a class label that is out of range",
+    Status.INVALID_SAMPLES: (
+        "a sample is not finite, or is too large for the precision in use at this sigma; "
+        "enable jax_enable_x64 or subtract a constant"
+    ),
+}
+
+
+def raise_for(status: Any) -> None:
+    """Raise for the first bad status, unless it is traced."""
+    if not checks.is_traced(status) and (codes := np.asarray(status)).any():
+        raise checks.InputError(_REASONS[Status(codes[codes != 0][0])])

@@ -1,0 +1,1 @@
+"""Confidence radii and intervals that any family of problems can use."""

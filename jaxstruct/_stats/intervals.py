@@ -1,0 +1,83 @@
+"""Intervals for a probability, from its frequency in n samples. With no sample they are [0, 1]."""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import rel_entr
+from jax.typing import ArrayLike
+
+from jaxstruct._stats import laplace
+
+_ETA = 1.12
+_HALVINGS = 14
+
+
+def _furthest(
+    plausible: Callable[[Array], Array], centre: Array, reach: Array, steps: int
+) -> Array:
+    """Return [2, ...] the ends of the plausible interval, which lie within `reach` of `centre`.
+
+    Bisection keeps the outer end of its bracket, so the interval is never too narrow.
+    """
+    outer = jnp.stack([jnp.maximum(centre - reach, 0), jnp.minimum(centre + reach, 1)])
+
+    def halve(step: Array, share: Array) -> Array:
+        trial = share - jnp.exp2(-1 - step.astype(share.dtype))
+        return jnp.where(plausible(centre + trial * (outer - centre)), share, trial)
+
+    share = lax.fori_loop(0, steps, halve, jnp.ones_like(outer))
+    return jnp.where(share == 1, outer, centre + share * (outer - centre))
+
+
+def _unless_empty(ends: Array, n: ArrayLike) -> tuple[Array, Array]:
+    return jnp.where(n == 0, 0 * ends[0], ends[0]), jnp.where(n == 0, 1 + 0 * ends[1], ends[1])
+
+
+def peeling_level(n: ArrayLike, log_risk: Array) -> Array:
+    """ℓ / n of Bourel, Maillard and Talebi (2020), where `log_risk` is ln(1 / δ)."""
+    n = laplace.samples(n)
+    scales = jnp.log(_ETA * n) * jnp.log(_ETA**2 * n) / math.log(_ETA) ** 2
+    return _ETA * (jnp.log(scales) + log_risk) / n
+
+
+def bernstein(mean: Array, n: ArrayLike, log_risk: Array) -> tuple[Array, Array]:
+    """UCRL3's interval: the q that pass both a Bernstein test and a sub-Gaussian one."""
+    level, width = peeling_level(n, log_risk), laplace.radius(n, 2.0, log_risk)
+
+    def plausible(q: Array) -> Array:
+        variance, gap = q * (1 - q), abs(mean - q)
+        odds = jnp.log((1 - q) / q)
+        proxy = jnp.where(abs(odds) < 1e-3, 0.25, (0.5 - q) / odds)
+        proxy = jnp.where((q > mean) & (q >= 0.5), variance, proxy)
+        return gap <= jnp.minimum(
+            jnp.sqrt(2 * variance * level) + level / 3, width * jnp.sqrt(proxy)
+        )
+
+    reach = jnp.minimum(jnp.sqrt(2 * mean * (1 - mean) * level) + 3 * level, width / 2)
+    return _unless_empty(_furthest(plausible, mean, reach, _HALVINGS), n)
+
+
+def empirical_bernstein_radius(variance: Array, n: ArrayLike, log_risk: Array) -> Array:
+    """UCRL2B's 2 √(var·L / n) + 6 L / n, with L = ln(n / δ)."""
+    n = laplace.samples(n)
+    level = (jnp.log(n) + log_risk) / n
+    return 2 * jnp.sqrt(variance) * jnp.sqrt(level) + 6 * level
+
+
+def empirical_bernstein(mean: Array, n: ArrayLike, log_risk: Array) -> tuple[Array, Array]:
+    radius = empirical_bernstein_radius(mean * (1 - mean), n, log_risk)
+    return _unless_empty(jnp.clip(jnp.stack([mean - radius, mean + radius]), 0, 1), n)
+
+
+def bernoulli_kl(p: ArrayLike, q: ArrayLike) -> Array:
+    return jnp.maximum(rel_entr(p, q) + rel_entr(1 - jnp.asarray(p), 1 - jnp.asarray(q)), 0)
+
+
+def kl(mean: Array, n: ArrayLike, log_risk: Array) -> tuple[Array, Array]:
+    """The q with n·KL(mean, q) ≤ ln(1 / δ)."""
+    level = log_risk / laplace.samples(n)
+    reach = jnp.sqrt(level / 2) + 0 * mean  # by Pinsker's inequality
+    ends = _furthest(lambda q: bernoulli_kl(mean, q) <= level, mean, reach, 24)
+    return _unless_empty(ends, n)

@@ -1,0 +1,117 @@
+"""Expands a study into its cells. Everything is built and checked here, before any run."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxstruct._core import InputError
+from jaxstruct._io.edges import load_edges
+from jaxstruct._io.results import digest
+from jaxstruct._mdp.model import checked_mdp
+from jaxstruct._runtime.family import Cell, Settings
+from jaxstruct._study.description import Study
+from jaxstruct._study.entries import Entry
+from jaxstruct._study.fingerprints import fingerprint
+
+_FILE_READERS = {"edges": load_edges}  # by the key that names the file
+
+
+class Expansion:
+    """The `cells` of a study in row-major order, their `labels` by `id`, and `digests`.
+
+    Combinations that differ only in keys that they do not use share one cell. The digests are
+    hashes of what the study's text does not determine, such as its files.
+    """
+
+    def __init__(self, study: Study) -> None:
+        self.study, self._family = study, study.family
+        self.once = functools.cache(lambda function, *args, **options: function(*args, **options))
+        self._mdps: dict[str, Any] = {}
+        self._inputs: dict[str, list[Any]] = {}
+        self._algorithms: dict[str, list[Any]] = {}
+        points = self._points()
+        distinct = {_identity(point): point for point in points}
+        settings = {name: self._with_inputs(point) for name, point in distinct.items()}
+        for name, point in distinct.items():
+            with self._naming(point):
+                self._family.check(settings[name], functools.partial(self._build, point))
+        made = {name: self._cell(point, settings[name]) for name, point in distinct.items()}
+        self.cells = [made[_identity(point)] for point in points]
+        self.labels = {id(made[name]): self._label(point) for name, point in distinct.items()}
+        if len({cell.job.request.times.size for cell in self.cells}) > 1:
+            raise InputError("with several horizons, every checkpoint must be below the shortest")
+
+        self.digests = {label: digest(built) for label, built in self._inputs.items()}
+        for entry in study.axes[self._family.subject]:
+            if entry.origin != "catalog":
+                hashed = fingerprint(self._algorithms[entry.label], entry.code)
+                self.digests[f"{self._family.subject} {entry.label}"] = hashed
+
+    def _points(self) -> list[Settings]:
+        axes, fixed = self.study.axes, self.study.fixed
+        points = [
+            fixed | dict(zip(axes, x, strict=True)) for x in itertools.product(*axes.values())
+        ]
+        points = [point | (point["env"].options if "env" in point else {}) for point in points]
+        if np.ndim(count := fixed["checkpoints"]) == 0:  # every curve must have as many points
+            shortest = min(point["horizon"] for point in points)
+            points = [point | {"checkpoints": min(count, shortest)} for point in points]
+        return [self._without_unused(point) for point in points]
+
+    def _without_unused(self, point: Settings) -> Settings:
+        entry = point[self._family.subject]
+        own = entry.parameters()
+        used = {"env", self._family.subject, *(own.keys() - entry.options.keys())}
+        used |= {key for key, x in self._family.settings.items() if x.needs in (None, *own)}
+        used |= point["env"].parameters().keys() if "env" in point else set()
+        return {key: value for key, value in point.items() if key in used}
+
+    def _with_inputs(self, point: Settings) -> Settings:
+        """Replace the names of the MDP and of any files by their contents."""
+        settings = dict(point)
+        if env := point.get("env"):
+            options = {key: point[key] for key in env.parameters() if key in point}
+            if (name := _identity({"": env, **options})) not in self._mdps:
+                mdp = self._mdps[name] = checked_mdp(env.build(options))
+                self._inputs.setdefault(f"env {env.label}", []).append((mdp, mdp.bernoulli))
+            settings["env"] = self._mdps[name]
+        for key in _FILE_READERS.keys() & self._family.settings.keys() & point.keys():
+            settings[key] = None
+            if file := point[self._family.subject].options.get(key, point[key]):
+                settings[key] = self.once(_FILE_READERS[key], self.study.folder / file)
+                self._inputs[f"{key} {file}"] = [settings[key]]
+        return settings
+
+    def _build(self, point: Settings, **more: Any) -> Any:
+        entry = point[self._family.subject]
+        return entry.build(point | entry.options | more)
+
+    def _cell(self, point: Settings, settings: Settings) -> Cell:
+        def build(**more: Any) -> Any:
+            built.append(self._build(point, **more))
+            return built[-1]
+
+        built = self._algorithms.setdefault(point[self._family.subject].label, [])
+        with self._naming(point):
+            return self._family.cell(settings, build, self.once)
+
+    def _label(self, point: Settings) -> str:
+        return " on ".join(
+            point[key].label for key in (self._family.subject, "env") if key in point
+        )
+
+    @contextlib.contextmanager
+    def _naming(self, point: Settings) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            cause = str(error).removeprefix(f"{point[self._family.subject].label}: ")
+            raise InputError(f"{self._label(point)}: {cause}") from None
+
+
+def _identity(point: Settings) -> str:
+    return repr(sorted((k, v.label if isinstance(v, Entry) else v) for k, v in point.items()))

@@ -1,0 +1,181 @@
+"""Fills the cells of a study with runs, and makes only those that are not on disk already."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from tqdm import tqdm
+
+from jaxstruct._core import InputError
+from jaxstruct._io.checkpoints import Checkpoint, Piece
+from jaxstruct._io.results import Folder
+from jaxstruct._runtime.batch import Batch, check_results
+from jaxstruct._study.expansion import Expansion
+from jaxstruct._study.processes import Processes
+
+TIMINGS = ("seconds", "compile_seconds")
+_RESERVED = "run time steps mean se low high median difference"  # by axes and summary columns
+
+
+class Grid:
+    """The runs of all the cells of a study. A cell that stands in several places runs once."""
+
+    def __init__(
+        self, expansion: Expansion, schedule: str, while_compiling: Callable[[], object]
+    ) -> None:
+        study, cells = expansion.study, expansion.cells
+        self._expansion, self._family, self._cells = expansion, study.family, cells
+        self._schedule, self._while_compiling = schedule, while_compiling
+        self._axes = {key: len(values) for key, values in study.axes.items()}
+        self._runs = int(np.max(study.runs))
+        firsts: dict[int, int] = {}
+        self._first = np.array([firsts.setdefault(id(cell), i) for i, cell in enumerate(cells)])
+        self._distinct = list(firsts.values())
+        self._variables = {
+            name: variable._replace(dtype=variable.dtype or jnp.result_type(float))
+            for name, variable in study.family.variables.items()
+            if variable.needs is None or any(study.values(variable.needs))
+        }
+        # A shorter axis, such as one of fewer classes, is padded.
+        self._sizes = {axis: max(cell.sizes[axis] for cell in cells) for axis in cells[0].sizes}
+        self._sizes["time"] = cells[0].job.request.times.size
+        taken = {*_RESERVED.split(), *self._sizes, *self._variables, *cells[0].constants}
+        for key in taken & self._axes.keys():
+            raise InputError(f"{key} cannot vary, as the results use that name; rename it")
+        entries = sum(math.prod(self._shape(name)) for name in self._variables)
+        check_results(jnp.result_type(float).itemsize * len(cells) * self._runs * entries)
+
+    def _shape(self, name: str) -> list[int]:
+        return [self._sizes[axis] for axis in self._variables[name].axes]
+
+    def fill(self, folder: Folder | None, processes: Processes, quiet: bool) -> None:
+        """Make the missing runs. Afterwards, the leading process holds all of them."""
+        size = len(self._cells), self._runs
+        self._done, self._seconds = np.zeros(size, bool), np.zeros((len(TIMINGS), size[0]))
+        self._arrays = {
+            name: np.full((*size, *self._shape(name)), _blank(variable.dtype), variable.dtype)
+            for name, variable in self._variables.items()
+        }
+        self._checkpoint = Checkpoint(folder) if folder else None
+        with processes.together():
+            if self._checkpoint and processes.leads:
+                self._checkpoint.begin()
+        with processes.together():
+            if folder:
+                if not processes.leads:
+                    folder.check(joining=True)
+                self._read_results(folder.previous)
+                self._read_checkpoint()
+        with processes.together():
+            self._make_missing(processes, quiet or not processes.leads)
+        if processes.leads and processes.count > 1:
+            self._read_checkpoint()
+            self._make_missing(Processes(None), quiet=True)  # any piece that was lost
+
+    def _read_results(self, previous: Any) -> None:
+        main, variable = next(iter(self._variables.items()))
+        if previous is None or previous[main].dtype != variable.dtype:  # under another x64 setting
+            return
+        runs, shape = previous.sizes["run"], tuple(self._axes.values())
+        for number in self._distinct:
+            place = dict(zip(self._axes, np.unravel_index(number, shape), strict=True))
+            own = previous.isel(place, missing_dims="ignore")
+            piece = {name: own[name].values for name in (*self._variables, *TIMINGS) if name in own}
+            self._put(number, {"run": np.arange(runs), **piece})
+
+    def _read_checkpoint(self) -> None:
+        for number, piece in self._checkpoint.read() if self._checkpoint else ():
+            if not self._done[number, piece["run"]].all():
+                self._put(number, piece)
+
+    def _put(self, number: int, piece: Piece) -> None:
+        for name in self._arrays.keys() & piece.keys():
+            corner = tuple(slice(length) for length in piece[name].shape[1:])
+            self._arrays[name][number][(piece["run"], *corner)] = piece[name]
+        self._seconds[:, number] += [np.sum(piece.get(name, 0)) for name in TIMINGS]
+        self._done[number, piece["run"]] = True
+
+    def _make_missing(self, processes: Processes, quiet: bool) -> None:
+        shares = {}
+        for turn, number in enumerate(self._distinct):
+            missing = np.array_split(np.flatnonzero(~self._done[number]), processes.count)
+            shares[number] = missing[(processes.rank + turn) % processes.count]
+        found, wanted = int(self._done.sum()) // processes.count, sum(map(len, shares.values()))
+        options: dict = {"initial": found, "unit": "run", "smoothing": 0, "disable": quiet}
+        with tqdm(total=found + wanted, **options) as bar:
+            for number, runs in shares.items():
+                try:
+                    if runs.size:
+                        self._make(number, runs, bar)
+                finally:
+                    if self._checkpoint:
+                        self._checkpoint.flush()  # the next compilation takes seconds
+
+    def _make(self, number: int, runs: np.ndarray, bar: tqdm) -> None:
+        cell, began = self._cells[number], time.perf_counter()
+        label = self._expansion.labels[id(cell)]
+        bar.set_description(f"{label} (compiling)")
+        work = self._family.simulator.work(cell.job, self._schedule)
+        batch = Batch(work, self._runs, self._while_compiling)
+        bar.set_description(label, refresh=False)
+        last = time.perf_counter()
+        compiling = last - began
+        stretches = np.split(runs, np.flatnonzero(np.diff(runs) > 1) + 1)
+        for lanes, results in batch.chunks(range(s[0], s[-1] + 1) for s in stretches):
+            now = time.perf_counter()
+            piece = {
+                name: np.asarray(values, variable.dtype)
+                for name, variable in self._variables.items()
+                if (values := variable.read(results)) is not None
+            }
+            piece["run"] = np.array(lanes)
+            piece |= dict(zip(TIMINGS, np.array([[now - last], [compiling]]), strict=True))
+            last, compiling = now, 0.0
+            self._put(number, piece)
+            if self._checkpoint:
+                self._checkpoint.add(number, piece)
+            bar.update(len(lanes))
+
+    def _over_axes(self, by_cell: Any, *axes: str) -> tuple[list[str], np.ndarray]:
+        """Reshape an array whose first axis is the cell to a variable of a dataset."""
+        array = np.asarray(by_cell)[self._first]
+        return [*self._axes, *axes], array.reshape(*self._axes.values(), *array.shape[1:])
+
+    def variables(self) -> dict[str, Any]:
+        return {
+            name: self._over_axes(array, "run", *self._variables[name].axes)
+            for name, array in self._arrays.items()
+        }
+
+    def bounds(self) -> dict[str, Any]:
+        """Return the regret bounds. They need no run and can be refused, so call this first."""
+        find, once = self._family.bounds, self._expansion.once
+        curves = {i: find(self._cells[i].job, once) if find else {} for i in self._distinct}
+        blank = np.full(self._sizes["time"], np.nan)
+        return {
+            name: self._over_axes([curves[i].get(name, blank) for i in self._first], "time")
+            for name in sorted({name for own in curves.values() for name in own})
+        }
+
+    def timings(self) -> dict[str, Any]:
+        return dict(zip(TIMINGS, map(self._over_axes, self._seconds), strict=True))
+
+    def constants(self) -> dict[str, Any]:
+        return {
+            name: self._over_axes([cell.constants[name] for cell in self._cells])
+            for name in self._cells[0].constants
+        }
+
+    def coordinates(self) -> dict[str, Any]:
+        """`time` labels its axis if all cells share it. If not, `steps` holds each cell's own."""
+        times = np.stack([cell.job.request.times for cell in self._cells])
+        shared = (times == times[0]).all()
+        clock = {"time": times[0]} if shared else {"steps": self._over_axes(times, "time")}
+        return {"run": np.arange(self._runs), **clock, **self._family.coordinates}
+
+
+def _blank(dtype: Any) -> float:
+    return np.nan if np.issubdtype(dtype, np.floating) else 0

@@ -1,0 +1,53 @@
+"""Runs a study from its description to its dataset, in one process or in several."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jaxstruct._io.results import Folder, load_results
+from jaxstruct._runtime.batch import is_parallel
+from jaxstruct._study.description import Description, read_study
+from jaxstruct._study.expansion import Expansion
+from jaxstruct._study.grid import Grid
+from jaxstruct._study.layouts import Layout
+from jaxstruct._study.processes import Processes
+
+
+def run_study(
+    description: Description,
+    out: Path | None,
+    publish: Callable[[Any, Folder | None, str], None],
+    figure_file: str,
+    layout_type: type[Layout] = Layout,
+    *,
+    schedule: str,
+    bounds: bool,
+    progress: bool,
+) -> Any:
+    """The leading process calls `publish` with the results, the locked folder and a heading."""
+    is_parallel(schedule)
+    processes, folder = Processes(out), None
+    with contextlib.ExitStack() as held:
+        with processes.together():
+            expansion = Expansion(read_study(description))
+            grid = Grid(expansion, schedule, functools.partial(_import_libraries, out is not None))
+            layout, curves = layout_type(expansion), grid.bounds() if bounds else {}
+            if out is not None:
+                folder = Folder(out, layout.record, figure_file)
+                if processes.leads:
+                    held.enter_context(folder.locked())
+        grid.fill(folder, processes, quiet=not progress)
+        with processes.together():
+            if processes.leads:
+                data = layout.dataset(grid, curves)
+                publish(data, folder, layout.heading)
+    return data if processes.leads or out is None else load_results(out)
+
+
+def _import_libraries(saving: bool) -> None:
+    """Import what the results will need, which takes seconds."""
+    for module in ["xarray", "h5netcdf", "h5py", "matplotlib.figure"] if saving else ["xarray"]:
+        importlib.import_module(module)

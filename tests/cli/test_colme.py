@@ -1,0 +1,76 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+from matplotlib.image import imread
+
+import jaxstruct as js
+from jaxstruct import colme
+from tests.helpers import DATA
+
+SMALL = ["--agents", 12, "--horizon", 300, "--runs", 3]
+
+
+def test_json_is_the_librarys_result(cli):
+    flags = [
+        "--means",
+        "0,0.1,1",
+        "--sigma",
+        0.3,
+        "--delta",
+        0.1,
+        "--eta",
+        0.2,
+        "--radius-scale",
+        1.3,
+        "--seed",
+        5,
+    ]
+    entry = json.loads(cli("colme", "soft", *SMALL, *flags, "--json").out)["variants"]["soft"]
+    assert list(entry) == ["conv_0.1", "conv_0.01", "final_error", "seconds", "compile_seconds"]
+    algorithm = colme.collaborative(
+        0.3, 0.1, weighting=colme.soft_weighting, eta=0.2, radius_scale=1.3
+    )
+    population = colme.gaussian([0, 0.1, 1], 0.3, n_agents=12)
+    overall = colme.simulate_many(jax.random.key(5), population, algorithm, 300, runs=3).overall
+    expected = [*overall.conv.mean(0), overall.error[:, -1].mean()]
+    np.testing.assert_allclose(list(entry.values())[:3], expected, rtol=1e-6)
+
+
+def test_table_and_files(cli, refusal, tmp_path):
+    (tmp_path / "ring.csv").write_text("".join(f"{a},{(a + 1) % 12}\n" for a in range(12)))
+    words = ["colme", "local", "c-colme", *SMALL[2:], "--out", tmp_path]
+    printed = cli(*words, "--edges", tmp_path / "ring.csv")
+    data = js.load_results(tmp_path)
+    assert dict(data["class_error"].sizes) == {"variant": 2, "run": 3, "class": 3, "time": 100}
+    assert f"{float(data['conv'].sel(variant='local', epsilon=0.1).mean()):.1f} ±" in printed.out
+    assert "12 agents" in printed.out
+    assert imread(tmp_path / "colme.png").std() > 0
+    assert "graph_sha256" in refusal(*words, "--agents", 12)
+
+
+def test_format_1_opens():
+    data = js.load_results(DATA / "colme-format-1.nc")
+    assert {"error", "precision", "class_conv", "class_size", "conv_sd", "unsettled"} < set(data)
+    assert float(data["conv"].sel(variant="soft", run=0, epsilon=0.1)) == pytest.approx(48.16667)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("b-colme soft --agents 1e5", "use the graph versions"),
+        ("agressive", "did you mean aggressive?"),
+        ("rr --means 0.2;0.4", "--means must be like"),
+        ("rr --means nan", "means must be finite"),
+        ("rr --means 1e6", "JAX_ENABLE_X64=1"),
+        ("rr --sigma -1", "sigma must be"),
+        ("local --eta -1", "eta must be"),
+        ("rr --agents 0", "--agents must be"),
+        ("rr --degree 4", "are for b-colme"),
+        ("local --runs 1e7", "size of the results"),
+        ("c-colme --degree 4 --edges ring.csv", "not allowed with --edges"),
+    ],
+)
+def test_bad_input_gets_one_line(refusal, words, cause):
+    assert cause in refusal("colme", *words.split())

@@ -1,0 +1,118 @@
+"""Runs every example of the README and the manual: Python as it is, and commands at small sizes."""
+
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import tomllib
+
+import numpy as np
+import pytest
+
+import jaxstruct as js
+from jaxstruct._study import description
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SMALL = {
+    **dict.fromkeys(["regret", "bandit", "sensitivity"], "--horizon 300 --runs 3"),
+    "colme": "--horizon 50 --runs 2 --agents 20",
+    "tune": "--horizon 300 --runs 3 --steps 2",
+    "bench": "--max-runs 2",
+}
+# These set up or start the tests, so CI itself runs them.
+SET_UP = ("python3 -m venv", ".venv/bin/pip install", "source .venv/", ".ci/", "PYTHON=")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+
+
+def pages_with(language):
+    found = [page for page in PAGES if blocks(page, language)]
+    return pytest.mark.parametrize("page", found, ids=lambda page: page.name)
+
+
+def run_python(page, count=None):
+    names = {"__name__": __name__}
+    for block in blocks(page, "python")[:count]:
+        exec(block, names)
+    return names
+
+
+@pytest.fixture(autouse=True)
+def _users_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "experiments", "experiments")
+    (tmp_path / "log.csv").write_text("state,action,reward,next_state\n" + "a,x,1,b\nb,x,0,a\n" * 9)
+    (tmp_path / "samples.csv").write_text("ann,bob\n" + "0.5,1\n" * 9)
+    (tmp_path / "maps").mkdir()
+    (tmp_path / "maps" / "office.txt").write_text("S.\n.G")
+    (tmp_path / "my_learners.py").write_text(blocks(ROOT / "docs/learners.md", "python")[0])
+
+
+@pytest.fixture
+def small_studies(monkeypatch):
+    def read(text, loads=tomllib.loads):
+        study = loads(text) | {"horizon": 300, "runs": 3}
+        if len(study["env"]) > 2:
+            study["env"] = ["riverswim-6", "ergodic-riverswim-6"]
+        return study
+
+    monkeypatch.setattr(description.tomllib, "loads", read)
+
+
+def test_the_manuals_own_learner_learns():
+    run = run_python(ROOT / "docs/learners.md", 1)["run"]
+    first_half, second_half = np.diff(run.pseudo_regret[49::50], prepend=0)
+    assert second_half < first_half / 10
+
+
+@pytest.mark.slow
+@pages_with("python")
+def test_python_examples(page, capsys):
+    names = run_python(page)
+    assert len(names) > 2
+    assert "nan" not in capsys.readouterr().out.lower().split()
+
+
+@pytest.mark.slow
+@pages_with("toml")
+def test_study_files(page, small_studies, tmp_path):
+    for block in blocks(page, "toml"):
+        (tmp_path / "study.toml").write_text(block)
+        assert np.isfinite(js.sweep("study.toml", progress=False)["regret"]).all()
+
+
+@pytest.mark.slow
+@pages_with("sh")
+def test_commands(page, small_studies, cli, tmp_path):
+    (tmp_path / "study.toml").write_text("".join(blocks(page, "toml")[:1]))
+    lines = [
+        x for block in blocks(page, "sh") if "#SBATCH" not in block for x in block.splitlines()
+    ]
+    for command in (part for line in lines for part in line.split(" && ")):
+        if not command.startswith(SET_UP):
+            program, *words = shlex.split(command, comments=True)
+            assert program.endswith("jaxstruct")
+            small = "" if "--data" in words else SMALL.get(words[0], "")
+            assert cli(*words, *small.split()).out.strip()
+
+
+@pytest.mark.slow
+def test_the_slurm_script_on_one_local_process(tmp_path):
+    (script,) = (block for block in blocks(ROOT / "docs/sweeps.md", "sh") if "#SBATCH" in block)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        script = script.replace("7777", str(probe.getsockname()[1]))
+    (tmp_path / "study.toml").write_text('policy = "ucb"\nmeans = [0, 1]\nhorizon = 9\nruns = 2')
+    stand_ins = (
+        'scontrol() { echo 127.0.0.1; }; srun() { "$@"; }\n'
+        'jaxstruct() { "$PYTHON" -m jaxstruct "$@"; }; export -f jaxstruct\n'
+    )
+    env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    env |= {"SLURM_NTASKS": "1", "SLURM_PROCID": "0", "PYTHON": sys.executable}
+    subprocess.run(["bash", "-c", stand_ins + script], env=env | {"PYTHONPATH": ROOT}, check=True)
+    assert js.load_results("results/study").sizes["run"] == 2

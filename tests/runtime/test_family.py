@@ -1,0 +1,93 @@
+"""A new family needs one record, and then has studies, a command, reports and gradients."""
+
+import json
+from operator import attrgetter
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pytest
+
+import jaxstruct as js
+from jaxstruct._core import PyTree, checks
+from jaxstruct._families import FAMILIES
+from jaxstruct._runtime import Job, Simulator, checkpoint_times, family
+from tests.helpers import KEY
+
+
+class Target(PyTree):
+    distance: float
+
+
+class Archer(PyTree):
+    delta: float = 0.25
+
+
+class Request(NamedTuple):
+    times: jax.Array
+
+
+class Result(NamedTuple):
+    miss: jax.Array
+    status: int
+
+
+def shoot(key, target, archer, request):
+    return Result(request.times * target.distance * archer.delta * jax.random.uniform(key), 0)
+
+
+def make_job(key, target, archer, horizon, *_):
+    return Job(key, target, archer, Request(checkpoint_times(2, horizon)))
+
+
+def target(settings):
+    return Target(distance=float(settings["distance"]))
+
+
+ARCHERY = family.Family(
+    name="archery",
+    command="shoot",
+    purpose="compare archers",
+    subject="archer",
+    algorithms={"robin": Archer},
+    settings=family.common_settings(horizon=10, runs=50) | {"distance": family.Setting(2.0, "far")},
+    flags={checks.DELTA: "the spread"},
+    environment_type=Target,
+    environment=target,
+    cell=lambda s, build, once: family.Cell(make_job(KEY, target(s), build(), s["horizon"])),
+    simulator=Simulator(shoot, result_bytes=lambda job: 8, working_bytes=lambda job: 8, refusal=""),
+    variables={"miss": family.Variable(attrgetter("miss"), ("time",))},
+    reported=("miss",),
+    plots=(family.Plot("miss"),),
+    measures={"miss": family.at_horizon("miss")},
+    measure_job=make_job,
+    gradient_settings={},
+    searches={},
+)
+LUCK = np.mean([jax.random.uniform(jax.random.fold_in(KEY, run)) for run in range(50)])
+
+
+@pytest.fixture(autouse=True)
+def _registered():
+    FAMILIES.append(ARCHERY)
+    yield
+    FAMILIES.remove(ARCHERY)
+
+
+def test_studies():
+    data = js.sweep({"archer": "robin", "distance": [1, 3]}, progress=False)
+    np.testing.assert_allclose(js.summarize(data)["mean"], [2.5 * LUCK, 7.5 * LUCK], rtol=1e-5)
+
+
+def test_its_command_and_reports(cli, tmp_path):
+    words = ["shoot", "robin", "--distance", 4, "--delta", 0.5, "--out", tmp_path, "--json"]
+    assert json.loads(cli(*words).out)["summary"][0]["mean"] == pytest.approx(20 * LUCK)
+    assert "Final miss of 50 runs" in cli("report", tmp_path).out
+    assert (tmp_path / "sweep.png").exists()
+
+
+def test_gradients():
+    def miss(delta):
+        return js.expected(KEY, Target(distance=2.0), Archer(delta=delta), 10, runs=50, width=0.05)
+
+    assert jax.grad(miss)(0.25) == pytest.approx(20 * LUCK, rel=1e-3)
