@@ -24,11 +24,13 @@ if "XLA_FLAGS" not in os.environ:
     }  # for child processes too
     jax.config.update(UNOPTIMISED, True)
 # The workers and their child processes share what they compile, and a later run reuses it.
-CACHE = {
+# Leaving the Python tracebacks out of the programs saves a tenth of the time.
+OPTIONS = {
     "jax_compilation_cache_dir": str(Path(__file__).parent.parent / ".jax_cache"),
     "jax_persistent_cache_min_compile_time_secs": 0,
+    "jax_traceback_in_locations_limit": 0,
 }
-for name, value in CACHE.items():
+for name, value in OPTIONS.items():
     if name.upper() not in os.environ:
         os.environ[name.upper()] = str(value)
         jax.config.update(name, value)

@@ -28,7 +28,7 @@ _SCHEMAS = {
     str: (str, "text"),
     int: (_NUMBER, "a number"),
     float: (_NUMBER, "a number"),
-    list: (list[_NUMBER], "a list of numbers"),
+    list: (list[int | float], "a list of numbers"),
 }
 _ANY_SCALAR = (_NUMBER | str | bool, "a number, text, true or false")
 

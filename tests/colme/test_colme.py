@@ -1,5 +1,6 @@
 import math
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -107,8 +108,8 @@ def test_edge_cases_are_sensible(variant):
     def run(means, sigma):
         population = colme.gaussian(means, sigma, n_agents=6 if len(means) > 1 else 1)
         result = colme.simulate(KEY, population, make_variant(variant, sigma, 0.01), 400)
-        assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result))
-        return result
+        chex.assert_tree_all_finite(jax.device_get(result))
+        return jax.device_get(result)
 
     alone = run([0.3], 0.5)
     np.testing.assert_allclose(

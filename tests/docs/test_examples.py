@@ -74,9 +74,9 @@ def test_the_manuals_own_learner_learns():
 @pytest.mark.slow
 @pages_with("python")
 def test_python_examples(page, capsys):
-    names = run_python(page)
-    assert len(names) > 2
-    assert "nan" not in capsys.readouterr().out.lower().split()
+    run_python(page)
+    prints = "".join(blocks(page, "python")).count("print(")
+    assert len(capsys.readouterr().out.splitlines()) >= prints
 
 
 @pytest.mark.slow

@@ -100,7 +100,7 @@ def test_the_optimistic_gain_in_delta():
     assert check_derivatives(lambda x: optimistic_gain(estimate, x[0]), [0.05]) < -0.01
     table[1, 0] = 0
     unvisited = js.pool(js.Counts.from_arrays(table, 50_000 * mdp.rewards))
-    assert np.isfinite(jax.grad(lambda delta: optimistic_gain(unvisited, delta))(0.05))
+    assert np.isfinite(jax.jit(jax.grad(optimistic_gain, 1))(unvisited, 0.05))
 
 
 def test_soft_equivalence_tends_to_the_hard_partition():

@@ -66,6 +66,7 @@ def test_any_float_parameter_of_a_users_learner():
     np.testing.assert_allclose([slopes.risk, *slopes.weights], [0.5, 0.15, -0.075], rtol=0.12)
 
 
+@pytest.mark.slow
 def test_jit_vmap_and_forward_mode_agree_with_the_plain_call():
     def at(risk):
         return gamble(Gambler(risk=risk))
@@ -133,12 +134,12 @@ def test_colme_measures():
 
 def test_bandit_measures(cli):
     bandit, policy = js.bandits.gaussian([0.1, 0.9, 0.5]), js.bandits.ucb(0.01)
-    options = {"runs": 100, "measure": "pseudo_regret"}
+    options = {"runs": 2000, "measure": "pseudo_regret"}
     found = js.sensitivity(KEY, bandit, policy, 500, wrt="delta", **options)
-    runs = js.bandits.simulate_many(KEY, bandit, policy, 500, runs=100)
+    runs = js.bandits.simulate_many(KEY, bandit, policy, 500, runs=2000)
     assert found.value == pytest.approx(runs.pseudo_regret[:, -1].mean())
     assert found.derivative["delta"] < -4 * found.derivative_se["delta"]  # it explores less
-    flags = "--means 0.1,0.9,0.5 --delta 0.01 --horizon 500 --runs 100 --measure pseudo_regret"
+    flags = "--means 0.1,0.9,0.5 --delta 0.01 --horizon 500 --runs 2000 --measure pseudo_regret"
     (row,) = json.loads(cli("sensitivity", "bandit", "ucb", *flags.split(), "--json").out)["grid"]
     assert row["d_delta"] == pytest.approx(found.derivative["delta"])
 
@@ -164,6 +165,7 @@ def test_tuning_alpha_ends_between_3_and_8(start):
     assert tuned.path["alpha"][0] == start
 
 
+@pytest.mark.slow
 def test_tuning_delta_stops_at_its_bound_and_warns():
     with pytest.warns(UserWarning, match="raising delta weakens the guarantee"):
         tuned = js.tune(

@@ -116,7 +116,9 @@ def test_frozen_lake_adds_repeats_and_restarts():
     assert js.solve(lake).gain == pytest.approx(gain, rel=1e-5)
 
 
-@pytest.mark.parametrize("family", ["FrozenLake", "CliffWalking", "Taxi"])
+@pytest.mark.parametrize(
+    "family", ["FrozenLake", "CliffWalking", pytest.param("Taxi", marks=pytest.mark.slow)]
+)
 def test_against_gymnasiums_own_stepping(family):
     name = max(known for known in gymnasium.registry if known.startswith(f"{family}-v"))
     env, steps = gymnasium.make(name).unwrapped, 20_000

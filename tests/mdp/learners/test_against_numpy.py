@@ -49,11 +49,11 @@ def test_same_words_same_run(x64, name, build, options):
             name, transitions, rewards, 0, HORIZON, dice, bernoulli=mdp.bernoulli, **options
         )
 
-        episodes = int(run.episodes)
+        counts, run, episodes = run.counts.dense(), jax.device_get(run), int(run.episodes)
         np.testing.assert_array_equal(run.trace.start[:episodes], expected.starts)
         np.testing.assert_array_equal(run.trace.classes[:episodes], expected.partitions)
         np.testing.assert_array_equal(run.trace.policy[:episodes], expected.policies)
         np.testing.assert_allclose(run.trace.gain[:episodes], expected.gains, atol=1e-9)
-        np.testing.assert_array_equal(run.counts.dense(), expected.counts)
+        np.testing.assert_array_equal(counts, expected.counts)
         regret = np.cumsum(gain - np.array(expected.rewards))
         np.testing.assert_allclose(run.regret, regret[run.times - 1], atol=1e-4)

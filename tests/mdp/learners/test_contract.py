@@ -32,9 +32,10 @@ def among(names):
 
 def simulated(name, mdp=MDP, count=RUNS, schedule="auto", **options):
     learner, coverage = LEARNERS[name](**options), name in OPTIMISTS
-    return js.simulate_many(
+    run = js.simulate_many(
         KEY, mdp, learner, HORIZON, runs=count, schedule=schedule, coverage=coverage, **RECORD
     )
+    return jax.device_get(run)  # NumPy's operations need no compilation
 
 
 runs = functools.cache(simulated)
@@ -78,7 +79,7 @@ def test_a_set_that_holds_the_truth_is_optimistic(name):
     # With estimated profiles, the usual radii lose the truth in every run.
     run = simulated(name, radius_scale=4.0) if name in ("c-ucrl", "c-ucrl-classes") else runs(name)
     assert not run.left_confidence_set.all()
-    shortfall = js.solve(MDP).gain - run.trace.gain - 1 / jnp.sqrt(run.trace.start + 1)
+    shortfall = js.solve(MDP).gain - run.trace.gain - np.maximum(run.trace.start + 1, 1) ** -0.5
     assert not ((shortfall > 0).any(1) & ~run.left_confidence_set).any()
     if name in ("ucrl2", "ucrl2-l", "c-ucrl-known", "ucrl2b", "kl-ucrl"):
         assert run.left_confidence_set.mean() <= 2 * 0.05
