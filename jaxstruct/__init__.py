@@ -3,10 +3,12 @@
 The public interface is the names below. Modules whose names start with _ may change at any time.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from jaxstruct import bandits, colme, concentration, envs, lower_bounds, measures, radii, theory
 from jaxstruct._gradients.expected import expected, expected_regret, sensitivity
 from jaxstruct._gradients.tuning import tune
-from jaxstruct._io.results import load_results
 from jaxstruct._mdp.counts import Counts
 from jaxstruct._mdp.engine.results import Run, Trace
 from jaxstruct._mdp.engine.simulate import simulate, simulate_many
@@ -43,9 +45,18 @@ from jaxstruct._mdp.structure.pooling import Estimate, pool
 from jaxstruct._mdp.structure.profiles import Profiles, exact_classes, similar, sort_profiles
 from jaxstruct._mdp.structure.quality import misclustering
 from jaxstruct._mdp.structure.soft import soft_equivalence, soft_pool
-from jaxstruct._report.summaries import summarize
-from jaxstruct._report.sweep import sweep
 from jaxstruct._runtime.status import Status
+
+# These need libraries for files and tables, so they are imported when first used.
+_ON_DEMAND = {
+    "load_results": "_io.results",
+    "summarize": "_report.summaries",
+    "sweep": "_report.sweep",
+}
+if TYPE_CHECKING:
+    from jaxstruct._io.results import load_results
+    from jaxstruct._report.summaries import summarize
+    from jaxstruct._report.sweep import sweep
 
 __all__ = [
     "MDP", "relabel", "solve", "Solution", "solve_discounted", "DiscountedSolution", "diameter",
@@ -60,3 +71,13 @@ __all__ = [
     "expected", "expected_regret", "sensitivity", "tune", "soft_equivalence", "soft_pool",
     "bandits", "colme", "concentration", "envs", "lower_bounds", "measures", "radii", "theory",
 ]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module 'jaxstruct' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxstruct.{_ON_DEMAND[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxstruct._bandits.arms import Bandit, checked_bandit
 from jaxstruct._bandits.policies import Policy
 from jaxstruct._core import Compensated, PyTree, checks, random
+from jaxstruct._core.loops import while_in_blocks
 from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, Simulator, Status, checkpoint_times
 from jaxstruct._stats import laplace
 
@@ -113,7 +114,7 @@ def _run_once(key: Array, bandit: Bandit, policy: Policy, request: _Request) -> 
             return _Totals(totals.time + 1, totals.pulls + played, sums)
 
         last = jnp.minimum(stop, first + _WINDOW)
-        return lax.while_loop(lambda totals: totals.time < last, step, totals)
+        return while_in_blocks(lambda totals: totals.time < last, step, totals, block=64)
 
     def to_checkpoint(totals: _Totals, stop: Array) -> tuple[_Totals, Array]:
         totals = lax.while_loop(lambda now: now.time < stop, lambda now: window(now, stop), totals)
@@ -140,7 +141,6 @@ def _run_once(key: Array, bandit: Bandit, policy: Policy, request: _Request) -> 
 SIMULATOR = Simulator(
     _run_once,
     result_bytes=lambda job: 4 * (4 * job.request.times.size + 2 * job.environment.means.size),
-    working_bytes=lambda job: 64 * job.environment.means.size + 8 * _WINDOW,
     refusal="bandits.simulate cannot be differentiated: one run is a step function of its "
     "parameters; use jaxstruct.expected",
 )

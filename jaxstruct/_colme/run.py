@@ -12,6 +12,7 @@ from jaxstruct._colme.populations import Population
 from jaxstruct._colme.protocol import Algorithm, class_targets
 from jaxstruct._colme.results import Measures, Run
 from jaxstruct._core import PyTree, floats, random, static
+from jaxstruct._core.loops import lane_count
 from jaxstruct._runtime import Status
 
 
@@ -53,7 +54,7 @@ def run_once(key: Array, population: Population, algorithm: Algorithm, request: 
     members = jnp.zeros(population.levels.size, jnp.int32).at[labels].add(1)
 
     def by_class(values: Array) -> Array:
-        sums = jax.ops.segment_sum(values, labels, members.size)
+        sums = sum_by_label(values, labels, members.size)
         return (sums.T / jnp.maximum(members, 1)).T
 
     def measured_step(now: _Progress) -> _Progress:
@@ -92,3 +93,15 @@ def run_once(key: Array, population: Population, algorithm: Algorithm, request: 
     )
     truth = {"means": means, "class_means": population.levels, "class_sizes": members}
     return result(end, overall=overall, by_class=classes, by_agent=each, **truth)
+
+
+def sum_by_label(values: Array, labels: Array, count: int) -> Array:
+    """Sum [agent, ...] values by class, in an order that is the same on every call."""
+    if lane_count() is None:
+        return jax.ops.segment_sum(values, labels, count)
+
+    # On a GPU, that would add colliding floats in no fixed order.
+    def total(label: Array) -> Array:
+        return jnp.where(labels == label, values.T, 0).sum(-1).T
+
+    return lax.map(total, jnp.arange(count), batch_size=min(count, 16))

@@ -16,7 +16,6 @@ from jaxstruct._colme.run import Request, run_once, true_means
 from jaxstruct._core import checks, random
 from jaxstruct._core.limits import HORIZON
 from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, Simulator, checkpoint_times
-from jaxstruct._runtime.batch import size_in_bytes
 
 EPSILONS = (0.1, 0.01)
 
@@ -110,18 +109,9 @@ def _result_bytes(job: Job) -> int:
     return 4 * (2 * classes * request.times.size + population.n_agents * per_agent)
 
 
-def _working_bytes(job: Job) -> int:
-    def begin(key: Array, algorithm: Algorithm) -> online.State:
-        return online.begin(key, algorithm, size, jnp.zeros(size))
-
-    size = job.environment.n_agents
-    return 4 * size_in_bytes(jax.eval_shape(begin, job.key, job.algorithm))
-
-
 SIMULATOR = Simulator(
     run_once,
     result_bytes=_result_bytes,
-    working_bytes=_working_bytes,
     refusal="colme.simulate cannot be differentiated, as its measures jump with the parameters; "
     "use jaxstruct.expected for their means, or colme.replay for the estimates on given samples",
 )

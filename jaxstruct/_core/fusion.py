@@ -24,7 +24,9 @@ def materialize(tree: Tree) -> Tree:
         blank = jax.tree.map(jnp.zeros_like, tree)
         return lax.cond(lax.optimization_barrier(True), lambda: tree, lambda: blank)
 
-    return lax.platform_dependent(cpu=behind_a_branch, default=lambda: tree)
+    return lax.platform_dependent(
+        cpu=behind_a_branch, default=lambda: lax.optimization_barrier(tree)
+    )
 
 
 def largest_of_each(*arrays: Array) -> tuple[Array, ...]:

@@ -5,6 +5,7 @@ fuses into one kernel, where XLA's sort or reduction would cost more to launch t
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -36,19 +37,19 @@ def sort_descending(weights: Array, ties: Array, payload: Array) -> tuple[Array,
     if width > NARROW:
         negated, _, payload = lax.sort((-weights, ties, payload), num_keys=2)
         return -negated, payload
+    weight, tie = jnp.unstack(weights, axis=-1), jnp.unstack(ties, axis=-1)
+    places = [jnp.full(weights.shape[:-1], slot, jnp.int32) for slot in range(width)]
+    for i, j in itertools.combinations(range(width), 2):
+        overtakes = jnp.where(weight[i] == weight[j], tie[j] < tie[i], weight[j] > weight[i])
+        places[i], places[j] = places[i] + overtakes, places[j] - overtakes
     slot = jnp.arange(width, dtype=jnp.int32)
-    other_weight, other_tie = weights[..., None, :], ties[..., None, :]
-    wins_tie = jnp.where(
-        slot < slot[:, None], other_tie <= ties[..., None], other_tie < ties[..., None]
-    )
-    ahead = jnp.where(
-        other_weight == weights[..., None], wins_tie, other_weight > weights[..., None]
-    )
-    lands = total(ahead.astype(jnp.int32))[..., None, :] == slot[:, None]
-    return (
-        total(jnp.where(lands, other_weight, 0)),
-        total(jnp.where(lands, payload[..., None, :], 0)),
-    )
+
+    def in_order(table: Array) -> Array:
+        pairs = zip(places, jnp.unstack(table, axis=-1), strict=True)
+        parts = (jnp.where(place[..., None] == slot, x[..., None], 0) for place, x in pairs)
+        return functools.reduce(jnp.add, parts)
+
+    return in_order(weights), in_order(payload)
 
 
 def densify(columns: Array, weights: Array, size: int) -> Array:

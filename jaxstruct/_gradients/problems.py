@@ -96,10 +96,7 @@ def scores(problem: Problem, algorithm: Any, varied: list[Parameter], table: lis
     """
     size = problem.runs * (len(table[0]) if table else 1)
     checks.within_limit("runs × (2 × parameters + 1)", size, 10 * limits.RUNS)
-    working_bytes = problem.family.simulator.working_bytes(
-        problem.job._replace(algorithm=algorithm)
-    )
-    work = Work(_lane(tuple(varied)), (problem, algorithm, table), working_bytes, problem.parallel)
+    work = Work(_lane(tuple(varied)), (problem, algorithm, table), problem.parallel)
     return _tail_scores(work.run(size).value.reshape(-1, problem.runs), problem.tail)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxstruct._core import InputError
 from jaxstruct._io.files import as_csv, write_atomically, write_figure
+from jaxstruct._runtime.lanes import default_device
 
 if TYPE_CHECKING:
     import xarray
@@ -62,6 +63,7 @@ def attributes(study: dict[str, Any]) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "study": json.dumps(study),
         "versions": json.dumps(versions),
+        "device": default_device().device_kind,
     }
 
 
@@ -90,6 +92,7 @@ class Folder:
         """Refuse another study's folder. One with no finished run is free, unless `joining` it."""
         self.previous: xarray.Dataset | None = None
         self._earlier: list[dict[str, str]] = []
+        self._devices: set[str] = set()
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file; {_ADVICE}")
         if (self.path / DATA_FILE).exists():
@@ -124,14 +127,16 @@ class Folder:
                     f"{self.path} holds other results ({name} is {there!r} there and {here!r} "
                     f"here); {_ADVICE}"
                 )
+        self._devices.update(found.get("device", "unknown").split("; "))
         self._earlier += [
             *json.loads(found.get("earlier_versions", "[]")),
             json.loads(found["versions"]),
         ]
 
     def provenance(self) -> dict[str, Any]:
-        """Return the attributes to store, which list any other versions that made some runs."""
+        """Return the attributes to store, with any other versions and devices that made runs."""
         own = attributes(self.study)
+        own["device"] = "; ".join(sorted({own["device"], *self._devices}))
         others = {json.dumps(versions) for versions in self._earlier} - {own["versions"]}
         return own | ({"earlier_versions": f"[{', '.join(sorted(others))}]"} if others else {})
 

@@ -88,6 +88,13 @@ class Counts(SparseRows):
         return dataclasses.replace(counts, reward_variances=variances)
 
 
+def seen_first(successors: Array, transitions: Array) -> tuple[Array, Array]:
+    """Hide the successors that were not seen, and order the rest by count and number."""
+    seen = jnp.where(transitions > 0, successors, 0)
+    transitions, seen = materialize(rows.sort_descending(transitions, seen, seen))
+    return seen, transitions
+
+
 def observed(
     successors: Array,
     transitions: Array,
@@ -95,9 +102,8 @@ def observed(
     reward_range: Array,
     reward_variances: Array | None = None,
 ) -> Counts:
-    """Build a count table that hides unseen successors, and orders the rest by count and number."""
-    seen = jnp.where(transitions > 0, successors, 0)
-    transitions, seen = materialize(rows.sort_descending(transitions, seen, seen))
+    """Build a count table whose rows say nothing about the true MDP."""
+    seen, transitions = seen_first(successors, transitions)
     return Counts(
         successors=seen,
         transitions=transitions,

@@ -28,6 +28,17 @@ class ConfidenceSet(Protocol):
         """Whether the set holds `mdp`."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Backup:
+    """A `bellman` map that takes the largest value too, which saves a kernel where it is known."""
+
+    given_best: Callable[[Array, Any], Array]
+    block: int = 8  # sweeps for each test of convergence, when runs are vectorised
+
+    def __call__(self, values: Array) -> Array:
+        return self.given_best(values, values.max())
+
+
 def with_rewards(model: Any, rewards: Array) -> Any:
     """Return a model or a confidence set with the same transitions and exactly these rewards."""
     if hasattr(model, "reward_radius"):
@@ -146,6 +157,11 @@ class Learner(PyTree):
     def _check_size(self, n_states: int, n_actions: int) -> None:
         """Refuse an MDP that does not suit this learner, before any long computation."""
 
-    def _table_entries(self, n_states: int, n_actions: int) -> int:
-        """The size of the learner's largest table, where that outgrows the MDP's own."""
-        return 0
+    @property
+    def _limits_pairs(self) -> bool:
+        """False if `Budget.per_pair` is always unlimited, which makes steps cheaper."""
+        return True
+
+    @property
+    def _reads_ragged_counts(self) -> bool:
+        return False

@@ -18,15 +18,16 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxstruct._core import limits
 from jaxstruct._core.checks import InputError, is_traced, within_limit
-from jaxstruct._runtime.lanes import LANES
+from jaxstruct._core.loops import LANES
+from jaxstruct._runtime.lanes import default_device, on_accelerator
 from jaxstruct._runtime.status import raise_for
 
 _CPU_LANES = 64
 _CPU_CHUNK_BYTES = 2**20
 _CPU_CHUNK_SECONDS = 0.1
 _ACCELERATOR_LANES = 16_384
-_ASSUMED_MEMORY = 2**34  # of a device that does not report its own
-_MEMORY_SHARE = 8  # a chunk may fill an eighth of the memory, as its size is only estimated
+_ASSUMED_MEMORY = 2**32  # of a device that does not report its own
+_MEMORY_SHARE = 0.5  # that a chunk may fill; the last chunk's results are still there
 
 Lane = Callable[[Array, Any], Any]
 SCHEDULES = ("auto", "sequential", "parallel")
@@ -38,12 +39,7 @@ def is_parallel(schedule: str) -> bool:
         raise InputError(f"schedule must be one of {', '.join(SCHEDULES)}, not {schedule!r}")
     if schedule != "auto":
         return schedule == "parallel"
-    return default_device().platform != "cpu"
-
-
-def default_device() -> Any:
-    with jax.ensure_compile_time_eval():
-        return next(iter(jnp.zeros(()).devices()))
+    return on_accelerator()
 
 
 def local_devices() -> list[Any]:
@@ -61,6 +57,12 @@ def usable_cores() -> int:
 
 def size_in_bytes(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def working_memory(program: Any) -> int:
+    """Return the bytes that a compiled program needs on one device, beyond its arguments."""
+    analysis = program.memory_analysis()
+    return analysis.temp_size_in_bytes + analysis.output_size_in_bytes
 
 
 def check_results(size: int) -> None:
@@ -112,28 +114,38 @@ class Batch:
     def __init__(
         self, work: "Work", size: int, while_compiling: Callable[[], object] = lambda: None
     ) -> None:
-        lane, shared, working_bytes, parallel = work
-        self._size, self._parallel, self._devices = size, parallel, local_devices()
-        trace = jax.make_jaxpr(lane, axis_env=[(LANES, 1)] if parallel else [], return_shape=True)
-        _, self._shapes = trace(np.int32(0), shared)
-        result_bytes = size_in_bytes(self._shapes)
-        if parallel:
-            memory = (self._devices[0].memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)
-            fits = memory // _MEMORY_SHARE // (working_bytes + result_bytes)
-            each = -(-size // len(self._devices))
-            chunks = -(-each // max(1, min(_ACCELERATOR_LANES, fits)))
-            self._capacity = -(-each // chunks)
-        else:
-            self._capacity = max(1, min(_CPU_LANES, _CPU_CHUNK_BYTES // result_bytes))
-        schedule = _run_vectorised if parallel else _run_in_turn
+        lane, self._shared, self._parallel = work
+        self._size, self._devices = size, local_devices()
+        schedule = _run_vectorised if self._parallel else _run_in_turn
         if len(self._devices) > 1:
             mesh = Mesh(np.array(self._devices), ("jaxstruct_devices",))
             schedule = _sharded(schedule, mesh)
-            shared = jax.device_put(shared, NamedSharding(mesh, PartitionSpec()))
-        lowered = schedule.lower(lane, self._capacity, shared, np.int32(0), np.int32(1))
-        with ThreadPoolExecutor(1) as pool:  # tracing held the GIL; compiling does not
-            pool.submit(while_compiling)
-            self._shared, self._program = shared, lowered.compile()
+            self._shared = jax.device_put(self._shared, NamedSharding(mesh, PartitionSpec()))
+
+        def compiled(capacity: int) -> Any:
+            lowered = schedule.lower(lane, capacity, self._shared, np.int32(0), np.int32(1))
+            with ThreadPoolExecutor(1) as pool:  # tracing held the GIL; compiling does not
+                pool.submit(while_compiling)
+                return lowered.compile()
+
+        if self._parallel:
+            self._capacity, self._program = self._widest_that_fits(compiled)
+        else:
+            result_bytes = size_in_bytes(jax.eval_shape(lane, np.int32(0), work.shared))
+            self._capacity = max(1, min(_CPU_LANES, _CPU_CHUNK_BYTES // result_bytes))
+            self._program = compiled(self._capacity)
+
+    def _widest_that_fits(self, compiled: Callable[[int], Any]) -> tuple[int, Any]:
+        """Compile for equal chunks, and again for narrower ones if they need too much memory."""
+        memory = (self._devices[0].memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)
+        each, most = -(-self._size // len(self._devices)), _ACCELERATOR_LANES
+        while True:
+            capacity = -(-each // -(-each // most))
+            program = compiled(capacity)
+            fits = int(capacity * _MEMORY_SHARE * memory / working_memory(program))
+            if fits >= capacity or capacity == 1:
+                return capacity, program
+            most = max(1, fits)
 
     def _chunk(self, lanes: range) -> tuple[range, Any, float]:
         began = time.perf_counter()
@@ -173,8 +185,12 @@ class Batch:
 
     def run(self, progress: Callable[[int], object] | None = None) -> Any:
         """Return all lanes' results; call `progress` with each chunk's size."""
-        check_results(self._size * size_in_bytes(self._shapes))
-        results = jax.tree.map(lambda s: np.empty((self._size, *s.shape), s.dtype), self._shapes)
+        shapes = jax.tree.map(
+            lambda chunk: jax.ShapeDtypeStruct((self._size, *chunk.shape[1:]), chunk.dtype),
+            self._program.out_info,
+        )
+        check_results(size_in_bytes(shapes))
+        results = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes)
         for lanes, part in self.chunks([range(self._size)]):
             for into, leaf in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
                 into[lanes.start : lanes.stop] = leaf
@@ -188,12 +204,12 @@ class Work(NamedTuple):
 
     lane: Lane
     shared: Any
-    working_bytes: int  # about what one lane needs while it runs, to size vectorised chunks
     parallel: bool  # whether a chunk's lanes are vectorised, or run in turn
 
     def run(self, size: int, progress: Callable[[int], object] | None = None) -> Any:
         """Return the results as JAX arrays. Under `jit` or `vmap`, this is traced as a `vmap`."""
         if is_traced(self.shared):
             lanes = jnp.arange(size, dtype=jnp.int32)
-            return jax.vmap(self.lane, (0, None), axis_name=LANES)(lanes, self.shared)
+            name = LANES if self.parallel else None
+            return jax.vmap(self.lane, (0, None), axis_name=name)(lanes, self.shared)
         return jax.device_put(Batch(self, size).run(progress))

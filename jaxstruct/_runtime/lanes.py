@@ -4,9 +4,19 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
-LANES = "jaxstruct_lanes"  # the name of the axis when lanes are vectorised
+from jaxstruct._core.loops import LANES
+
+
+def default_device() -> Any:
+    with jax.ensure_compile_time_eval():
+        return next(iter(jnp.zeros(()).devices()))
+
+
+def on_accelerator() -> bool:
+    return default_device().platform != "cpu"
 
 
 def lanewise(
@@ -15,19 +25,25 @@ def lanewise(
     """Under `jax.vmap`, run lanes one after another on a CPU and together elsewhere.
 
     Vectorised loops make every lane wait for the slowest and turn scalar updates into scatters,
-    which costs a CPU over ten times the time. `function` must take every traced value as an
-    argument. Differentiating the result raises, as autodiff through these loops would be wrong.
+    which costs a CPU over ten times the time. On an accelerator, a single call is a vectorised
+    batch of one, since scalar loops are slow there. `function` must take every traced value as
+    an argument. Differentiating the result raises, as autodiff through these loops would be wrong.
 
     Args:
         refusal: The message of that error.
         parallel: What each lane runs when lanes are vectorised, if not `function`.
     """
 
-    # Without the barrier, folding a caller's constants into the loops could change their rounding.
-    one_lane = jax.custom_batching.custom_vmap(
-        lambda *args: function(*lax.optimization_barrier(args))
-    )
     vector_lane = parallel or function
+
+    @jax.custom_batching.custom_vmap
+    def one_lane(*args: Any) -> Any:
+        # Without this, folding a caller's constants into the loops could change their rounding.
+        args = lax.optimization_barrier(args)
+        if not on_accelerator():
+            return function(*args)
+        batch = jax.vmap(lambda: vector_lane(*args), axis_size=1, axis_name=LANES)()
+        return jax.tree.map(lambda leaf: leaf[0], batch)
 
     @one_lane.def_vmap
     def many_lanes(size: int, is_batched: list[Any], *args: Any) -> tuple[Any, Any]:

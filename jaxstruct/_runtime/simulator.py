@@ -1,10 +1,12 @@
 """Makes one run or a batch of runs of any family, from its function for a single run."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxstruct._core import checks, limits, random
@@ -21,12 +23,17 @@ class Job(NamedTuple):
     algorithm: Any
     request: Any  # what to record; its `times` are the checkpoints
 
+    def signature(self) -> tuple[Any, ...]:
+        """Return a value that is equal for jobs that share a program and their checkpoints."""
+        leaves, tree = jax.tree.flatten(self)
+        return tree, *map(jax.typeof, leaves), np.asarray(self.request.times).tobytes()
+
 
 class Simulator:
     """Runs a family's jobs with `run`, which maps a `Job`'s fields to results with a `status`.
 
-    `run_parallel` replaces it when runs are vectorised. `result_bytes` and `working_bytes` estimate
-    one run's sizes, and `refusal` is the message for an attempt to differentiate a run.
+    `run_parallel` replaces it when runs are vectorised. `result_bytes` estimates the size of
+    one run's results, and `refusal` is the message for an attempt to differentiate a run.
     """
 
     def __init__(
@@ -35,19 +42,25 @@ class Simulator:
         run_parallel: Callable[..., Any] | None = None,
         *,
         result_bytes: Callable[[Job], int],
-        working_bytes: Callable[[Job], int],
         refusal: str,
     ) -> None:
         self._sequential = lanewise(run, refusal, run_parallel)
         self._parallel = not_differentiable(run_parallel or run, refusal)
-        self._result_bytes, self.working_bytes = result_bytes, working_bytes
+        self._result_bytes = result_bytes
 
     def program(self, parallel: bool) -> Callable[..., Any]:
         return self._parallel if parallel else self._sequential
 
     def work(self, job: Job, schedule: str) -> Work:
         parallel = is_parallel(schedule)
-        return Work(_seeded(self.program(parallel)), job, self.working_bytes(job), parallel)
+        return Work(_seeded(self.program(parallel)), job, parallel)
+
+    def joint_work(self, jobs: Sequence[Job], owners: np.ndarray, runs: np.ndarray) -> Work:
+        """Vectorise jobs with one `signature`. Lane i is run `runs[i]` of `jobs[owners[i]]`."""
+        leaves = zip(*(jax.tree.leaves(job) for job in jobs), strict=True)
+        stacks = [jnp.stack(own) if _differ(own) else None for own in leaves]
+        shared = jobs[0], stacks, jnp.asarray(owners, jnp.int32), jnp.asarray(runs, jnp.int32)
+        return Work(_picked(self._parallel), shared, parallel=True)
 
     def run_one(self, job: Job) -> Any:
         check_results(self._result_bytes(job))
@@ -67,3 +80,21 @@ class Simulator:
 def _seeded(run: Callable[..., Any]) -> Lane:
     """Run i of a job uses child i of the job's key."""
     return jax.jit(lambda index, job: run(random.child(job.key, index), *job[1:]))
+
+
+def _differ(leaves: Sequence[Any]) -> bool:
+    return any(leaf is not leaves[0] and not np.all(leaf == leaves[0]) for leaf in leaves)
+
+
+@functools.cache
+def _picked(run: Callable[..., Any]) -> Lane:
+    """Only the leaves that differ between jobs are looked up; the others stay shared."""
+
+    def lane(index: Array, shared: Any) -> Any:
+        first, stacks, owners, runs = shared
+        leaves, tree = jax.tree.flatten(first)
+        pairs = zip(leaves, stacks, strict=True)
+        own = [leaf if stack is None else stack[owners[index]] for leaf, stack in pairs]
+        return _seeded(run)(runs[index], jax.tree.unflatten(tree, own))
+
+    return lane

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from jaxstruct._core import InputError
 from jaxstruct._io.checkpoints import Checkpoint, Piece
 from jaxstruct._io.results import Folder
-from jaxstruct._runtime.batch import Batch, check_results
+from jaxstruct._runtime.batch import Batch, check_results, is_parallel
 from jaxstruct._study.expansion import Expansion
 from jaxstruct._study.processes import Processes
 
@@ -106,37 +106,62 @@ class Grid:
         found, wanted = int(self._done.sum()) // processes.count, sum(map(len, shares.values()))
         options: dict = {"initial": found, "unit": "run", "smoothing": 0, "disable": quiet}
         with tqdm(total=found + wanted, **options) as bar:
-            for number, runs in shares.items():
+            for numbers in self._batches([n for n, runs in shares.items() if runs.size]):
                 try:
-                    if runs.size:
-                        self._make(number, runs, bar)
+                    self._make({number: shares[number] for number in numbers}, bar)
                 finally:
                     if self._checkpoint:
                         self._checkpoint.flush()  # the next compilation takes seconds
 
-    def _make(self, number: int, runs: np.ndarray, bar: tqdm) -> None:
-        cell, began = self._cells[number], time.perf_counter()
-        label = self._expansion.labels[id(cell)]
+    def _batches(self, numbers: list[int]) -> list[list[int]]:
+        """Group the cells that can be vectorised together, since a wide batch is faster."""
+        if not is_parallel(self._schedule):
+            return [[number] for number in numbers]
+        groups: dict[Any, list[int]] = {}
+        for number in numbers:
+            groups.setdefault(self._cells[number].job.signature(), []).append(number)
+        return list(groups.values())
+
+    def _make(self, shares: dict[int, np.ndarray], bar: tqdm) -> None:
+        """Make the runs that `shares` lists for each of some cells, as one batch."""
+        numbers, began = list(shares), time.perf_counter()
+        label = self._expansion.labels[id(self._cells[numbers[0]])]
+        label += f" and {len(numbers) - 1} more" if len(numbers) > 1 else ""
         bar.set_description(f"{label} (compiling)")
-        work = self._family.simulator.work(cell.job, self._schedule)
-        batch = Batch(work, self._runs, self._while_compiling)
+        jobs, runs = [self._cells[n].job for n in numbers], np.concatenate(list(shares.values()))
+        if is_parallel(self._schedule):
+            owners = np.repeat(np.arange(len(jobs)), [own.size for own in shares.values()])
+            work, spans = self._family.simulator.joint_work(jobs, owners, runs), [range(runs.size)]
+        else:
+            spans = [
+                range(s[0], s[-1] + 1)
+                for s in np.split(runs, np.flatnonzero(np.diff(runs) > 1) + 1)
+            ]
+            work = self._family.simulator.work(jobs[0], self._schedule)
+            owners, runs = np.zeros(self._runs, int), np.arange(self._runs)
+        batch = Batch(work, runs.size, self._while_compiling)
         bar.set_description(label, refresh=False)
         last = time.perf_counter()
         compiling = last - began
-        stretches = np.split(runs, np.flatnonzero(np.diff(runs) > 1) + 1)
-        for lanes, results in batch.chunks(range(s[0], s[-1] + 1) for s in stretches):
-            now = time.perf_counter()
-            piece = {
+        for lanes, results in batch.chunks(spans):
+            now, chunk = time.perf_counter(), slice(lanes.start, lanes.stop)
+            arrays = {
                 name: np.asarray(values, variable.dtype)
                 for name, variable in self._variables.items()
                 if (values := variable.read(results)) is not None
             }
-            piece["run"] = np.array(lanes)
-            piece |= dict(zip(TIMINGS, np.array([[now - last], [compiling]]), strict=True))
+            for owner in np.unique(owners[chunk]):
+                own = owners[chunk] == owner
+                piece = {
+                    name: array[own] for name, array in (arrays | {"run": runs[chunk]}).items()
+                }
+                piece |= dict(
+                    zip(TIMINGS, own.mean() * np.array([[now - last], [compiling]]), strict=True)
+                )
+                self._put(numbers[owner], piece)
+                if self._checkpoint:
+                    self._checkpoint.add(numbers[owner], piece)
             last, compiling = now, 0.0
-            self._put(number, piece)
-            if self._checkpoint:
-                self._checkpoint.add(number, piece)
             bar.update(len(lanes))
 
     def _over_axes(self, by_cell: Any, *axes: str) -> tuple[list[str], np.ndarray]:

@@ -49,5 +49,6 @@ def run_study(
 
 def _import_libraries(saving: bool) -> None:
     """Import what the results will need, which takes seconds."""
-    for module in ["xarray", "h5netcdf", "h5py", "matplotlib.figure"] if saving else ["xarray"]:
+    modules = ["xarray", "scipy.stats"]
+    for module in [*modules, "h5netcdf", "h5py", "matplotlib.figure"] if saving else modules:
         importlib.import_module(module)

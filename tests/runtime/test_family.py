@@ -55,7 +55,7 @@ ARCHERY = family.Family(
     environment_type=Target,
     environment=target,
     cell=lambda s, build, once: family.Cell(make_job(KEY, target(s), build(), s["horizon"])),
-    simulator=Simulator(shoot, result_bytes=lambda job: 8, working_bytes=lambda job: 8, refusal=""),
+    simulator=Simulator(shoot, result_bytes=lambda job: 8, refusal=""),
     variables={"miss": family.Variable(attrgetter("miss"), ("time",))},
     reported=("miss",),
     plots=(family.Plot("miss"),),

@@ -1,13 +1,20 @@
 """The sequential schedule is the plain one; the parallel one must give the same runs."""
 
+import collections
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxstruct as js
-from benchmarks.loop_count import count_iterations
+from benchmarks.loops import count_iterations
 from jaxstruct import colme
+from jaxstruct._core.loops import LANES
+from jaxstruct._mdp.engine import blocks
 from jaxstruct._mdp.family import LEARNERS
+from jaxstruct._mdp.structure import matching
+from jaxstruct._runtime import batch, lanes
 from tests.helpers import (
     KEY,
     assert_same,
@@ -17,6 +24,9 @@ from tests.helpers import (
 )
 
 RIVER = js.envs.river_swim(4, ergodic=True)
+
+
+_Result = collections.namedtuple("_Result", "value status")
 
 
 class Wanderer(js.Learner):
@@ -45,12 +55,15 @@ def assert_schedules_agree(mdp, learner, horizon, **options):
 def test_checkpoints_at_block_edges_and_every_record():
     record = {"coverage": True, "trace": True, "misclustering": True}
     assert_schedules_agree(
-        RIVER, js.c_ucrl_classes(), 4000, checkpoints=[1, 128, 129, 700], **record
+        RIVER, js.c_ucrl_classes(), 20_000, checkpoints=[1, 4096, 4097, 4700], **record
     )
 
 
-@pytest.mark.parametrize(("states", "width"), [(12, 10), (200, 3)], ids=["wide", "long"])
-def test_a_users_learner_with_bernoulli_rewards(states, width):
+@pytest.mark.parametrize(
+    ("states", "width", "block"), [(12, 10, 512), (200, 3, 16), (300, 2, 64)], ids=str
+)
+def test_a_users_learner_with_bernoulli_rewards(states, width, block, monkeypatch):
+    monkeypatch.setattr(blocks, "block_length", lambda states: block)
     arrays = random_arrays(np.random.default_rng(0), states, 3, width)
     mdp = js.MDP.from_arrays(*arrays, start=5, bernoulli=True)
     assert_schedules_agree(mdp, Wanderer(), 3000, relabel=states == 12)
@@ -60,9 +73,9 @@ def test_a_bad_lane_stops_alone(x64):
     def runs(delta):
         return js.simulate_many(KEY, RIVER, js.ucrl2_l(delta), 500, runs=2, schedule="parallel")
 
-    batch = jax.vmap(runs)(np.array([0.1, 2.0]))
-    np.testing.assert_array_equal(batch.status[:, 0], [0, js.Status.INVALID_PARAMETER])
-    np.testing.assert_array_equal(batch.counts.visits.sum((2, 3)), [[500, 500], [0, 0]])
+    both = jax.vmap(runs)(np.array([0.1, 2.0]))
+    np.testing.assert_array_equal(both.status[:, 0], [0, js.Status.INVALID_PARAMETER])
+    np.testing.assert_array_equal(both.counts.visits.sum((2, 3)), [[500, 500], [0, 0]])
 
 
 def test_the_parallel_schedule_takes_few_iterations():
@@ -71,7 +84,7 @@ def test_the_parallel_schedule_takes_few_iterations():
     run, iterations = count_iterations(
         lambda: js.simulate_many(KEY, mdp, js.ucrl2_l(), 50_000, runs=4, schedule="parallel")
     )
-    assert 50_000 / 128 + run.episodes.max() < iterations.total() < 5000
+    assert 3 * run.episodes.max() <= iterations.total() < 12 * run.episodes.max()
 
 
 @pytest.mark.parametrize("variant", ["aggressive", "b-colme"])
@@ -86,6 +99,58 @@ def test_colme(variant):
     )
     np.testing.assert_allclose(first.estimates, second.estimates, atol=1e-6)
     assert_same(first.by_agent.conv, second.by_agent.conv)
+    np.testing.assert_allclose(first.by_class.error, second.by_class.error, atol=1e-6)
+
+
+def test_matching_all_at_once_is_matching_in_turn():
+    rng = np.random.default_rng(0)
+    allowed = (rng.random((300, 14, 14)) < rng.random((300, 1, 1))) & ~np.eye(14, dtype=bool)
+    distances = np.where(allowed, rng.integers(0, 4, allowed.shape), np.inf)  # with many ties
+    orders = jax.vmap(matching.precedence)(*rng.integers(0, 5, (2, 300, 14)))
+    guesses = rng.integers(0, 14, orders.shape, np.int32)
+    together = jax.jit(jax.vmap(matching.match, axis_name=LANES))(distances, orders, guesses)
+    assert_same(together, jax.jit(jax.vmap(matching.match))(distances, orders))
+
+
+def test_single_calls_on_an_accelerator_take_blocks_and_give_the_same(monkeypatch):
+    arms = js.bandits.bernoulli([0.2, 0.5])
+
+    def calls():
+        run = js.simulate(KEY, RIVER, js.optimal_play(), 3000, checkpoints=2)
+        pulled = js.bandits.simulate(KEY, arms, js.bandits.ucb(), 3000, checkpoints=2)
+        return run, pulled, js.solve(js.envs.river_swim(12))
+
+    expected = calls()
+    monkeypatch.setattr(lanes, "on_accelerator", lambda: True)
+    found, iterations = count_iterations(calls)
+    assert_same_but_for_rounding(found, expected)
+    assert iterations.total() < 200
+
+
+def test_chunks_narrow_until_a_lanes_own_tables_fit(monkeypatch):
+    def lane(index, scale):
+        table = jnp.sort(jnp.sin(scale * index * jnp.arange(100_000)))
+        return _Result(table[-1] + index, jnp.int32(0))
+
+    work = batch.Work(lane, jnp.float32(0), parallel=True)
+    monkeypatch.setattr(batch, "_ASSUMED_MEMORY", 8_000_000)
+    narrowed = batch.Batch(work, 50)
+    assert 400_000 < batch.working_memory(narrowed._program) <= 4_000_000
+    assert narrowed.run().value.tolist() == list(range(50))
+
+
+def test_settings_that_share_a_program_run_as_one_batch(monkeypatch):
+    study = {"env": "riverswim-4", "learner": "ucrl2-l", "horizon": 300, "runs": 3}
+    study |= {"delta": [0.01, 0.9], "radius_scale": [0.1, 1.0], "seed": [0, 1]}
+    expected, widths, make = js.sweep(study), [], batch.Batch.__init__
+    monkeypatch.setattr(
+        batch.Batch, "__init__", lambda *given: widths.append(given[2]) or make(*given)
+    )
+    found = js.sweep(study, schedule="parallel")
+    assert widths == [24]
+    np.testing.assert_allclose(found["regret"], expected["regret"], atol=1e-3)
+    assert len(np.unique(found["regret"].isel(time=-1).sum("run"))) > 4
+    assert found.attrs["device"] == jax.devices()[0].device_kind
 
 
 def test_an_unknown_schedule_is_refused():
@@ -110,7 +175,7 @@ def test_mdp_programs_lower_for_cuda(name):
     record = {"coverage": "ucrl" in name, "misclustering": True}
     text = lowered_for_cuda(lambda key: js.simulate(key, RIVER, LEARNERS[name](), 100, **record))
     assert_stays_on_the_device(text)
-    assert "3x128x128x" in text  # the parallel schedule's budget test, over all lanes
+    assert "x32x32x" in text  # the parallel schedule's budget test, over all lanes
 
 
 @pytest.mark.parametrize("variant", ["rr", "aggressive", "oracle", "local", "b-colme", "c-colme"])

@@ -1,75 +1,106 @@
 """Takes a block of steps with no loop in it, for devices on which loop iterations are slow."""
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
-from jaxstruct._core import random, rows
-from jaxstruct._mdp.engine.stepping import PolicyTables, Sampler, Totals, Trajectory
+from jaxstruct._core import materialize, random, rows
+from jaxstruct._core.loops import lane_count
+from jaxstruct._mdp.engine.sampler import Sampler
+from jaxstruct._mdp.engine.stepping import PolicyTable, Step, Trajectory, increments
 
-# Composing maps costs S operations a step and the budget test one per step of the block, so blocks
-# are moderate, and large MDPs take a short chain of dependent lookups instead.
-_COMPOSED_STEPS, _CHAINED_STEPS = 128, 16
-_COMPOSED_ENTRIES = 512  # the most states × successors for which maps are composed
-WORKING_BYTES = 4 * _COMPOSED_STEPS * _COMPOSED_ENTRIES // 2  # about, for one lane
+_SHORTEST, _LONGEST = 16, 4096  # steps in a block
+_CHAIN = 8  # dependent lookups in one kernel; each one more doubles XLA's compile time
+_GROUP = 32  # steps that the budget test compares with each other
+# A longer block takes each step from every state. This many such steps, over all lanes, should
+# take a large GPU about as long as launching the block's kernels does.
+_WORK = 2**26
+
+
+def block_length(states: int) -> int:
+    """Return the steps in a block: many for a narrow batch or a small MDP, and otherwise few."""
+    affordable = _WORK // (states * (lane_count() or 1))
+    return (
+        min(_LONGEST, 1 << affordable.bit_length() - 1)
+        if affordable >= 4 * _SHORTEST
+        else _SHORTEST
+    )
 
 
 def advance(
-    key: Array, sampler: Sampler, policy: PolicyTables, now: Trajectory, stop: Array
+    key: Array, sampler: Sampler, policy: PolicyTable, now: Trajectory, stop: Array
 ) -> Trajectory:
     """As `stepping.advance`, with the same random words, but for at most one block of steps."""
-    states, _, width = sampler.successors.shape
-    compose = states * sampler.slots <= _COMPOSED_ENTRIES
-    offset = jnp.arange(_COMPOSED_STEPS if compose else _CHAINED_STEPS, dtype=jnp.int32)
-    time, transitions, successes = now.totals
-    state_words, reward_words = random.bits(key, time + offset, 0)
+    states = len(sampler.successors)
+    offset = jnp.arange(block_length(states), dtype=jnp.int32)
+    state_words, reward_words = random.bits(key, now.time + offset, 0)
+    draws = materialize(sampler.draws(state_words))
 
-    def outcome(pair: Array, word: Array) -> Array:
-        thresholds = rows.take(
-            sampler.thresholds, pair[..., None] + jnp.arange(sampler.slots, dtype=jnp.uint32)
-        )
-        return pair + (word[..., None] < thresholds[..., 1:]).sum(-1, dtype=jnp.uint32)
+    def outcome(state: Array, step: Array) -> Step:
+        return policy.step(sampler, rows.take, state, rows.take(draws, step))
 
-    # Roll the path forward as though no budget ran out.
-    if compose:
-        maps = rows.take(
-            sampler.successors.ravel(), outcome(policy.pair_by_state, state_words[:, None])
-        )
-        pairs = rows.take(policy.pair_by_state, _path(maps, now.state(sampler)))
+    # Roll the path forward as though no budget ran out, and then keep the steps before one did.
+    if offset.size > _SHORTEST:
+        maps = outcome(jnp.arange(states, dtype=jnp.uint32), offset[:, None]).state
+        path = _path(maps.astype(np.min_scalar_type(states - 1)), now.state).astype(jnp.uint32)
     else:
-        chain = [now.pair]
-        for word in jnp.unstack(state_words[:-1]):
-            chain.append(rows.take(policy.next_pair, outcome(chain[-1], word)))
-        pairs = jnp.stack(chain)
-    entries, classes = outcome(pairs, state_words), rows.take(policy.classes, pairs)
+        chain = [now.state]
+        for step in jnp.unstack(offset[:-1]):
+            chain.append(materialize(outcome(chain[-1], step).state))
+        path = jnp.stack(chain)
+    allowed = _within_budgets(
+        policy.table[:: policy.ranks, : policy.n_budgets].T, path, now.counters
+    )
+    length = jnp.where(allowed & (offset < stop - now.time), offset.size, offset).min()
 
-    def within_budget(labels: Array, left: Array) -> Array:
-        spent = ((labels == labels[:, None]) & (offset < offset[:, None])).sum(1, dtype=jnp.int32)
-        return spent < rows.take(left, labels)
-
-    allowed = within_budget(pairs, now.pair_budget) & within_budget(classes, now.class_budget)
-    length = jnp.where(allowed & (offset < stop - time), offset.size, offset).min()
-    taken = (offset < length).astype(jnp.int32)
-    if successes is not None:
-        numbers = entries // width
-        rewards = sampler.draw_reward(rows.take, numbers, reward_words)
-        successes = successes.at[numbers].add(jnp.where(offset < length, rewards, 0))
+    steps = outcome(path, offset)
+    changes = increments(sampler, rows.take, steps, reward_words)
+    indices = jnp.concatenate([index for index, _ in changes])
+    amounts = jnp.concatenate([jnp.where(offset < length, jnp.int32(x), 0) for _, x in changes])
     return Trajectory(
-        totals=Totals(time + length, transitions.at[entries].add(taken), successes),
-        pair=jnp.append(now.pair, rows.take(policy.next_pair, entries))[length],
-        class_budget=now.class_budget.at[classes].add(-taken),
-        pair_budget=now.pair_budget.at[pairs].add(-taken),
+        time=now.time + length,
+        state=jnp.where(length > 0, rows.take(steps.state, jnp.maximum(length - 1, 0)), now.state),
+        counters=now.counters.at[indices].add(amounts, mode="promise_in_bounds"),
     )
 
 
 def _path(maps: Array, first: Array) -> Array:
     """Return the state before each step, given each step's [S] map from state to next state.
 
-    Neighbouring maps are composed, the path through those is found in the same way, and the states
-    in between are filled in: logarithmic depth for a number of steps that is a power of two.
+    Stretches of maps are composed, the path through the results is found in the same way, and each
+    stretch is then replayed from its start. The number of steps is a power of two.
     """
-    if len(maps) == 1:
-        return first[None]
-    early, late = maps[::2], maps[1::2]
-    even = _path(jnp.take_along_axis(late, early, axis=1, mode="promise_in_bounds"), first)
-    odd = jnp.take_along_axis(early, even[:, None], axis=1, mode="promise_in_bounds")
-    return jnp.hstack([even[:, None], odd]).ravel()
+    (steps, states), chain = maps.shape, min(len(maps), _CHAIN)
+    identity = jnp.arange(states, dtype=maps.dtype)
+    table = materialize(jnp.vstack([maps, identity]).ravel())
+
+    def follow(state: Array, begin: np.ndarray, count: np.ndarray | int) -> Array:
+        def move(i: Array, state: Array) -> Array:
+            step = jnp.where(i < count, begin + i, steps)
+            return rows.take(table, step * states + state.astype(jnp.int32))
+
+        return lax.fori_loop(np.int32(0), np.int32(chain), move, state, unroll=True)
+
+    starts, step = first.astype(maps.dtype)[None], np.arange(steps, dtype=np.int32)
+    if steps > chain:
+        every = jnp.broadcast_to(identity, (steps // chain, states))
+        starts = _path(follow(every, step[::chain, None], chain), first)
+    return materialize(follow(jnp.repeat(starts, chain), step // chain * chain, step % chain))
+
+
+def _within_budgets(budgets: Array, path: Array, counters: Array) -> Array:
+    """Return whether each step of a path has some of its [budget, state] budgets left."""
+    groups = path.reshape(-1, min(path.size, _GROUP))
+    used = budgets[:, groups]  # [budget, group, step]
+
+    def earlier(size: int) -> np.ndarray:
+        return np.tri(size, k=-1, dtype=bool)
+
+    same = used[..., None] == used[..., None, :]
+    spent = (same & earlier(groups.shape[1])).sum(-1, dtype=jnp.int32)
+    if len(groups) > 1:
+        by_group = (budgets[:, None, :, None] == used[:, :, None]).sum(-1, dtype=jnp.int32)
+        before = jnp.where(earlier(len(groups))[..., None], by_group[:, None], 0)
+        before = before.sum(2, dtype=jnp.int32)  # [budget, group, state]
+        spent += jnp.take_along_axis(before, groups[None], axis=2, mode="promise_in_bounds")
+    return (spent < rows.take(counters, used)).all(0).ravel()

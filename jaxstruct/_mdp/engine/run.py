@@ -1,11 +1,12 @@
 """One run in an MDP, as operations on its state."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxstruct._core import PyTree, random, static
 from jaxstruct._core.checks import InputError, expect_shape, floats
@@ -13,10 +14,12 @@ from jaxstruct._mdp import partitions
 from jaxstruct._mdp.engine import stepping
 from jaxstruct._mdp.engine.certificates import certify
 from jaxstruct._mdp.engine.results import Run, Trace
-from jaxstruct._mdp.engine.stepping import Trajectory
+from jaxstruct._mdp.engine.sampler import Sampler
+from jaxstruct._mdp.engine.stepping import PolicyTable, Trajectory
 from jaxstruct._mdp.engine.truth import GroundTruth, make_briefing
 from jaxstruct._mdp.model import MDP, unit_rewards
 from jaxstruct._mdp.protocol import Budget, Learner, Plan
+from jaxstruct._mdp.ragged import RaggedCounts
 from jaxstruct._mdp.structure.quality import misclustering
 from jaxstruct._runtime import Status
 
@@ -39,7 +42,7 @@ class Request(PyTree):
 class Episode(NamedTuple):
     """The part of a run's state that changes only between episodes."""
 
-    policy: stepping.PolicyTables
+    policy: PolicyTable
     memory: Any
     measures: tuple[Array, ...]  # the mis-clustering ratio and bias, if requested
     number: Array  # counted from 1
@@ -66,15 +69,18 @@ class Runner:
     def __init__(self, key: Array, truth: GroundTruth, learner: Learner, request: Request) -> None:
         self._truth, self._learner, self._request = truth, learner, request
         self._mdp, self._times, self._unit = truth.mdp, request.times, unit_rewards(truth.mdp)
-        self._sampler = stepping.Sampler.of(truth.mdp, learner._acts_at_random)
+        self._sampler = Sampler.of(
+            truth.mdp, learner._acts_at_random, truth.row_sizes, truth.levels
+        )
         self._keys = list(random.children(key, 4))
 
     def start(self) -> State:
         learner, request, zero = self._learner, self._request, jnp.int32(0)
-        policy, trajectory = stepping.initial_state(self._sampler, self._mdp.start)
+        trajectory = Trajectory.initial(self._sampler, self._mdp.start)
+        blank = jnp.zeros(self._unit.shape, jnp.int32)
         briefing = make_briefing(self._keys[BRIEFING], self._truth, learner)
         episode = Episode(
-            policy=policy,
+            policy=PolicyTable.of(self._sampler, blank[:, 0], blank, learner._limits_pairs),
             memory=learner.init(self._keys[INIT], briefing),
             measures=(floats(0), floats(0)) if request.misclustering else (),
             number=zero,
@@ -87,7 +93,7 @@ class Runner:
         return episode, Progress(trajectory, zero, curves)
 
     def is_running(self, state: State) -> Array:
-        return state[1].trajectory.totals.time < self._end(state[0])
+        return state[1].trajectory.time < self._end(state[0])
 
     def can_step(self, episode: Episode, now: Progress) -> Array:
         return stepping.can_step(episode.policy, now.trajectory, self._end(episode))
@@ -98,17 +104,24 @@ class Runner:
     def replan(self, before: State, idle: Array | None = None) -> State:
         """Begin the next episode. An `idle` lane's plan is discarded, so it plans on no data."""
         ((_, memory, measures, number, cap_hits, status, lost, trace), now), mdp = before, self._mdp
-        totals, state = now.trajectory.totals, now.trajectory.state(self._sampler)
+        learner, sampler = self._learner, self._sampler
+        totals, state = now.trajectory.totals(sampler), now.trajectory.state.astype(jnp.int32)
         seen = totals if idle is None else jax.tree.map(lambda x: jnp.where(idle, 0, x), totals)
-        counts = seen.counts(self._sampler, self._unit, floats([0, 1]))
+        counts = seen.counts(sampler, self._unit, floats([0, 1]), learner._reads_ragged_counts)
         key = random.child(self._keys[PLANNING], number)
-        plan, memory = self._learner.plan(key, memory, counts)
+        plan, memory = learner.plan(key, memory, counts)
         status = jnp.where(_check_plan(plan, mdp, self._request), status, int(Status.INVALID_PLAN))
-        policy, trajectory = stepping.begin_episode(self._sampler, plan, totals, state)
+        policy = PolicyTable.of(sampler, plan.policy, plan.budget.classes, learner._limits_pairs)
+        trajectory = now.trajectory.with_budget(sampler, plan.policy, plan.budget)
         if lost is not None:
             held = plan.confidence
+            if isinstance(counts, RaggedCounts):  # their set reads the MDP's rows in this order
+                mdp = dataclasses.replace(
+                    mdp, successors=sampler.successors, probabilities=sampler.chances
+                )
             lost = floats(jnp.nan) if held is None else jnp.where(held.contains(mdp), lost, 1)
         if measures:
+            counts = seen.counts(sampler, self._unit, floats([0, 1]))
             measures = tuple(misclustering(counts, plan.budget.classes, self._truth.classes))
         if trace:
             row = self._trace_row(plan, totals.time, state)
@@ -130,15 +143,23 @@ class Runner:
         )
 
     def advance(self, episode: Episode, now: Progress, stepper: Callable[..., Any]) -> Progress:
-        """Step towards the next checkpoint and write its row, which is final once it is reached."""
+        """Step towards the next checkpoint, and write its row if it is reached."""
+        sampler, truth = self._sampler, self._truth
         target = self._times[jnp.minimum(now.checkpoint, self._times.size - 1)]
         stop = jnp.minimum(target, self._end(episode))
-        after = stepper(self._keys[STEPPING], self._sampler, episode.policy, now.trajectory, stop)
-        regret = after.totals.regret(self._sampler, self._mdp, self._truth.gain)
-        pseudo_regret = (after.totals.visits(self._mdp) * self._truth.gaps).sum()
-        row = jnp.stack([regret, pseudo_regret, *episode.measures])
-        curves = now.curves.at[now.checkpoint].set(row, mode="drop")
-        return Progress(after, now.checkpoint + (after.totals.time == target), curves)
+        after = stepper(self._keys[STEPPING], sampler, episode.policy, now.trajectory, stop)
+
+        def measure() -> Array:
+            totals = after.totals(sampler)
+            regret = totals.regret(sampler, self._mdp, truth.gain)
+            pseudo_regret = (totals.visits(sampler) * truth.gaps).sum()
+            return jnp.stack([regret, pseudo_regret, *episode.measures])
+
+        reached = after.time == target
+        row = lax.cond(reached, measure, lambda: jnp.zeros_like(now.curves[0]))
+        return Progress(
+            after, now.checkpoint + reached, now.curves.at[now.checkpoint].set(row, mode="drop")
+        )
 
     def finish(self, state: State) -> Run:
         (episode, now), mdp, lost = state, self._mdp, state[0].lost_truth
@@ -148,7 +169,9 @@ class Runner:
         names = ("regret", "pseudo_regret", "misclustering_ratio", "misclustering_bias")
         return Run(
             times=self._times,
-            counts=now.trajectory.totals.counts(self._sampler, mdp.rewards, mdp.reward_range),
+            counts=now.trajectory.totals(self._sampler).counts(
+                self._sampler, mdp.rewards, mdp.reward_range
+            ),
             episodes=episode.number,
             cap_hits=episode.cap_hits,
             status=episode.status,

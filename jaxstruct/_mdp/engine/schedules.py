@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxstruct._core.loops import LANES
 from jaxstruct._mdp.engine import blocks, stepping
 from jaxstruct._mdp.engine.results import Run
 from jaxstruct._mdp.engine.run import Progress, Request, Runner, State
 from jaxstruct._mdp.engine.truth import GroundTruth
 from jaxstruct._mdp.protocol import Learner
-from jaxstruct._runtime.lanes import LANES
 
 # Planning costs every lane the same, waiting or not, so it pays to let a queue build up.
-_SHARE_WAITING = 0.5
+_ONE_IN = 3  # lanes plan once no more than one in so many can still step
 
 
 def run_sequential(key: Array, truth: GroundTruth, learner: Learner, request: Request) -> Run:
@@ -47,8 +47,8 @@ def run_parallel(key: Array, truth: GroundTruth, learner: Learner, request: Requ
         episode, now = jax.tree.map(lambda new, old: jnp.where(waiting, new, old), planned, state)
 
         def few_are_waiting(now: Progress) -> Array:
-            stepping_lanes = count(runner.can_step(episode, now))
-            return stepping_lanes > (1 - _SHARE_WAITING) * count(runner.is_running((episode, now)))
+            running = runner.is_running((episode, now))
+            return count(_ONE_IN * runner.can_step(episode, now).astype(int) - running) > 0
 
         return episode, lax.while_loop(
             few_are_waiting,

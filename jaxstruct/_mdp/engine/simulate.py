@@ -5,14 +5,13 @@ from collections.abc import Callable
 
 from jax import Array
 
-from jaxstruct._mdp.engine import blocks
 from jaxstruct._mdp.engine.jobs import make_job
 from jaxstruct._mdp.engine.relabelled import run_relabelled
 from jaxstruct._mdp.engine.results import Run
 from jaxstruct._mdp.engine.schedules import run_parallel, run_sequential
 from jaxstruct._mdp.model import MDP
 from jaxstruct._mdp.protocol import Learner
-from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, Simulator
+from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Simulator
 from jaxstruct._runtime.batch import size_in_bytes
 
 
@@ -87,16 +86,10 @@ def simulate_many(
     return SIMULATOR.run_many(job, runs, schedule, progress)
 
 
-def _working_bytes(job: Job) -> int:
-    own = job.algorithm._table_entries(*job.environment.gaps.shape)
-    return 16 * (size_in_bytes(job.environment.mdp) + own) + blocks.WORKING_BYTES
-
-
 SIMULATOR = Simulator(
     functools.partial(run_relabelled, run_sequential),
     functools.partial(run_relabelled, run_parallel),
     result_bytes=lambda job: size_in_bytes(job.environment.mdp) + 3 * size_in_bytes(job.request),
-    working_bytes=_working_bytes,
     refusal="simulate cannot be differentiated: one run is a step function of its parameters, so "
     "autodiff would return a wrong zero; use jaxstruct.expected_regret, or jaxstruct.expected",
 )

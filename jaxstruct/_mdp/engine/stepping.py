@@ -1,9 +1,11 @@
 """The environment's steps under a fixed policy.
 
 The step loop touches a few scalars only, so that XLA:CPU compiles it into one native loop. A
-larger body falls back to one kernel launch per operation, and is many times slower.
+larger body falls back to one kernel launch per operation, and is many times slower. Each array
+that it carries costs time too, so it reads one table and writes one.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,146 +13,133 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxstruct._core import floats, random, rows
-from jaxstruct._mdp.counts import Counts, frequencies, observed
-from jaxstruct._mdp.model import MDP, unit_rewards
-from jaxstruct._mdp.protocol import UNLIMITED, Plan
-from jaxstruct._mdp.tables import to_unit
+from jaxstruct._core import PyTree, random, rows, static
+from jaxstruct._mdp.engine.sampler import RANKS, Sampler, Totals
+from jaxstruct._mdp.protocol import UNLIMITED, Budget
 
 _WINDOW = 512  # steps whose random words are drawn at once
+_UNROLLED = 4  # steps between tests of the budgets; more would not fit into a native loop
 
-
-class Sampler(NamedTuple):
-    """Draws an MDP's outcomes by comparing uniform uint32 words with integer thresholds."""
-
-    successors: Array  # [S, A, W], likeliest first
-    thresholds: Array  # [S·A·W] 2³² × the probability of this slot and those after it
-    reward_thresholds: Array | None  # [S·A] 2³¹ × the chance of a Bernoulli reward
-    rewards: Array | None  # [S, A, W] rewards by transition, rescaled to [0, 1]
-    slots: int  # the number of outcomes that a word chooses from
-
-    @staticmethod
-    def of(mdp: MDP, random_actions: bool = False) -> "Sampler":
-        """Build the tables. A word picks the last slot whose threshold exceeds it, or else slot 0.
-
-        So the likeliest successor absorbs all rounding, and a slot of probability 0 is never drawn.
-        With `random_actions`, a state's rows are joined into that of its first action, so the one
-        word picks a uniform action and its outcome together.
-        """
-
-        def by_chance(table: Array) -> tuple[Array, Array]:
-            return rows.sort_descending(mdp.probabilities, mdp.successors, table)
-
-        chances, successors = by_chance(mdp.successors)
-        if random_actions:
-            chances = chances.reshape(mdp.n_states, 1, -1) / mdp.n_actions
-        weights = jnp.round(chances.at[..., 0].set(0) * 2.0**32).astype(jnp.uint32)
-        thresholds = lax.cumsum(weights, axis=2, reverse=True).ravel()
-        means = jnp.round(unit_rewards(mdp).ravel() * 2.0**31).astype(jnp.uint32)
-        paid = mdp.transition_rewards
-        paid = None if paid is None else to_unit(by_chance(paid)[1], mdp.reward_range)
-        slots = chances.shape[-1]
-        return Sampler(successors, thresholds, means if mdp.bernoulli else None, paid, slots)
-
-    def draw_reward(
-        self, lookup: Callable[[Array, Array], Array], pair: Array, word: Array
-    ) -> Array:
-        """Return the Bernoulli reward, 0 or 1, that a word gives the pair with this index."""
-        assert self.reward_thresholds is not None
-        return (word >> 1 < lookup(self.reward_thresholds, pair)).astype(jnp.int32)
-
-
-class Totals(NamedTuple):
-    """The counts of a run so far, as integers in the sampler's layout."""
-
-    time: Array
-    transitions: Array  # [S·A·W]
-    successes: Array | None  # [S·A] Bernoulli successes
-
-    @staticmethod
-    def empty(sampler: Sampler) -> "Totals":
-        successes = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.int32), sampler.reward_thresholds)
-        return Totals(jnp.int32(0), jnp.zeros(sampler.thresholds.shape, jnp.int32), successes)
-
-    def counts(self, sampler: Sampler, rewards: Array, reward_range: Array) -> Counts:
-        """Return the count table, in the units of `rewards` and `reward_range`."""
-        transitions = self.transitions.reshape(sampler.successors.shape)
-        visits = rows.total(transitions)
-        low, high = reward_range
-        if sampler.rewards is not None:
-            shares = frequencies(transitions, visits)
-            means = rows.total(shares * sampler.rewards)
-            sums = visits * low + (high - low) * rows.total(transitions * sampler.rewards)
-            variances = rows.total(shares * (sampler.rewards - means[..., None]) ** 2)
-        elif self.successes is not None:
-            paid = self.successes.reshape(visits.shape)
-            sums = paid * high + (visits - paid) * low
-            variances = floats(paid) * floats(visits - paid) / floats(jnp.maximum(visits, 1)) ** 2
-        else:
-            sums, variances = visits * rewards, jnp.zeros_like(rewards)
-        variances *= (high - low) ** 2
-        return observed(sampler.successors, transitions, sums, reward_range, variances)
-
-    def visits(self, mdp: MDP) -> Array:
-        return rows.total(self.transitions.reshape(mdp.successors.shape))
-
-    def regret(self, sampler: Sampler, mdp: MDP, gain: Array) -> Array:
-        """Compute the regret from the counts, since a float32 running sum would stop growing."""
-        if sampler.rewards is not None:
-            low, top = mdp.reward_range
-            return (self.transitions * (gain - low - (top - low) * sampler.rewards.ravel())).sum()
-        if self.successes is None:
-            return (self.visits(mdp) * (gain - mdp.rewards)).sum()
-        high = self.successes.sum(dtype=jnp.int32)
-        shortfall = gain - mdp.reward_range
-        return floats(self.time - high) * shortfall[0] + floats(high) * shortfall[1]
-
-
-class PolicyTables(NamedTuple):
-    """The current policy, as lookup tables for the step loop.
-
-    A pair is named by the flat index of its row's first entry, unsigned: that takes a
-    multiplication and a bounds check off the path from one step to the next.
-    """
-
-    pair_by_state: Array  # [S] the pair that the policy plays in each state
-    next_pair: Array  # [S·A·W] the pair that the policy plays after each outcome
-    classes: Array  # [S·A·W]
+Lookup = Callable[[Array, Array], Array]
 
 
 class Trajectory(NamedTuple):
-    """The state of the step loop: the counts, the next pair and the budgets that are left."""
+    """The state of the step loop."""
 
-    totals: Totals
-    pair: Array  # the next to be played
-    class_budget: Array  # [S·A]
-    pair_budget: Array  # [S·A·W]
+    time: Array
+    state: Array  # unsigned, which saves a bounds check
+    # The [S·A·W] transition counts, any [S·A] Bernoulli successes, and then the budgets that are
+    # left: [S·A] by class, and [S] for the pairs that the policy plays.
+    counters: Array
 
-    def state(self, sampler: Sampler) -> Array:
-        return (self.pair // sampler.successors[0].size).astype(jnp.int32)
+    @staticmethod
+    def initial(sampler: Sampler, start: Array) -> "Trajectory":
+        """Return the initial state. Its budgets are zero, so the run starts by planning."""
+        states, actions, _ = sampler.successors.shape
+        size = _first_budget(sampler) + states * actions + states
+        return Trajectory(jnp.int32(0), start.astype(jnp.uint32), jnp.zeros(size, jnp.int32))
+
+    def totals(self, sampler: Sampler) -> Totals:
+        shape, size = sampler.successors.shape, sampler.successors.size
+        paid = self.counters[size : _first_budget(sampler)]
+        transitions = self.counters[:size].reshape(shape)
+        return Totals(self.time, transitions, paid.reshape(shape[:2]) if paid.size else None)
+
+    def with_budget(self, sampler: Sampler, actions: Array, budget: Budget) -> "Trajectory":
+        own = rows.take(budget.per_pair.ravel(), _played(sampler, actions))
+        left = [jnp.clip(x, 1, UNLIMITED).astype(jnp.int32) for x in (budget.per_class, own)]
+        counters = lax.dynamic_update_slice_in_dim(
+            self.counters, jnp.concatenate(left), _first_budget(sampler), 0
+        )
+        return self._replace(counters=counters)
 
 
-def begin_episode(
-    sampler: Sampler, plan: Plan, totals: Totals, state: Array
-) -> tuple[PolicyTables, Trajectory]:
-    states, actions, width = sampler.successors.shape
-    played = ((jnp.arange(states) * actions + plan.policy) * width).astype(jnp.uint32)
-    classes = jnp.repeat(plan.budget.classes.astype(jnp.uint32), width)
-    class_budget, pair_budget = (
-        jnp.clip(budget, 1, UNLIMITED).astype(jnp.int32)
-        for budget in (plan.budget.per_class, jnp.repeat(plan.budget.per_pair, width))
-    )
-    policy = PolicyTables(played, rows.take(played, sampler.successors).ravel(), classes)
-    return policy, Trajectory(totals, played[state], class_budget, pair_budget)
+def _first_budget(sampler: Sampler) -> int:
+    paid = sampler.reward_thresholds
+    return sampler.successors.size + (0 if paid is None else paid.size)
 
 
-def initial_state(sampler: Sampler, start: Array) -> tuple[PolicyTables, Trajectory]:
-    """Return the initial state. Its budgets are zero, so the run starts by planning."""
-    states, actions, width = sampler.successors.shape
-    nothing = jnp.zeros(sampler.thresholds.shape, jnp.int32)
-    policy = PolicyTables(jnp.zeros(states, jnp.uint32), *[nothing.astype(jnp.uint32)] * 2)
-    pair = (start * actions * width).astype(jnp.uint32)
-    return policy, Trajectory(Totals.empty(sampler), pair, nothing[: states * actions], nothing)
+def _played(sampler: Sampler, actions: Array) -> Array:
+    states, n_actions, _ = sampler.successors.shape
+    return jnp.arange(states, dtype=jnp.int32) * n_actions + actions.astype(jnp.int32)
+
+
+class Step(NamedTuple):
+    entry: Array  # the index of the transition's count
+    state: Array  # the next
+    budgets: list[Array]  # the indices of those that it draws on
+
+
+class PolicyTable(PyTree):
+    """The current policy, as a lookup table with a row for each state.
+
+    A row holds the indices of the played pair's `n_budgets` budgets and of its first transition
+    count. If the sampler's rows are narrow, the pair's thresholds past the first and its successors
+    follow. If it has `levels`, a state has a row for each rank instead, which ends with the index
+    of the transition that this rank picks and the next state.
+    """
+
+    table: Array  # [S·ranks, column]; reshaped in the loop, it would count as read in full
+    ranks: int = static(1)
+    n_budgets: int = static(2)
+
+    @staticmethod
+    def of(sampler: Sampler, actions: Array, classes: Array, limits_pairs: bool) -> "PolicyTable":
+        states, n_actions, width = sampler.successors.shape
+        pairs, first = _played(sampler, actions)[:, None, None], _first_budget(sampler)
+        budgets = [first + rows.take(classes.astype(jnp.int32).ravel(), pairs)]
+        if limits_pairs:
+            budgets.append(first + states * n_actions + pairs // n_actions)
+        if sampler.by_rank is not None:
+            columns = [jnp.repeat(index, RANKS, axis=1) for index in budgets]
+            columns.append(rows.take(sampler.by_rank, pairs.ravel()))
+        else:
+            columns = [*budgets, pairs * width]
+            if sampler.slots <= rows.NARROW:
+                entries = pairs * width + jnp.arange(sampler.slots, dtype=jnp.int32)
+                columns.append(rows.take(sampler.thresholds, entries[..., 1:]))
+                columns.append(rows.take(sampler.next_states, entries))
+        table = jnp.dstack([column.astype(jnp.uint32) for column in columns])
+        return PolicyTable(
+            table=lax.collapse(table, 0, 2), ranks=table.shape[1], n_budgets=len(budgets)
+        )
+
+    def budgets(self, state: Array) -> list[Array]:
+        row = _at(self.table, state * self.ranks)
+        return [row[number] for number in range(self.n_budgets)]
+
+    def step(self, sampler: Sampler, lookup: Lookup, state: Array, draw: Array) -> Step:
+        """Return the step from a state that one of the sampler's `draws` picks."""
+        index = state if sampler.levels is None else state * RANKS + draw
+        row = lookup(self.table, index)
+        budgets = [row[..., number] for number in range(self.n_budgets)]
+        entry, width = row[..., self.n_budgets], sampler.slots
+        if sampler.levels is not None:
+            return Step(entry, row[..., -1], budgets)
+        if width <= rows.NARROW:
+            state = row[..., -width]
+            for slot in range(1, width):
+                reached = draw < row[..., self.n_budgets + slot]
+                entry += reached.astype(jnp.uint32)
+                state = jnp.where(reached, row[..., slot - width], state)
+            return Step(entry, state, budgets)
+        while width > 1:  # a binary search
+            half = width // 2
+            entry += jnp.where(draw < lookup(sampler.thresholds, entry + half), jnp.uint32(half), 0)
+            width -= half
+        return Step(entry, lookup(sampler.next_states, entry), budgets)
+
+
+def increments(
+    sampler: Sampler, lookup: Lookup, step: Step, reward_word: Array
+) -> list[tuple[Array, Array | int]]:
+    """Return the counters that a step changes, and by how much."""
+    changes: list[tuple[Array, Array | int]] = [(step.entry, 1), *((i, -1) for i in step.budgets)]
+    if sampler.reward_thresholds is not None:
+        pair = lax.div(step.entry, jnp.uint32(sampler.successors.shape[-1]))
+        paid = reward_word >> 1 < lookup(sampler.reward_thresholds, pair)
+        changes.append((sampler.successors.size + pair, paid.astype(jnp.int32)))
+    return changes
 
 
 def _at(table: Array, index: Array) -> Array:
@@ -162,27 +151,15 @@ def _add(table: Array, index: Array, amount: Array | int) -> Array:
     return lax.dynamic_update_index_in_dim(table, updated, index, 0, allow_negative_indices=False)
 
 
-def can_step(policy: PolicyTables, now: Trajectory, stop: Array) -> Array:
-    class_budget = _at(now.class_budget, _at(policy.classes, now.pair))
-    return (now.totals.time < stop) & (_at(now.pair_budget, now.pair) > 0) & (class_budget > 0)
-
-
-def _outcome(sampler: Sampler, pair: Array, word: Array) -> Array:
-    width, entry = sampler.slots, pair
-    if width <= rows.NARROW:
-        row = lax.dynamic_slice_in_dim(
-            sampler.thresholds, entry, width, allow_negative_indices=False
-        )
-        return entry + (word < row[1:]).sum(dtype=jnp.uint32)
-    while width > 1:  # a binary search, unrolled
-        half = width // 2
-        entry += jnp.where(word < _at(sampler.thresholds, entry + half), jnp.uint32(half), 0)
-        width -= half
-    return entry
+def can_step(policy: PolicyTable, now: Trajectory, stop: Array) -> Array:
+    allowed = now.time < stop
+    for index in policy.budgets(now.state):
+        allowed &= _at(now.counters, index) > 0
+    return allowed
 
 
 def advance(
-    key: Array, sampler: Sampler, policy: PolicyTables, start: Trajectory, stop: Array
+    key: Array, sampler: Sampler, policy: PolicyTable, start: Trajectory, stop: Array
 ) -> Trajectory:
     """Step until time `stop`, or until the next step would overspend a budget.
 
@@ -191,26 +168,53 @@ def advance(
     """
 
     def window(now: Trajectory) -> Trajectory:
-        first = now.totals.time
-        last = jnp.minimum(stop, first + _WINDOW)
-        times = first + jnp.arange(_WINDOW, dtype=jnp.int32)
-        state_words, reward_words = random.bits(key, times, 0)
+        first = now.time
+        length = jnp.minimum(stop - first, _WINDOW).astype(jnp.uint32)
+        state_words, reward_words = random.bits(key, first + jnp.arange(_WINDOW), 0)
+        draws = sampler.draws(state_words)
 
-        def step(now: Trajectory) -> Trajectory:
-            (time, transitions, successes), pair = now.totals, now.pair
-            entry = _outcome(sampler, pair, _at(state_words, time - first))
-            if successes is not None:
-                number = lax.div(entry, jnp.uint32(sampler.successors.shape[-1]))
-                paid = sampler.draw_reward(_at, number, _at(reward_words, time - first))
-                successes = _add(successes, number, paid)
-            return Trajectory(
-                Totals(time + 1, _add(transitions, entry, 1), successes),
-                _at(policy.next_pair, entry),
-                _add(now.class_budget, _at(policy.classes, pair), -1),
-                _add(now.pair_budget, pair, -1),
+        def steps(now: Trajectory, count: int, sign: int = 1) -> tuple[Trajectory, list[Array]]:
+            """Take steps, or with a `sign` of −1 uncount them; return the budgets they used."""
+            offset, state, counters = now
+            used: list[Array] = []
+            own, words = (
+                lax.dynamic_slice_in_dim(x, offset, count, allow_negative_indices=False)
+                for x in (draws, reward_words)
             )
+            for number in range(count):
+                step = policy.step(sampler, _at, state, own[number])
+                for index, amount in increments(sampler, _at, step, words[number]):
+                    counters = _add(counters, index, sign * amount)
+                state, used = step.state, used + step.budgets
+            return Trajectory(offset + count, state, counters), used
 
-        with jax.named_scope("step_loop"):  # a test finds it in the compiled program by this name
-            return lax.while_loop(lambda now: can_step(policy, now, last), step, now)
+        now = now._replace(time=jnp.uint32(0))
+        with jax.named_scope("step_loop"):  # a test finds them in the compiled program by this name
+            if sampler.levels is not None and sampler.reward_thresholds is None:
+                now = _unrolled(steps, now, length, _UNROLLED // policy.n_budgets)
+            now = lax.while_loop(
+                lambda now: can_step(policy, now, length), lambda now: steps(now, 1)[0], now
+            )
+        return now._replace(time=first + now.time.astype(jnp.int32))
 
     return lax.while_loop(lambda now: can_step(policy, now, stop), window, start)
+
+
+def _unrolled(
+    steps: Callable[..., tuple[Trajectory, list[Array]]], start: Trajectory, stop: Array, size: int
+) -> Trajectory:
+    """Take steps in groups, and test the budgets after each. Undo a group that overspent one."""
+    State = tuple[Trajectory, Array, Array]  # also the state before the last group, and its test
+
+    def group(state: State) -> State:
+        after, used = steps(state[0], size)
+        signs = functools.reduce(lax.bitwise_or, [_at(after.counters, index) for index in used])
+        return after, state[0].state, signs < 0
+
+    def undo(state: State) -> State:
+        now = Trajectory(state[0].time - size, state[1], state[0].counters)
+        return now._replace(counters=steps(now, size, -1)[0].counters), now.state, jnp.bool_(False)
+
+    state = start, start.state, jnp.bool_(False)
+    state = lax.while_loop(lambda x: (x[0].time + size <= stop) & ~x[2], group, state)
+    return lax.while_loop(lambda x: x[2], undo, state)[0]  # unlike a branch, this is one kernel

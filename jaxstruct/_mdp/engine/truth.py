@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxstruct._core import InputError, PyTree
+from jaxstruct._core import InputError, PyTree, static
+from jaxstruct._mdp.engine.sampler import distinct_thresholds
 from jaxstruct._mdp.model import MDP, unit_rewards
 from jaxstruct._mdp.protocol import Briefing, Learner
+from jaxstruct._mdp.ragged import RowSizes, row_sizes
 from jaxstruct._mdp.solvers.average import Solution, solve
 from jaxstruct._mdp.structure.profiles import exact_classes, sort_profiles
 from jaxstruct._runtime.status import Status, raise_for
@@ -22,6 +24,8 @@ class GroundTruth(PyTree):
     gaps: Array
     classes: Array | None
     status: Array
+    levels: Array | None = None  # the sampler's distinct thresholds
+    row_sizes: RowSizes | None = static(None)
 
 
 def find_truth(mdp: MDP, with_classes: bool) -> GroundTruth:
@@ -30,7 +34,13 @@ def find_truth(mdp: MDP, with_classes: bool) -> GroundTruth:
     status, classes = _status(solution), exact_classes(mdp) if with_classes else None
     raise_for(status)
     return GroundTruth(
-        mdp=mdp, gain=solution.gain, gaps=solution.gaps, classes=classes, status=status
+        mdp=mdp,
+        gain=solution.gain,
+        gaps=solution.gaps,
+        classes=classes,
+        status=status,
+        levels=distinct_thresholds(mdp),
+        row_sizes=row_sizes(mdp),
     )
 
 

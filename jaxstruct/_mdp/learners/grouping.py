@@ -43,9 +43,6 @@ class Grouping(PyTree):
     def _check_size(self, n_states: int, n_actions: int) -> None:
         """As for a `Learner`."""
 
-    def _table_entries(self, n_states: int, n_actions: int) -> int:
-        return 0
-
 
 class NoPooling(Grouping):
     per_pair: ClassVar[bool] = False  # each pair is a class already
@@ -121,9 +118,6 @@ class LearnedClasses(Grouping):
 
     def _check_size(self, n_states: int, n_actions: int) -> None:
         clustering.check_size(n_states, n_actions)
-
-    def _table_entries(self, n_states: int, n_actions: int) -> int:
-        return (n_states * n_actions) ** 2
 
 
 def known_profiles(classes: Any = None, profiles: Any = None) -> Grouping:

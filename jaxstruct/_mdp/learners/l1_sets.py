@@ -1,15 +1,21 @@
 """L1 confidence sets."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks, rows
+from jaxstruct._core.loops import lane_count
 from jaxstruct._mdp import radii
+from jaxstruct._mdp.counts import frequencies
 from jaxstruct._mdp.model import MDP, unit_rewards
+from jaxstruct._mdp.protocol import Backup
+from jaxstruct._mdp.ragged import RaggedCounts
 from jaxstruct._mdp.structure.pooling import Estimate
 from jaxstruct._mdp.structure.profiles import TOLERANCE
 
@@ -49,17 +55,21 @@ class L1Set(PyTree):
         The best row moves half its radius in mass to the best state, taking it from the worst
         states first (Jaksch et al., 2010).
         """
-        states, _, width = self.successors.shape
+        width = self.successors.shape[-1]
         reward, moved = optimistic_rewards(self), self.radius / 2
         narrow = width <= rows.NARROW
-        if narrow:  # with states on the last axis, every operation is one long vector
-            reward, moved, successors, mass = (
-                x.T for x in (reward, moved, self.successors, self.probabilities)
+        # A CPU wants states on the last axis, so that every operation is one long vector. On a GPU
+        # a transposition, or a slice of the gathered values, would be a kernel of its own.
+        alone = lane_count() is None
+        if narrow:
+            reward, moved = (x.T if alone else x for x in (reward, moved))
+            successors, mass = (
+                x.T if alone else jnp.unstack(x, axis=-1)
+                for x in (self.successors, self.probabilities)
             )
 
-        def slot_by_slot(values: Array) -> Array:
-            best = values.max()
-            loss = best - rows.take(values, successors)
+        def slot_by_slot(values: Array, best: Array) -> Array:
+            loss: Any = jax.tree.map(lambda states: best - rows.take(values, states), successors)
             q = reward + best
             for own in range(width):
                 worse = sum(
@@ -68,10 +78,10 @@ class L1Set(PyTree):
                     if i != own
                 )
                 q -= _kept(mass[own], worse, moved) * loss[own]
-            return q.T
+            return q.T if alone else q
 
         def by_sorting(values: Array) -> Array:
-            best = values.max()
+            best, states = values.max(), len(values)
             if width * 16 <= states:
                 gain, mass = lax.sort((rows.take(values, self.successors), self.probabilities))
             else:  # one sort of the states serves all rows
@@ -82,13 +92,49 @@ class L1Set(PyTree):
             kept = _kept(mass, jnp.cumsum(mass, -1) - mass, moved[..., None])
             return reward + best - (kept * (best - gain)).sum(-1)
 
-        return slot_by_slot if narrow else by_sorting
+        return Backup(slot_by_slot) if narrow else by_sorting
 
     def contains(self, mdp: MDP) -> Array:
         """Whether every row and mean reward of `mdp` is in the set, with 1e-6 to spare."""
         true = rows.lookup(mdp.successors, mdp.probabilities, self.successors)
-        distance = 2 * rows.total(jnp.maximum(self.probabilities - true, 0))
-        return (distance <= self.radius + TOLERANCE).all() & holds_rewards(self, mdp)
+        return _holds_rows(self, true) & holds_rewards(self, mdp)
+
+
+class RaggedL1Set(PyTree):
+    """An `L1Set` whose few wide rows, at `pairs`, form a [K, 1, S] set of their own."""
+
+    narrow: L1Set
+    wide: L1Set
+    pairs: tuple[Array, Array]
+
+    @staticmethod
+    def of(narrow: L1Set, counts: RaggedCounts) -> "RaggedL1Set":
+        """Complete a set that was built from the narrow rows of `counts`."""
+        pairs, seen = counts.wide_pairs, counts.wide_transitions
+        wide = dataclasses.replace(
+            jax.tree.map(lambda table: table[pairs][:, None], narrow),
+            successors=jnp.broadcast_to(jnp.arange(counts.n_states, dtype=jnp.int32), seen.shape),
+            probabilities=frequencies(seen, rows.total(seen)),
+        )
+        return RaggedL1Set(narrow=narrow, wide=wide, pairs=pairs)
+
+    def bellman(self) -> Callable[[Array], Array]:
+        narrow, wide = self.narrow.bellman(), self.wide.bellman()
+        return lambda values: narrow(values).at[self.pairs].set(wide(values)[:, 0])
+
+    def contains(self, mdp: MDP) -> Array:
+        """As for an `L1Set`, if the rows of `mdp` have their non-zero entries first."""
+        tables, width = (mdp.successors, mdp.probabilities), self.narrow.successors.shape[-1]
+        successors, probabilities = (table[..., :width] for table in tables)
+        narrow = dataclasses.replace(mdp, successors=successors, probabilities=probabilities)
+        successors, probabilities = (table[self.pairs][:, None] for table in tables)
+        true = rows.densify(successors, probabilities, mdp.n_states)
+        return self.narrow.contains(narrow) & _holds_rows(self.wide, true)
+
+
+def _holds_rows(confidence: L1Set, true: Array) -> Array:
+    distance = 2 * rows.total(jnp.maximum(confidence.probabilities - true, 0))
+    return (distance <= confidence.radius + TOLERANCE).all()
 
 
 def optimistic_rewards(confidence: Any) -> Array:

@@ -10,8 +10,10 @@ from jax.typing import ArrayLike
 from jaxstruct._core import checks, random, static
 from jaxstruct._mdp.counts import Counts
 from jaxstruct._mdp.learners.grouping import Grouping, NoPooling
+from jaxstruct._mdp.learners.l1_sets import RaggedL1Set
 from jaxstruct._mdp.protocol import GROWTH, Briefing, Learner, Plan, doubling, with_rewards
 from jaxstruct._mdp.radii import DEFAULT_DELTA
+from jaxstruct._mdp.ragged import RaggedCounts
 from jaxstruct._mdp.solvers.evi import MAX_SWEEPS, evi
 from jaxstruct._mdp.structure.pooling import Estimate
 
@@ -80,6 +82,8 @@ class Planner(Learner):
         model = self.model(keys[2], estimate, fixed, time)
         if rewards is not None:
             model = with_rewards(model, rewards)
+        if isinstance(counts, RaggedCounts):
+            model = RaggedL1Set.of(model, counts)
         best = evi(keys[1], model, values, tolerance=1 / jnp.sqrt(time), max_sweeps=self.max_sweeps)
         per_pair = self.grouping.per_pair
         plan = Plan(
@@ -93,9 +97,6 @@ class Planner(Learner):
 
     def _check_size(self, n_states: int, n_actions: int) -> None:
         self.grouping._check_size(n_states, n_actions)
-
-    def _table_entries(self, n_states: int, n_actions: int) -> int:
-        return self.grouping._table_entries(n_states, n_actions)
 
 
 def planner_fields(known_rewards: bool, growth: ArrayLike, max_sweeps: int) -> dict[str, Any]:

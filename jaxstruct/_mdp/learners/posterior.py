@@ -12,7 +12,7 @@ from jaxstruct._core import PyTree, checks, materialize, random, rows
 from jaxstruct._mdp import limits, partitions
 from jaxstruct._mdp.learners.grouping import KnownProfiles, known_profiles
 from jaxstruct._mdp.learners.planner import Planner, planner_fields
-from jaxstruct._mdp.protocol import Briefing
+from jaxstruct._mdp.protocol import Backup, Briefing
 from jaxstruct._mdp.solvers.evi import FEW_SWEEPS
 from jaxstruct._mdp.structure.pooling import Estimate
 
@@ -61,9 +61,10 @@ class SampledMDP(PyTree):
     rewards: Array
 
     def bellman(self) -> Callable[[Array], Array]:
-        return lambda values: (
-            self.rewards + jnp.matmul(self.probabilities, values, precision="highest")
-        )
+        def backup(values: Array, best: Any) -> Array:
+            return self.rewards + jnp.matmul(self.probabilities, values, precision="highest")
+
+        return Backup(backup, block=32)  # a drawn MDP takes many sweeps
 
 
 class _SharedDraws(NamedTuple):
@@ -83,8 +84,9 @@ class PosteriorSampling(Planner):
         entries = n_states**2 * n_actions
         checks.within_limit("S × A × S, the size of a drawn MDP,", entries, limits.ENTRIES)
 
-    def _table_entries(self, n_states: int, n_actions: int) -> int:
-        return max(4 * n_states**2 * n_actions, super()._table_entries(n_states, n_actions))
+    @property
+    def _limits_pairs(self) -> bool:
+        return self.grouping.per_pair
 
     def is_valid(self) -> ArrayLike:
         return jnp.logical_and(super().is_valid(), self.prior is None or _PRIOR.holds(self.prior))

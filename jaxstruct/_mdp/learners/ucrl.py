@@ -16,7 +16,12 @@ from jax.typing import ArrayLike
 
 from jaxstruct._core import checks, static
 from jaxstruct._mdp.learners.box_sets import minimal_ucrl3_set, ucrl2b_set, ucrl3_set
-from jaxstruct._mdp.learners.grouping import known_classes, known_profiles, learned_classes
+from jaxstruct._mdp.learners.grouping import (
+    NoPooling,
+    known_classes,
+    known_profiles,
+    learned_classes,
+)
 from jaxstruct._mdp.learners.kl_sets import kl_set
 from jaxstruct._mdp.learners.l1_sets import jaksch_set, laplace_set, weighted_laplace_set
 from jaxstruct._mdp.learners.planner import Planner, planner_fields
@@ -39,6 +44,14 @@ class Optimist(Planner):
     def is_valid(self) -> ArrayLike:
         own = checks.DELTA.holds(self.delta) & checks.RADIUS_SCALE.holds(self.radius_scale)
         return own & super().is_valid()
+
+    @property
+    def _limits_pairs(self) -> bool:
+        return self.grouping.per_pair
+
+    @property
+    def _reads_ragged_counts(self) -> bool:
+        return isinstance(self.grouping, NoPooling) and self.confidence in (laplace_set, jaksch_set)
 
     def model(self, key: Array, estimate: Estimate, fixed: None, time: Array) -> Any:
         return self.confidence(estimate, time, self.delta, self.radius_scale)

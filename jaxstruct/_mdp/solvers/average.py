@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstruct._core import Compensated, PyTree, rows
+from jaxstruct._core.loops import repeat
 from jaxstruct._mdp.model import MDP, checked_mdp, is_valid
 from jaxstruct._mdp.solvers import bellman, graph, implicit
 from jaxstruct._runtime.lanes import lanewise
@@ -118,13 +119,13 @@ def _solve(mdp: MDP, cap: Array) -> Solution:
 
     # With several gains the values drift apart, and states between two basins round badly.
     # Averaging along the policy removes that error.
-    def average(_: Array, gains: Array) -> Array:
+    def average(gains: Array) -> Array:
         drift = rows.total(mdp.probabilities * bellman.differences(mdp, gains))
         return gains + _STEP * drift[jnp.arange(mdp.n_states), policy]
 
     one_gain = convergence.uniform & convergence.constant
     extra = jnp.where(one_gain | ~convergence.finished, 0, sweeps)
-    gains = lax.fori_loop(jnp.int32(0), extra, average, best)
+    gains = repeat(average, best, extra, block=32)
     lowest = best.min(where=reachable, initial=jnp.inf)
     highest = best.max(where=reachable, initial=-jnp.inf)
     gain = jnp.where(convergence.constant, lowest / 2 + highest / 2, gains[mdp.start])

@@ -6,10 +6,11 @@ successors' enter an update, so rounding is relative to those differences instea
 """
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxstruct._core import Compensated, rows
 from jaxstruct._core.checks import whole_number
+from jaxstruct._core.loops import repeat
 from jaxstruct._mdp.model import MDP
 
 
@@ -37,11 +38,11 @@ def iterate(
 ) -> Compensated:
     """Relative value iteration, which holds the value of state `anchor` fixed."""
 
-    def sweep(_: Array, values: Compensated) -> Compensated:
+    def sweep(values: Compensated) -> Compensated:
         best = rows.largest(advantages(mdp, values))
         return values.plus(step * (best - best[anchor]))
 
-    return lax.fori_loop(jnp.int32(0), sweeps, sweep, values)
+    return repeat(sweep, values, sweeps, block=32)
 
 
 def next_block(done: Array, cap: Array) -> Array:

@@ -1,5 +1,6 @@
 """Extended value iteration."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,7 +11,8 @@ from jax.typing import ArrayLike
 from jaxstruct._core import PyTree, random, rows
 from jaxstruct._core.checks import expect_shape, floats
 from jaxstruct._core.fusion import largest_of_each
-from jaxstruct._mdp.protocol import ConfidenceSet
+from jaxstruct._core.loops import lane_count
+from jaxstruct._mdp.protocol import Backup, ConfidenceSet
 from jaxstruct._mdp.solvers import implicit
 
 MAX_SWEEPS = 10_000
@@ -39,7 +41,7 @@ class OptimisticSolution(PyTree):
 
 class _Sweep(NamedTuple):
     values: Array  # the largest is 0
-    q: Array  # [A, S], the layout that vectorises
+    source: Array  # what the policy is read from: the [A, S] action values, or the last values
     gain: Array
     excess: Array  # of the update's span over the tolerance
     sweeps: Array
@@ -69,33 +71,69 @@ def evi(
     )
 
 
+def _rounding(values: Array) -> float:
+    return 4 * float(jnp.finfo(values.dtype).eps)
+
+
+def _judge(values: Array, updated: Array, tolerance: Array) -> tuple[Array, Array, Array]:
+    """Return a sweep's new values, its gain, and the excess of its span over the tolerance."""
+    change = updated - values
+    top, depth, most, least = largest_of_each(updated, -values, change, -change)
+    excess = most + least - jnp.maximum(tolerance, _rounding(values) * depth)
+    return updated - top, (most - least) / 2, floats(excess)
+
+
+def _iterate(
+    bellman: Callable[[Array], Array], start: _Sweep, tolerance: Array, cap: Array
+) -> tuple[_Sweep, Array]:
+    """Sweep until convergence; return the last sweep and its [S, A] action values."""
+    simple = isinstance(bellman, Backup)  # any other map may be too large to unroll
+    known = bellman if isinstance(bellman, Backup) else Backup(lambda values, _: bellman(values))
+    block = known.block
+
+    def backup(values: Array) -> Array:
+        return known.given_best(values, 0.0)
+
+    def goes_on(state: _Sweep) -> Array:
+        return (state.excess >= 0) & (state.sweeps < cap)
+
+    def sweep(state: _Sweep) -> _Sweep:
+        q = backup(state.values).T  # the layout that vectorises
+        values, gain, excess = _judge(state.values, rows.largest(q.T), tolerance)
+        return _Sweep(values, q, gain, excess, state.sweeps + 1)
+
+    def untested(values: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        updated = backup(values).max(-1)
+        return updated - updated.max(), (values, updated)
+
+    def several(state: _Sweep) -> _Sweep:
+        """Make a block of sweeps, test them all at once, and keep the first that may stop."""
+        _, made = lax.scan(untested, state.values, length=block, unroll=simple)
+        values, gain, excess = jax.vmap(_judge, (0, 0, None))(*made, tolerance)
+        number = jnp.arange(block, dtype=jnp.int32)
+        each = _Sweep(values, made[0], gain, excess, state.sweeps + 1 + number)
+        last = jnp.where(goes_on(each), block - 1, number).min()
+        return jax.tree.map(lambda x: rows.take(x, last), each)
+
+    if lane_count() is None:
+        last = lax.while_loop(goes_on, sweep, start)
+        return last, last.source.T
+    last = lax.while_loop(goes_on, several, start._replace(source=start.values))
+    return last, backup(last.source)
+
+
 @jax.custom_jvp
 def _evi(
     key: Array, confidence: ConfidenceSet, values: Array, tolerance: Array, max_sweeps: Array
 ) -> OptimisticSolution:
-    rounding = 4 * float(jnp.finfo(values.dtype).eps)
     bellman = confidence.bellman()
-
-    def sweep(state: _Sweep) -> _Sweep:
-        values = state.values
-        q = bellman(values).T
-        updated = rows.largest(q.T)
-        change = updated - values
-        top, depth, most, least = largest_of_each(updated, -values, change, -change)
-        excess = most + least - jnp.maximum(tolerance, rounding * depth)
-        return _Sweep(updated - top, q, (most - least) / 2, floats(excess), state.sweeps + 1)
-
-    first = jax.eval_shape(bellman, values)
+    first = jax.eval_shape(lambda values: bellman(values), values)
     expect_shape("the result of bellman()", first, (len(values), None), "[S, A], with S values")
-    q = jnp.zeros(first.shape[::-1], values.dtype)
-    last = lax.while_loop(
-        lambda state: (state.excess >= 0) & (state.sweeps < jnp.maximum(max_sweeps, 1)),
-        sweep,
-        _Sweep(values - values.max(), q, floats(0), floats(0), jnp.int32(0)),
-    )
-    q = last.q.T
+    blank = jnp.zeros(first.shape[::-1], values.dtype)
+    start = _Sweep(values - values.max(), blank, floats(0), floats(0), jnp.int32(0))
+    last, q = _iterate(bellman, start, tolerance, jnp.maximum(max_sweeps, 1))
     best = rows.largest(q)[:, None]
-    tied = q >= best - jnp.maximum(1e-9, rounding * (1 + abs(best)))
+    tied = q >= best - jnp.maximum(1e-9, _rounding(values) * (1 + abs(best)))
     noise = random.table_bits(key, q.shape) | 1
     return OptimisticSolution(
         policy=jnp.where(tied, noise, 0).argmax(-1).astype(jnp.int32),

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxstruct._core import rows
+from jaxstruct._core.loops import while_in_blocks
 
 
 def _until_fixed(grow: Callable[[Array], Array], initial: Array) -> Array:
@@ -13,7 +14,7 @@ def _until_fixed(grow: Callable[[Array], Array], initial: Array) -> Array:
         grown = grow(state[0])
         return grown, (grown > state[0]).any()
 
-    return lax.while_loop(lambda state: state[1], step, (initial, jnp.bool_(True)))[0]
+    return while_in_blocks(lambda state: state[1], step, (initial, jnp.bool_(True)), block=8)[0]
 
 
 def reachable_from(source: Array, successors: Array, edges: Array) -> Array:

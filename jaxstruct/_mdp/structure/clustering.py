@@ -125,7 +125,7 @@ def _distances(u: _Balls, v: _Balls) -> Array:
 
 
 def _until_passed(
-    distance: Array, propose: Callable[[Array], Array], fails: Callable[[Array], Array]
+    distance: Array, propose: Callable[[Array, Array], Array], fails: Callable[[Array], Array]
 ) -> Array:
     """Remove the proposed merges that fail a test, and propose again, until all pass.
 
@@ -136,7 +136,7 @@ def _until_passed(
     def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         distance, partner, failed = state
         distance = jnp.where(failed[:, None] & (partner[:, None] == index), jnp.inf, distance)
-        partner = propose(distance)
+        partner = propose(distance, partner)
         return distance, partner, (partner != index) & fails(partner)
 
     # At the start each cluster "fails" with itself, which strikes out the diagonal.
@@ -217,14 +217,16 @@ def cluster(
         def choose(allowed: Array, propose: Callable[[Array, Array], Array]) -> Array:
             candidates = jnp.where(allowed, distance, jnp.inf)
             if not rule.check_members:
-                return propose(candidates, order)
-            return _until_passed(candidates, lambda d: propose(d, order), members_disagree)
+                return propose(candidates, index)
+            return _until_passed(candidates, propose, members_disagree)
 
         if rule.nearest_first:
-            wanted = near & balanced & (choose(near, nearest)[:, None] == index)
+            wanted = (
+                near & balanced & (choose(near, lambda d, _: nearest(d, order))[:, None] == index)
+            )
             partner = match(jnp.where(wanted, distance, jnp.inf), order)
         else:
-            partner = choose(near & balanced, match)
+            partner = choose(near & balanced, lambda d, guess: match(d, order, guess))
 
         return State(
             labels=rows.take(jnp.minimum(index, partner), labels),

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxstruct._core import rows
 from jaxstruct._core.fusion import fold
+from jaxstruct._core.loops import lane_count
 
 # A precedence is (rank << _BITS) + index, so that one integer minimum finds the first item.
 _BITS = 15
@@ -43,8 +44,13 @@ def nearest(distance: Array, order: Array) -> Array:
     return _closest(distance, order, order & _INDEX)
 
 
-def match(distance: Array, order: Array) -> Array:
-    """In `order`, match each item that is still free with its nearest free one."""
+def match(distance: Array, order: Array, guess: Array | None = None) -> Array:
+    """In `order`, match each item that is still free with its nearest free one.
+
+    A `guess` at the result may save time.
+    """
+    if lane_count() is not None:
+        return _match_together(distance, order, order & _INDEX if guess is None else guess)
     index = order & _INDEX
     queue = jnp.where(distance.min(1) < jnp.inf, order, _NOBODY)
 
@@ -56,3 +62,30 @@ def match(distance: Array, order: Array) -> Array:
         return partner, _first(jnp.where((partner == index) & (queue > turn), queue, _NOBODY))
 
     return lax.while_loop(lambda state: state[1] < _NOBODY, serve, (index, _first(queue)))[0]
+
+
+def _match_together(distance: Array, order: Array, guess: Array) -> Array:
+    """As `match`, with no loop over the items: all revise their choices until none changes.
+
+    An item's choice depends only on those of earlier items, so there is one such fixed point.
+    """
+    index = jnp.arange(len(order), dtype=jnp.int32)
+
+    def first_claims(choice: Array) -> Array:
+        """Return for each item the precedence of the first that chose it or chose as it."""
+        involved = (choice != index) & ((choice == index[:, None]) | (index == index[:, None]))
+        return jnp.where(involved, order, _NOBODY).min(1)
+
+    def revise(choice: Array) -> Array:
+        claims = first_claims(choice)
+        free = jnp.minimum(claims, claims[:, None]) >= order[:, None]  # [chooser, item]
+        return _closest(jnp.where(free, distance, jnp.inf), order, index)
+
+    def revise_often(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        choice = revise(revise(revise(state[1])))
+        return choice, revise(choice)
+
+    start = jnp.full_like(index, -1), jnp.where(order < rows.take(order, guess), guess, index)
+    choice = lax.while_loop(lambda state: (state[0] != state[1]).any(), revise_often, start)[1]
+    claims = first_claims(choice)
+    return jnp.where((choice == index) & (claims < _NOBODY), claims & _INDEX, choice)

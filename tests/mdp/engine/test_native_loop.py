@@ -9,33 +9,36 @@ import pytest
 
 import jaxstruct as js
 from jaxstruct._mdp.engine import stepping
+from jaxstruct._mdp.engine.sampler import Sampler, distinct_thresholds
 from tests.helpers import KEY, random_arrays
 
 WIDE = js.MDP.from_arrays(*random_arrays(np.random.default_rng(0), 30, 2, 20))
+NARROW = js.MDP.from_arrays(*random_arrays(np.random.default_rng(0), 30, 2, 8))
 RIVER = js.envs.river_swim(25, ergodic=True)
 
 
-def is_native(mdp, acts_at_random=False):
-    def advance(mdp, plan, stop):
-        sampler = stepping.Sampler.of(mdp, acts_at_random)
-        tables = stepping.begin_episode(sampler, plan, stepping.Totals.empty(sampler), mdp.start)
-        return stepping.advance(KEY, sampler, *tables, stop)
+def is_native(mdp, acts_at_random=False, limits_pairs=True):
+    levels, pairs = distinct_thresholds(mdp), np.zeros(mdp.rewards.shape, np.int32)
 
-    pairs = np.zeros(mdp.rewards.shape, np.int32)
-    budget = js.Budget(classes=pairs, per_class=pairs.ravel(), per_pair=pairs)
-    program = jax.jit(advance).lower(mdp, js.Plan(policy=pairs[:, 0], budget=budget), np.int32(9))
-    return bool(
-        re.search(r'xla_cpu_small_call="true".*/step_loop/while"', program.compile().as_text())
-    )
+    def advance(mdp, levels, pairs, start, stop):
+        sampler = Sampler.of(mdp, acts_at_random, levels=levels)
+        policy = stepping.PolicyTable.of(sampler, pairs[:, 0], pairs, limits_pairs)
+        return stepping.advance(KEY, sampler, policy, start, stop)
+
+    start = stepping.Trajectory.initial(Sampler.of(mdp), mdp.start)
+    text = jax.jit(advance).lower(mdp, levels, pairs, start, np.int32(9)).compile().as_text()
+    loops = re.findall(r' while\(.*/step_loop/while"', text)
+    return 0 < len(loops) <= len(re.findall(r'xla_cpu_small_call="true".*/step_loop/while"', text))
 
 
 @pytest.mark.parametrize(
     "mdp",
-    [RIVER, dataclasses.replace(RIVER, bernoulli=True), js.envs.four_room(), WIDE],
-    ids=["river", "bernoulli", "grid", "wide"],
+    [RIVER, dataclasses.replace(RIVER, bernoulli=True), js.envs.four_room(), NARROW, WIDE],
+    ids=["river", "bernoulli", "grid", "narrow", "wide"],
 )
-def test_the_step_loop_is_native(mdp):
-    assert is_native(mdp)
+@pytest.mark.parametrize("limits_pairs", [False, True])
+def test_the_step_loop_is_native(mdp, limits_pairs):
+    assert is_native(mdp, limits_pairs=limits_pairs)
 
 
 def test_so_is_that_of_random_play():
@@ -43,9 +46,9 @@ def test_so_is_that_of_random_play():
 
 
 def test_a_loop_that_calls_python_is_not(monkeypatch):
-    def with_callback(*arguments, outcome=stepping._outcome):
-        entry = outcome(*arguments)
-        return jax.pure_callback(lambda x: x, entry, entry)
+    def with_callback(*arguments, step=stepping.PolicyTable.step):
+        taken = step(*arguments)
+        return jax.pure_callback(lambda x: x, taken, taken)
 
-    monkeypatch.setattr(stepping, "_outcome", with_callback)
+    monkeypatch.setattr(stepping.PolicyTable, "step", with_callback)
     assert not is_native(RIVER)

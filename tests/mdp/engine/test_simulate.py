@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import jaxstruct as js
+from jaxstruct._core import rows as row_operations
 from jaxstruct._mdp.engine import stepping
+from jaxstruct._mdp.engine.sampler import Sampler, distinct_thresholds
 from tests.helpers import KEY, assert_same, deterministic, lane, random_arrays
 
 MDP = js.envs.river_swim(4, ergodic=True)
@@ -52,10 +54,12 @@ def test_steps_follow_the_transition_and_reward_laws(width):
 def test_no_word_reaches_a_state_outside_a_rounded_row():
     rows = np.tile(np.float32([0.5, 0.4999999, 0]), (3, 1, 1))
     mdp = js.MDP.from_arrays(rows, np.zeros((3, 1)), width=3)
-    sampler = stepping.Sampler.of(mdp)
-    for word in (0, 2**31, 2**32 - 2, 2**32 - 1):
-        entry = stepping._outcome(sampler, jnp.uint32(0), jnp.uint32(word))
-        assert sampler.successors.ravel()[entry] != 2
+    words, zero = jnp.uint32([0, 2**31 - 600, 2**31, 2**32 - 1]), jnp.zeros(4, jnp.uint32)
+    for levels in (None, distinct_thresholds(mdp)):
+        sampler = Sampler.of(mdp, levels=levels)
+        policy = stepping.PolicyTable.of(sampler, zero[:3], zero[:3], False)
+        step = policy.step(sampler, row_operations.take, zero, sampler.draws(words))
+        assert step.state.tolist() == [1, 1, 0, 0]
     assert js.simulate(KEY, mdp, Fixed(), 100_000).counts.dense()[..., 2].sum() == 0
 
 

@@ -1,0 +1,45 @@
+"""One batch of each family and kind of algorithm, for the checks that concern a GPU."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jaxstruct as js
+from jaxstruct import bandits, colme
+
+
+class Case(NamedTuple):
+    family: Any  # the module with `simulate` and `simulate_many`
+    arguments: Callable[[], tuple[Any, Any]]  # the environment and the algorithm
+    horizon: int
+    runs: int
+    outcome: Callable[[Any], Any]  # one number for each run
+    repeatable: bool = True  # bit for bit; sums over a graph's edges are not, on a GPU
+
+
+def _mdp(learner: Callable[[], Any], runs: int) -> Case:
+    def arguments() -> tuple[Any, Any]:
+        return js.envs.river_swim(25, ergodic=True), learner()
+
+    return Case(js, arguments, 200_000, runs, lambda run: run.regret[:, -1])
+
+
+def _colme(algorithm: Callable[..., Any], runs: int) -> Case:
+    def arguments() -> tuple[Any, Any]:
+        return colme.gaussian([0.2, 0.4, 0.8], 0.5, n_agents=200), algorithm(sigma=0.5)
+
+    return Case(colme, arguments, 2500, runs, lambda run: run.overall.error[:, -1])
+
+
+def _bandit() -> tuple[Any, Any]:
+    return bandits.bernoulli([0.3, 0.4, 0.5]), bandits.ucb()
+
+
+CASES = {
+    "ucrl2-l": _mdp(js.ucrl2_l, 1024),
+    "colme": _colme(colme.collaborative, 256),
+    "ucb": Case(bandits, _bandit, 20_000, 4096, lambda run: run.regret[:, -1]),
+    "c-ucrl": _mdp(js.c_ucrl, 256),
+    "psrl": _mdp(js.psrl, 128),
+    "c-ucrl-known": _mdp(js.c_ucrl_known, 1024),
+    "b-colme": _colme(colme.b_colme, 256)._replace(repeatable=False),
+}

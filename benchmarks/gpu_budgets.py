@@ -1,0 +1,65 @@
+"""Compiles every family for an H100, and fails if a loop's kernels or the memory pass a budget.
+
+Run it through `.ci/h100`, which pins the versions that the budgets hold for.
+"""
+
+import argparse
+import json
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import jaxstruct as js
+from benchmarks.cases import CASES, Case
+from benchmarks.h100 import compile_for_h100, loop_costs
+from jaxstruct._runtime.batch import working_memory
+
+BUDGETS = Path(__file__).with_suffix(".json")
+MEMORY = "working memory in bytes"
+_MARGIN = 1.1  # of a recorded budget over the figure that was found
+
+
+def one_run(case: Case, arguments: tuple[Any, Any], key: Any) -> Any:
+    return case.family.simulate(key, *arguments, case.horizon)
+
+
+def programs() -> Iterator[tuple[str, Any]]:
+    key = jax.random.key(0)
+    for name, case in CASES.items():
+        run = partial(one_run, case, case.arguments())
+        yield name, compile_for_h100(jax.vmap(run), jax.random.split(key, case.runs))
+        if name in ("ucrl2-l", "ucb"):
+            yield f"one run of {name}", compile_for_h100(run, key)
+    yield "solve", compile_for_h100(js.solve, js.envs.river_swim(25, ergodic=True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--record", action="store_true", help="replace the budgets")
+    record = parser.parse_args().record
+    found = {
+        name: {loop: cost.launches for loop, cost in loop_costs(program).items()}
+        | {MEMORY: working_memory(program)}
+        for name, program in programs()
+    }
+    if record:
+        budgets = jax.tree.map(lambda figure: round(figure * _MARGIN), found)
+        BUDGETS.write_text(json.dumps(budgets, indent=1) + "\n")
+    budgets = json.loads(BUDGETS.read_text())
+    # A loop that has no budget fails too: it may be a scalar loop that has come back.
+    excess = [
+        f"{name}, {part}: {figure:,} exceeds the budget of {budget:,}"
+        for name, figures in found.items()
+        for part, figure in figures.items()
+        if figure > (budget := budgets.get(name, {}).get(part, 0))
+    ]
+    if excess:
+        raise SystemExit("\n".join(excess))
+    print(f"{len(found)} programs for an H100 are within their budgets.")
+
+
+if __name__ == "__main__":
+    main()

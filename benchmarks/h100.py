@@ -1,0 +1,96 @@
+"""Compiles for an H100 on a machine with no GPU, and reads off the cost of each loop.
+
+This gives XLA's real kernels and memory, but no times. `.ci/h100` installs what it needs.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+from benchmarks.loops import named_loops
+from jaxstruct._runtime import lanes
+
+# NVIDIA's figures for the H100 SXM, as XLA's GpuTargetConfigProto.
+_TARGET = """
+platform_name: "CUDA"  device_description_str: "H100"
+runtime_version { major: 13 }  dnn_version_info { major: 9 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 }
+  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+  device_memory_size: 84825604096  memory_bandwidth: 3350000000000  l2_cache_size: 52428800
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  registers_per_block_limit: 65536  registers_per_core_limit: 65536
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+}
+"""
+_KERNELS = ("fusion", "copy", "sort", "custom-call")
+_OPERATION = re.compile(r"\s*(?:ROOT )?%(\S+) = (.*?) ([a-z\-]+)\((.*?)\)(?:, (.*))?$")
+ONCE = "outside the loops"
+
+
+class Cost(NamedTuple):
+    launches: int
+    round_trips: int
+    bytes: int  # of the kernels' operands and results, each counted in full
+
+
+def compile_for_h100(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Compile as the package would if an H100 were the default device."""
+    topology = topologies.get_topology_desc("", "cuda", target_config=_TARGET, topology="1x1x1")
+    sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
+
+    def placed(leaf: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(np.shape(leaf), jax.typeof(leaf).dtype, sharding=sharding)
+
+    with named_loops(), mock.patch.object(lanes, "on_accelerator", return_value=True):
+        return jax.jit(function).lower(*jax.tree.map(placed, arguments)).compile()
+
+
+def _size(shapes: str) -> int:
+    return sum(
+        int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", sizes)))
+        for bits, sizes in re.findall(r"[a-z](\d*)\[([\d,]*)\]", shapes)
+    )
+
+
+def loop_costs(program: Any) -> dict[str, Cost]:
+    """Return the cost of one iteration of each loop that asks the host whether to go on.
+
+    It includes any inner loops of a fixed length, and both sides of a branch. Loops with one name
+    get the largest of their costs. `ONCE` has the rest of the program.
+    """
+    text, costs = program.as_text(), {}
+    computations = {
+        name: [match.groups("") for line in body.splitlines() if (match := _OPERATION.match(line))]
+        for name, body in re.findall(r"^(?:ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S)
+    }
+
+    def cost_of(computation: str) -> np.ndarray:
+        total = np.zeros(3, np.int64)
+        sizes = {name: _size(shape) for name, shape, *_ in computations[computation]}
+        for name, _, kind, operands, details in computations[computation]:
+            called = re.findall(r"%([\w.\-]+)", details.split("control-predecessors")[0])
+            if kind in _KERNELS:
+                read = sum(sizes[x] for x in set(re.findall(r"%([\w.\-]+)", operands)))
+                total += [1, 0, sizes[name] + read]
+            elif trips := re.search(r'"known_trip_count":\{"n":"(\d+)"', details):
+                total += int(trips[1]) * cost_of(called[1])
+            elif kind == "while":
+                own = re.search(r'loop\.([\w.]+)\)*/while"', details)
+                label, test = own[1] if own else "unnamed", cost_of(called[0]) + np.array([0, 1, 0])
+                costs[label] = np.maximum(costs.get(label, 0), test + cost_of(called[1]))
+                total += test  # the last, which ends the loop
+            elif kind in ("call", "conditional", "async-start"):
+                total += sum(map(cost_of, called)) + np.array([0, kind == "conditional", 0])
+        return total
+
+    costs[ONCE] = cost_of(re.findall(r"^ENTRY %(\S+)", text, re.M)[0])
+    return {name: Cost(*map(int, cost)) for name, cost in costs.items()}
