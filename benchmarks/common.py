@@ -23,7 +23,7 @@ _SCRATCH = tempfile.TemporaryDirectory()
 def start(description: str | None) -> argparse.Namespace:
     """Read the flags and pin this process to one core. Call it before JAX computes anything."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--yardstick", type=Path, help="a folder with ucrl.c and colme.c")
+    parser.add_argument("--yardstick", type=Path, help="a folder with the independent C programs")
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     os.sched_setaffinity(0, CORES[:1])

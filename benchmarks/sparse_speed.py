@@ -1,8 +1,10 @@
 """`ucrl2-l` and `c-ucrl-known` on one core, beside the sparse C program `sparse.c`."""
 
+import argparse
 import json
 import statistics
 import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -26,31 +28,45 @@ def as_text(mdp: js.MDP, classes: np.ndarray) -> str:
     return " ".join(f"{float(number):.9g}" for number in numbers)
 
 
-def compare(program: Path, env: str, known: bool, repeats: int) -> tuple[float, list[str]]:
-    mdp, horizon = environment(env)(), ENVIRONMENTS[env][2]
+def run_c(command: list[object], model: str, **settings: str) -> dict[str, float]:
+    words = list(map(str, command))
+    return json.loads(subprocess.check_output(words, input=model, text=True, env=settings))
+
+
+def speeds(env: str, known: bool, programs: list[Path], args: argparse.Namespace) -> list[float]:
+    """Return the million steps a second of the engine, and then of each C program."""
+    mdp, (kind, size, horizon) = environment(env)(), ENVIRONMENTS[env]
     learner, runs = js.c_ucrl_known() if known else js.ucrl2_l(), STEPS // horizon
-    model = as_text(mdp, js.exact_classes(mdp) if known else np.arange(mdp.rewards.size))
     work = partial(js.simulate_many, jax.random.key(0), mdp, learner, horizon, runs=runs)
+    model = as_text(mdp, js.exact_classes(mdp) if known else np.arange(mdp.rewards.size))
+    in_c = [partial(run_c, [programs[0], horizon, runs], model)]
+    if args.yardstick:
+        command = [sys.executable, args.yardstick / "mdps.py", kind if size else env, str(size)]
+        model = subprocess.check_output(command if size else command[:-1], text=True)
+        in_c.append(
+            partial(run_c, [programs[1], "ucrl2l", horizon, runs], model, KNOWN=f"{known:d}")
+        )
 
-    def in_c() -> dict[str, float]:
-        command = [program, str(horizon), str(runs)]
-        return json.loads(subprocess.check_output(command, input=model, text=True))
-
-    regret, theirs = np.asarray(work().regret[:, -1]), in_c()
+    regret, theirs = np.asarray(work().regret[:, -1]), in_c[0]()
     error = np.hypot(theirs["se"], regret.std() / np.sqrt(runs))
     assert abs(regret.mean() - theirs["regret"]) <= 4 * error + 1, "the programs disagree"
-    clocks = [partial(seconds, work), lambda: STEPS / in_c()["steps_per_s"]]
-    ours, theirs = (STEPS / 1e6 / time for time in side_by_side(clocks, repeats))
-    name = "c-ucrl-known" if known else "ucrl2-l"
-    return ours / theirs, [env, name, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}"]
+    clocks = [lambda call=call: STEPS / call()["steps_per_s"] for call in in_c]
+    times = side_by_side([partial(seconds, work), *clocks], args.repeats)
+    return [STEPS / 1e6 / time for time in times]
 
 
 def main() -> None:
-    args, program = start(__doc__), compile_c(Path(__file__).with_name("sparse.c"))
-    cells = [(env, known) for env in ENVIRONMENTS for known in (False, True)]
-    ratios, rows = zip(*(compare(program, *cell, args.repeats) for cell in cells), strict=True)
-    show(list(rows), ["Environment", "Learner", "M steps/s", "In C", "× C"])
-    print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
+    args, sources = start(__doc__), [Path(__file__).with_name("sparse.c")]
+    sources += [args.yardstick / "explore.c"] if args.yardstick else []
+    programs, rows, ratios = list(map(compile_c, sources)), [], []
+    for env in ENVIRONMENTS:
+        for name in ("ucrl2-l", "c-ucrl-known"):
+            ours, *theirs = speeds(env, name != "ucrl2-l", programs, args)
+            ratios.append([ours / speed for speed in theirs])
+            rows.append([env, name, f"{ours:.0f}", *(f"{x:.2f}" for x in ratios[-1])])
+    means = map(statistics.geometric_mean, zip(*ratios, strict=True))
+    rows.append(["Geometric mean", "", "", *(f"{x:.2f}" for x in means)])
+    show(rows, ["Environment", "Learner", "M steps/s", *(f"× {x.name}" for x in sources)])
 
 
 if __name__ == "__main__":

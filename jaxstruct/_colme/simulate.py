@@ -112,6 +112,7 @@ def _result_bytes(job: Job) -> int:
 SIMULATOR = Simulator(
     run_once,
     result_bytes=_result_bytes,
+    cpu_options={"xla_cpu_prefer_vector_width": 512},  # a step is a few passes over large tables
     refusal="colme.simulate cannot be differentiated, as its measures jump with the parameters; "
     "use jaxstruct.expected for their means, or colme.replay for the estimates on given samples",
 )

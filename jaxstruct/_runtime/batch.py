@@ -114,7 +114,7 @@ class Batch:
     def __init__(
         self, work: "Work", size: int, while_compiling: Callable[[], object] = lambda: None
     ) -> None:
-        lane, self._shared, self._parallel = work
+        lane, self._shared, self._parallel, options = work
         self._size, self._devices = size, local_devices()
         schedule = _run_vectorised if self._parallel else _run_in_turn
         if len(self._devices) > 1:
@@ -126,7 +126,7 @@ class Batch:
             lowered = schedule.lower(lane, capacity, self._shared, np.int32(0), np.int32(1))
             with ThreadPoolExecutor(1) as pool:  # tracing held the GIL; compiling does not
                 pool.submit(while_compiling)
-                return lowered.compile()
+                return lowered.compile(options)
 
         if self._parallel:
             self._capacity, self._program = self._widest_that_fits(compiled)
@@ -205,6 +205,7 @@ class Work(NamedTuple):
     lane: Lane
     shared: Any
     parallel: bool  # whether a chunk's lanes are vectorised, or run in turn
+    compiler_options: dict[str, Any] | None = None
 
     def run(self, size: int, progress: Callable[[int], object] | None = None) -> Any:
         """Return the results as JAX arrays. Under `jit` or `vmap`, this is traced as a `vmap`."""

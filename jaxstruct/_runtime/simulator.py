@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxstruct._core import checks, limits, random
 from jaxstruct._runtime.batch import Lane, Work, check_results, is_parallel
-from jaxstruct._runtime.lanes import lanewise, not_differentiable
+from jaxstruct._runtime.lanes import lanewise, not_differentiable, on_accelerator
 from jaxstruct._runtime.status import raise_for
 
 
@@ -34,6 +34,7 @@ class Simulator:
 
     `run_parallel` replaces it when runs are vectorised. `result_bytes` estimates the size of
     one run's results, and `refusal` is the message for an attempt to differentiate a run.
+    `cpu_options` are XLA's options for a batch on a CPU.
     """
 
     def __init__(
@@ -43,17 +44,19 @@ class Simulator:
         *,
         result_bytes: Callable[[Job], int],
         refusal: str,
+        cpu_options: dict[str, Any] | None = None,
     ) -> None:
         self._sequential = lanewise(run, refusal, run_parallel)
         self._parallel = not_differentiable(run_parallel or run, refusal)
-        self._result_bytes = result_bytes
+        self._result_bytes, self._cpu_options = result_bytes, cpu_options
 
     def program(self, parallel: bool) -> Callable[..., Any]:
         return self._parallel if parallel else self._sequential
 
     def work(self, job: Job, schedule: str) -> Work:
         parallel = is_parallel(schedule)
-        return Work(_seeded(self.program(parallel)), job, parallel)
+        options = None if on_accelerator() else self._cpu_options
+        return Work(_seeded(self.program(parallel)), job, parallel, options)
 
     def joint_work(self, jobs: Sequence[Job], owners: np.ndarray, runs: np.ndarray) -> Work:
         """Vectorise jobs with one `signature`. Lane i is run `runs[i]` of `jobs[owners[i]]`."""

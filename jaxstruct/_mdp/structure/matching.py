@@ -14,6 +14,7 @@ from jaxstruct._core.loops import lane_count
 _BITS = 15
 _INDEX = (1 << _BITS) - 1
 _NOBODY = 1 << (2 * _BITS)
+_REVISIONS = 6  # for each test of whether the choices have settled
 
 
 def precedence(weights: Array, noise: Array) -> Array:
@@ -82,7 +83,7 @@ def _match_together(distance: Array, order: Array, guess: Array) -> Array:
         return _closest(jnp.where(free, distance, jnp.inf), order, index)
 
     def revise_often(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        choice = revise(revise(revise(state[1])))
+        choice = lax.fori_loop(0, _REVISIONS - 1, lambda _, x: revise(x), state[1], unroll=True)
         return choice, revise(choice)
 
     start = jnp.full_like(index, -1), jnp.where(order < rows.take(order, guess), guess, index)
