@@ -1,0 +1,19 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.slow
+def test_the_gpu_measurement_checks_its_results_and_survives_a_time_limit(tmp_path):
+    def measure(*flags):
+        command = [sys.executable, "-m", "benchmarks.gpu", tmp_path / "out.json", "--scale", "0.01"]
+        done = subprocess.run([*command, "--only", "ucb", *flags], cwd=Path(__file__).parents[2])
+        return done.returncode, json.loads((tmp_path / "out.json").read_text())["batches"][0]
+
+    status, row = measure()
+    assert (status, row["repeatable"], row["share_equal_to_cpu"]) == (0, True, 1)
+    status, row = measure("--seconds", "0")
+    assert (status, row["error"]) == (1, "TimeoutError()")
