@@ -118,7 +118,7 @@ def test_single_calls_on_an_accelerator_take_blocks_and_give_the_same(monkeypatc
     def calls():
         run = js.simulate(KEY, RIVER, js.optimal_play(), 3000, checkpoints=2)
         pulled = js.bandits.simulate(KEY, arms, js.bandits.ucb(), 3000, checkpoints=2)
-        return run, pulled, js.solve(js.envs.river_swim(12))
+        return run, pulled, js.solve(js.envs.river_swim(12)), js.solve_discounted(RIVER, 0.98)
 
     expected = calls()
     monkeypatch.setattr(lanes, "on_accelerator", lambda: True)

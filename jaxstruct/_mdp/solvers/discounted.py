@@ -1,10 +1,11 @@
 """Discounted value iteration."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core import Compensated, PyTree, checks, rows
+from jaxstruct._core.loops import while_in_blocks
 from jaxstruct._mdp.model import MDP, checked_mdp, is_valid
 from jaxstruct._mdp.solvers import bellman
 from jaxstruct._runtime.lanes import lanewise
@@ -64,7 +65,9 @@ def _solve(mdp: MDP, discount: Array, tolerance: Array, cap: Array) -> Discounte
         return values.plus(change), sweeps + 1, abs(change).max() <= jnp.maximum(tolerance, floor)
 
     start = Compensated.zeros(mdp.n_states), jnp.int32(0), jnp.bool_(False)
-    values, sweeps, converged = lax.while_loop(lambda x: valid & ~x[2] & (x[1] < cap), sweep, start)
+    values, sweeps, converged = while_in_blocks(
+        lambda x: valid & ~x[2] & (x[1] < cap), sweep, start, block=32
+    )
     last = advantages(values)
     return DiscountedSolution(
         values=jnp.where(valid, values.high, jnp.nan),
