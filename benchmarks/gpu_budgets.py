@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 
-import jaxstruct as js
 from benchmarks.cases import CASES, Case
 from benchmarks.h100 import compile_for_h100, loop_costs
 from jaxstruct._runtime.batch import working_memory
@@ -33,7 +32,6 @@ def programs() -> Iterator[tuple[str, Any]]:
         yield name, compile_for_h100(jax.vmap(run), jax.random.split(key, case.runs))
         if name in ("ucrl2-l", "ucb"):
             yield f"one run of {name}", compile_for_h100(run, key)
-    yield "solve", compile_for_h100(js.solve, js.envs.river_swim(25, ergodic=True))
 
 
 def main() -> None:

@@ -21,6 +21,8 @@ def signature(thing: Any) -> str:
         return ""
     words, starred = [], inspect.isclass(thing)
     for parameter in inspect.signature(thing).parameters.values():
+        if f"{parameter.name}: Private." in (thing.__doc__ or ""):
+            continue
         if parameter.kind is parameter.KEYWORD_ONLY and not starred:
             words, starred = [*words, "*"], True
         word = "**" * (parameter.kind is parameter.VAR_KEYWORD) + parameter.name

@@ -1,83 +1,26 @@
 """A JAX engine for online learning that exploits hidden equivalence structure.
 
-The public interface is the names below. Modules whose names start with _ may change at any time.
+The public interface is the names in `__all__`. Modules whose names start with _ may change at any
+time. Names are imported when first used, so that the command line starts before JAX does.
 """
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from jaxstruct import bandits, colme, concentration, envs, lower_bounds, measures, radii, theory
-from jaxstruct._gradients.expected import expected, expected_regret, sensitivity
-from jaxstruct._gradients.tuning import tune
-from jaxstruct._mdp.counts import Counts
-from jaxstruct._mdp.engine.results import Run, Trace
-from jaxstruct._mdp.engine.simulate import simulate, simulate_many
-from jaxstruct._mdp.learners.baselines import optimal_play, random_play
-from jaxstruct._mdp.learners.grouping import (
-    Grouping,
-    known_classes,
-    known_profiles,
-    learned_classes,
-)
-from jaxstruct._mdp.learners.l1_sets import L1Set, confidence_set
-from jaxstruct._mdp.learners.planner import Planner
-from jaxstruct._mdp.learners.posterior import c_psrl_known, psrl
-from jaxstruct._mdp.learners.ucrl import (
-    c_ucrl,
-    c_ucrl3_known,
-    c_ucrl_classes,
-    c_ucrl_known,
-    kl_ucrl,
-    ucrl2,
-    ucrl2_l,
-    ucrl2b,
-    ucrl3,
-)
-from jaxstruct._mdp.model import MDP
-from jaxstruct._mdp.protocol import Briefing, Budget, Learner, Plan, doubling
-from jaxstruct._mdp.relabel import relabel
-from jaxstruct._mdp.solvers.average import Solution, solve
-from jaxstruct._mdp.solvers.diameter import diameter, one_way_diameter
-from jaxstruct._mdp.solvers.discounted import DiscountedSolution, solve_discounted
-from jaxstruct._mdp.solvers.evi import OptimisticSolution, evi
-from jaxstruct._mdp.structure.clustering import approx_equivalence
-from jaxstruct._mdp.structure.pooling import Estimate, pool
-from jaxstruct._mdp.structure.profiles import Profiles, exact_classes, similar, sort_profiles
-from jaxstruct._mdp.structure.quality import misclustering
-from jaxstruct._mdp.structure.soft import soft_equivalence, soft_pool
-from jaxstruct._runtime.status import Status
-
-# These need libraries for files and tables, so they are imported when first used.
-_ON_DEMAND = {
-    "load_results": "_io.results",
-    "summarize": "_report.summaries",
-    "sweep": "_report.sweep",
-}
 if TYPE_CHECKING:
-    from jaxstruct._io.results import load_results
-    from jaxstruct._report.summaries import summarize
-    from jaxstruct._report.sweep import sweep
-
-__all__ = [
-    "MDP", "relabel", "solve", "Solution", "solve_discounted", "DiscountedSolution", "diameter",
-    "one_way_diameter",
-    "simulate", "simulate_many", "Run", "Trace", "Status", "sweep", "load_results", "summarize",
-    "ucrl2", "ucrl2_l", "ucrl2b", "ucrl3", "kl_ucrl", "psrl", "random_play", "optimal_play",
-    "c_ucrl", "c_ucrl_classes", "c_ucrl_known", "c_ucrl3_known", "c_psrl_known",
-    "Learner", "Briefing", "Counts", "Plan", "Budget", "doubling",
-    "Planner", "Grouping", "known_classes", "known_profiles", "learned_classes",
-    "pool", "Estimate", "confidence_set", "L1Set", "evi", "OptimisticSolution",
-    "sort_profiles", "Profiles", "similar", "exact_classes", "approx_equivalence", "misclustering",
-    "expected", "expected_regret", "sensitivity", "tune", "soft_equivalence", "soft_pool",
-    "bandits", "colme", "concentration", "envs", "lower_bounds", "measures", "radii", "theory",
-]  # fmt: skip
+    from jaxstruct._api import *  # noqa: F403
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _ON_DEMAND:
-        raise AttributeError(f"module 'jaxstruct' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"jaxstruct.{_ON_DEMAND[name]}"), name)
+    if name == "__all__" or not name.startswith("_"):
+        if importlib.util.find_spec(f"jaxstruct.{name}"):
+            return importlib.import_module(f"jaxstruct.{name}")
+        api = importlib.import_module("jaxstruct._api")
+        if name in (*api.__all__, "__all__"):
+            home = importlib.import_module(f"jaxstruct.{api.ON_DEMAND.get(name, '_api')}")
+            return globals().setdefault(name, getattr(home, name))
+    raise AttributeError(f"module 'jaxstruct' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__getattr__("__all__")})

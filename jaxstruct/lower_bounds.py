@@ -19,7 +19,8 @@ from jaxstruct._bandits.theory import (
     bandit_minimax_regret,
 )
 from jaxstruct._core import checks, rows
-from jaxstruct._mdp.model import MDP, checked_mdp, unit_rewards
+from jaxstruct._core.offsets import between
+from jaxstruct._mdp.model import MDP, centred, checked_mdp, offset_of, unit_rewards
 from jaxstruct._mdp.theory import episodic_gap_regret, mdp_average_regret
 from jaxstruct._stats import intervals
 
@@ -62,7 +63,8 @@ def _by_arm(first: Bandit, second: Bandit) -> Array:
     if first.sigma is None or second.sigma is None:
         return first.divergence(first.means, second.means)
     ratio = jnp.where(first.sigma == second.sigma, 1, first.sigma / second.sigma)
-    return second.divergence(first.means, second.means) + (ratio**2 - 1) / 2 - jnp.log(ratio)
+    own, other = first.levels, second.levels + between(first.offset, second.offset)
+    return second.divergence(own, other) + (ratio**2 - 1) / 2 - jnp.log(ratio)
 
 
 def _by_pair(first: MDP, second: MDP) -> Array:
@@ -77,8 +79,9 @@ def _by_pair(first: MDP, second: MDP) -> Array:
         return jnp.where(alike, moves + coins, jnp.inf)
 
     def paid(mdp: MDP) -> Array:
+        mdp, offset = centred(mdp), offset_of(mdp)
         own = mdp.rewards[..., None] if mdp.transition_rewards is None else mdp.transition_rewards
-        return jnp.where(mdp.probabilities > 0, own, 0)
+        return jnp.where(mdp.probabilities > 0, own + between(offset_of(first), offset), 0)
 
     differs = paid(first) != rows.lookup(second.successors, paid(second), first.successors)
     return jnp.where((differs & (first.probabilities > 0)).any(-1), jnp.inf, moves)

@@ -4,6 +4,7 @@ import chex
 import jax
 import numpy as np
 
+import jaxstruct as js
 from jaxstruct._colme.family import VARIANTS
 from jaxstruct._core import names
 
@@ -53,3 +54,10 @@ def assert_same_but_for_rounding(first, second):
 
 def _unless_float(leaf):
     return None if leaf.dtype.kind == "f" else leaf
+
+
+def mdp_of(transitions, rewards, **options):
+    """An MDP whose reward range just holds its rewards."""
+    finite = np.asarray(rewards, float)[np.isfinite(rewards)]
+    bounds = finite.min(), finite.max() + (np.ptp(finite) == 0)
+    return js.MDP.from_arrays(transitions, rewards, reward_range=bounds, **options)

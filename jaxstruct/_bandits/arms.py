@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks, limits
 from jaxstruct._core.checks import BERNOULLI_MEANS, MEANS, SIGMA
+from jaxstruct._core.offsets import Offset, find_offset, restored
 from jaxstruct._stats import intervals
 
 MOST_ARMS = 100_000
@@ -22,15 +23,25 @@ class Bandit(PyTree):
     Attributes:
         means: [arm].
         sigma: The standard deviation of Gaussian rewards, or None if rewards are 0 or 1.
+        offset: A number near the means, if they lie far from 0; `centred` holds the differences.
     """
 
     means: Array
     sigma: Array | None
+    offset: Offset | None = None
+    centred: Array | None = None
+
+    @property
+    def levels(self) -> Array:
+        """[arm] the means less the offset."""
+        if self.offset is None or self.centred is None:
+            return self.means
+        return self.offset.centre(self.means, self.centred)
 
     @property
     def gaps(self) -> Array:
         """[arm] each mean's distance from the best."""
-        return self.means.max() - self.means
+        return self.levels.max() - self.levels
 
     def divergence(self, first: Array, second: Array) -> Array:
         """The KL divergence between two arms of this kind, from their means."""
@@ -50,7 +61,10 @@ def _means(means: Any, domain: checks.Domain) -> Array:
 
 def gaussian(means: Any, sigma: ArrayLike = 1.0) -> Bandit:
     """Gaussian rewards with standard deviation `sigma`."""
-    return Bandit(means=_means(means, MEANS), sigma=SIGMA.scalar(sigma))
+    bandit = Bandit(means=_means(means, MEANS), sigma=SIGMA.scalar(sigma))
+    if (offset := find_offset(means, bandit.sigma)) is None:
+        return bandit
+    return dataclasses.replace(bandit, offset=offset, centred=offset.subtracted_from(means))
 
 
 def bernoulli(means: Any) -> Bandit:
@@ -82,7 +96,7 @@ def hard_first(n_arms: int, horizon: float) -> Bandit:
 
 
 def adversary(first: Bandit, pulls: Any) -> Bandit:
-    """The second instance: the least played of the other arms value_differences by twice its gap.
+    """The second instance: the least played of the other arms rises by twice its gap.
 
     Args:
         pulls: [arm] a policy's expected plays on `first`, or [run, arm] plays to average.
@@ -92,11 +106,12 @@ def adversary(first: Bandit, pulls: Any) -> Bandit:
     """
     first = checked_bandit(first)
     plays = mean_plays(pulls, first.means.shape)
-    arm = plays.at[first.means.argmax()].set(jnp.inf).argmin()
-    means = first.means.at[arm].add(2 * first.gaps[arm])
-    return dataclasses.replace(
-        first, means=_means(means, BERNOULLI_MEANS if first.sigma is None else MEANS)
+    arm = plays.at[first.levels.argmax()].set(jnp.inf).argmin()
+    levels = first.levels.at[arm].add(2 * first.gaps[arm])
+    means = _means(
+        restored(first.offset, levels), BERNOULLI_MEANS if first.sigma is None else MEANS
     )
+    return dataclasses.replace(first, means=means, centred=first.offset and levels)
 
 
 def hard_family(n_arms: int, horizon: float, *, best: int | None = 0) -> Bandit:

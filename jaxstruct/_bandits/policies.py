@@ -1,5 +1,7 @@
 """Bandit policies, which choose the arm to play."""
 
+from typing import ClassVar
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -10,7 +12,13 @@ from jaxstruct._stats import laplace
 
 
 class Policy(PyTree):
-    """The base class of bandit policies. Like `Learner`, a subclass's fields are traced."""
+    """The base class of bandit policies. Like `Learner`, a subclass's fields are traced.
+
+    Set the class attribute `shift_invariant` if adding a constant to all rewards would change none
+    of its choices. It is then shown means near 0, which keep their digits in float32.
+    """
+
+    shift_invariant: ClassVar[bool] = False
 
     def scores(self, pulls: Array, means: Array, horizon: Array) -> Array:
         """Return a score for each arm, from its plays and mean reward. The highest is played."""
@@ -23,6 +31,7 @@ class Policy(PyTree):
 
 
 class UCB(Policy):
+    shift_invariant: ClassVar[bool] = True
     delta: Array | None
     sigma: Array
 
@@ -38,6 +47,8 @@ class UCB(Policy):
 
 
 class Uniform(Policy):
+    shift_invariant: ClassVar[bool] = True
+
     def scores(self, pulls: Array, means: Array, horizon: Array) -> Array:
         return -pulls
 

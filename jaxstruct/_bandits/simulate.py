@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxstruct._bandits.arms import Bandit, checked_bandit
 from jaxstruct._bandits.policies import Policy
 from jaxstruct._core import Compensated, PyTree, checks, random
 from jaxstruct._core.loops import while_in_blocks
+from jaxstruct._core.offsets import between
 from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, Simulator, Status, checkpoint_times
 from jaxstruct._stats import laplace
 
@@ -82,7 +84,13 @@ def make_job(
 ) -> Job:
     checks.expect_type("policy", policy, Policy, "like ucb()")
     request = _Request(checkpoint_times(checkpoints, horizon))
-    return Job(random.as_key(key), checked_bandit(bandit), policy, request)
+    if checked_bandit(bandit).offset and not (policy.shift_invariant or checks.is_traced(bandit)):
+        checks.warn_if(
+            np.any(np.spacing(abs(np.asarray(bandit.means))) > 1e-3 * np.asarray(bandit.sigma)),
+            f"{type(policy).__name__} is shown means that are too large for their precision; "
+            "enable jax_enable_x64, or set shift_invariant = True in its class",
+        )
+    return Job(random.as_key(key), bandit, policy, request)
 
 
 class _Totals(NamedTuple):
@@ -98,7 +106,7 @@ def _run_once(key: Array, bandit: Bandit, policy: Policy, request: _Request) -> 
     times = request.times
     arms, reward_key = jnp.arange(bandit.means.size), random.child(key, _REWARDS)
     order = jnp.argsort(random.bits(random.child(key, _ORDER), arms, 0)[0])
-    means, gaps = checks.floats(bandit.means)[order], checks.floats(bandit.gaps)[order]
+    means, gaps = checks.floats(bandit.levels)[order], checks.floats(bandit.gaps)[order]
 
     def window(totals: _Totals, stop: Array) -> _Totals:
         first = totals.time
@@ -106,7 +114,10 @@ def _run_once(key: Array, bandit: Bandit, policy: Policy, request: _Request) -> 
         draws = words if bandit.sigma is None else checks.floats(random.normal(words, bandit.sigma))
 
         def step(totals: _Totals) -> _Totals:
-            scores = jnp.asarray(policy.scores(totals.pulls, totals.means(), times[-1]))
+            shown = totals.means()
+            if bandit.offset and not policy.shift_invariant:
+                shown = jnp.where(totals.pulls > 0, bandit.offset.added_to(shown), 0)
+            scores = jnp.asarray(policy.scores(totals.pulls, shown, times[-1]))
             checks.expect_shape("a policy's scores", scores, arms.shape, "[arm]")
             played, draw = arms == scores.argmax(), draws[totals.time - first]
             rewards = random.bernoulli(draw, means) if bandit.sigma is None else means + draw
@@ -133,7 +144,7 @@ def _run_once(key: Array, bandit: Bandit, policy: Policy, request: _Request) -> 
         pseudo_regret=pseudo_regret,
         simple_regret=simple_regret,
         pulls=end.pulls[back],
-        reward_sums=end.sums.high[back],
+        reward_sums=(end.sums.high + end.pulls * between(None, bandit.offset))[back],
         status=jnp.where(valid, jnp.int32(Status.OK), int(Status.INVALID_PARAMETER)),
     )
 

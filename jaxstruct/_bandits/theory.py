@@ -50,7 +50,7 @@ def bandit_gap_regret(horizon: ArrayLike, bandit: Bandit) -> Array:
     It holds as T grows, for a policy whose regret is below every power of T on every instance.
     """
     bandit = checked_bandit(bandit)
-    costs = bandit.gaps / bandit.divergence(bandit.means, bandit.means.max())
+    costs = bandit.gaps / bandit.divergence(bandit.levels, bandit.levels.max())
     return jnp.log(_HORIZON.or_nan(horizon)) * jnp.where(bandit.gaps == 0, 0, costs).sum()
 
 
@@ -60,7 +60,7 @@ def bandit_gap_samples(bandit: Bandit, *, delta: ArrayLike) -> Array:
     It is ln(1 / 2.4δ) × Σ 1 / KL(arm, rival), where the best arm's rival is the second best, and
     every other arm's is the best (Kaufmann, Cappé and Garivier, 2016).
     """
-    means = jnp.sort(checked_bandit(bandit).means, descending=True)
+    means = jnp.sort(checked_bandit(bandit).levels, descending=True)
     checks.whole_number("the number of arms", means.size, 2, 2**31)
     rivals = jnp.full_like(means, means[0]).at[0].set(means[1])
     confidence = jnp.maximum(-jnp.log(2.4 * checks.DELTA.or_nan(delta)), 0)

@@ -2,22 +2,23 @@
 
 import argparse
 import json
-from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxstruct._cli import options
 from jaxstruct._core import checks
+from jaxstruct._core.offsets import restored_exactly
 from jaxstruct._io import results
-from jaxstruct._io.csv_files import COLUMNS, load_log
 from jaxstruct._io.environments import map_of
+from jaxstruct._io.logs import COLUMNS, load_log
+from jaxstruct._io.tables import is_table
 from jaxstruct._mdp import radii
 from jaxstruct._mdp.family import MDPS
-from jaxstruct._mdp.structure.clustering import ALPHA, approx_equivalence
-from jaxstruct._mdp.structure.pooling import pool
-from jaxstruct._mdp.structure.profiles import exact_classes, sort_profiles, sorted_weights
+from jaxstruct._mdp.model import centred, identity, offset_of
+from jaxstruct._mdp.structure.clustering import ALPHA
+from jaxstruct._mdp.structure.profiles import exact_classes, sorted_weights
+from jaxstruct._mdp.structure.supported import class_balls, pair_balls, supported_classes
 from jaxstruct._report.classes import CLASSES
 
 
@@ -25,25 +26,34 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "classes",
         help="find equivalent pairs in a log, or map those of an environment",
-        description="Cluster logged transitions in the setting of Theorem 8 of Asadi (2022), or "
-        "find an environment's exact classes. --out draws the class map.",
+        description="Find the classes that logged transitions support, or "
+        "an environment's exact classes. --out draws the class map.",
     )
     add = parser.add_argument
     add(
-        "source", metavar="LOG|ENV", help=f"a .csv with the columns {', '.join(COLUMNS)}, or an MDP"
+        "source",
+        metavar="LOG|ENV",
+        help=f"a table with the columns {', '.join(COLUMNS)}, or an MDP",
     )
-    add("--delta", type=float, default=radii.DEFAULT_DELTA, help="the risk (default %(default)s)")
-    add("--alpha", type=float, default=np.inf, help="merge only if counts are within this factor")
-    add("--exact-labels", action="store_true", help="tell apart labels like a and A, or 1 and 1.0")
+    add("--delta", type=float, help=f"the risk (default {radii.DEFAULT_DELTA})")
+    add("--alpha", type=float, help="merge only if counts are within this factor")
+    add("--exact-labels", action="store_true", help="tell apart a and A, and take NA for a label")
+    options.add_encoding(parser)
     options.add_file_options(parser)
     options.add_output(parser, schedule=False)
     parser.set_defaults(command=run)
 
 
 def run(args: argparse.Namespace) -> None:
+    is_log = is_table(args.source)
+    unused = ["layout"] if is_log else ["delta", "alpha", "exact_labels", "encoding"]
+    options.warn_unused(
+        [name for name in unused if getattr(args, name)], options.title(args.source)
+    )
+    args.delta = radii.DEFAULT_DELTA if args.delta is None else args.delta
+    args.alpha = np.inf if args.alpha is None else args.alpha
     checks.DELTA.check(args.delta)
     ALPHA.check(args.alpha)
-    is_log = Path(args.source).suffix.lower() in (".csv", ".tsv")
     data = _from_log(args) if is_log else _from_environment(args)
     options.publish(args, CLASSES, data, options.open_folder(args, results.study_of(data), CLASSES))
     if not (is_log or args.out or args.json):
@@ -68,8 +78,9 @@ def _dataset(
 
 def _from_environment(args: argparse.Namespace) -> Any:
     mdp = options.mdp(args.source, args, MDPS.settings["horizon"].default)
-    study = {"env": options.title(args.source), "env_sha256": results.digest(mdp)}
-    by_pair = {"profile": sorted_weights(mdp.probabilities), "reward": mdp.rewards}
+    study = {"env": options.title(args.source), "env_sha256": results.digest(identity(mdp))}
+    rewards = restored_exactly(offset_of(mdp), centred(mdp).rewards)
+    by_pair = {"profile": sorted_weights(mdp.probabilities), "reward": rewards}
     names = {"state": np.arange(mdp.n_states), "action": np.arange(mdp.n_actions)}
     data = _dataset(np.asarray(exact_classes(mdp)), by_pair, names, study)
     if (cells := map_of(args.source)) is not None:
@@ -78,28 +89,24 @@ def _from_environment(args: argparse.Namespace) -> Any:
 
 
 def _from_log(args: argparse.Namespace) -> Any:
-    states, actions, counts = load_log(
-        options.path(args.source), args.reward_range, args.exact_labels
+    path, delta, (low, high) = options.path(args.source), args.delta, args.reward_range or (0, 1)
+    states, actions, counts = load_log(path, args.reward_range, args.exact_labels, args.encoding)
+    pairs, visits = pair_balls(counts, delta), np.asarray(counts.visits)
+    labels = supported_classes(pairs, args.alpha)
+    found = class_balls(pairs, labels)
+    found = found._replace(
+        reward=low + (high - low) * found.reward, reward_radius=(high - low) * found.reward_radius
     )
-    key, visits, delta = jax.random.key(0), np.asarray(counts.visits), args.delta
-    labels = approx_equivalence(
-        key, counts, delta=delta, alpha=args.alpha, weighted=True, delta_split=1
-    )
-    estimate, (low, high) = pool(counts, labels, sort_profiles(key, counts)), counts.reward_range
-    by_pair = {
-        "samples": estimate.visits,
-        "profile": estimate.probabilities,
-        "radius": radii.weighted_transition(visits, labels, len(states), delta, visits.size),
-        "reward": low + (high - low) * estimate.rewards,
-        "reward_radius": (high - low) * radii.reward(estimate.visits, delta, visits.size),
-    }
+    by_pair = {name: x.reshape(*visits.shape, *x.shape[1:]) for name, x in found._asdict().items()}
     study = {"log": options.title(args.source), "delta": delta, "alpha": args.alpha}
     study["log_sha256"] = results.digest(counts, json.dumps([states, actions]).encode())
-    names = {"state": states, "action": actions}
-    data = _dataset(np.where(visits > 0, labels, -1), by_pair, names, study)
+    data = _dataset(
+        labels.reshape(visits.shape), by_pair, {"state": states, "action": actions}, study
+    )
     data["visits"] = ("state", "action"), visits
-    fewest = visits[visits > 0].min()
-    data.attrs["profile_gap"] = 4 * float(radii.transition(fewest, len(states), delta, visits.size))
-    data.attrs["reward_gap"] = 4 * float((high - low) * radii.reward(fewest, delta, visits.size))
-    data.attrs["reward_span"] = float(high - low)
-    return data
+    return data.assign_attrs(
+        profile_gap=4 * float(pairs.radius[labels >= 0].max()),
+        reward_gap=4 * (high - low) * float(pairs.reward_radius[labels >= 0].max()),
+        reward_span=float(high - low),
+        confidence=1 - delta,
+    )

@@ -31,7 +31,13 @@ def add_parser(commands: Any) -> None:
         for name, text in _flags(family).items():
             options.add_setting(parser, name, defaults[name], text)
         if family.command == "colme":
-            add("--data", type=options.path, help="your own samples: a CSV file, a column an agent")
+            add("--data", type=options.path, help="your own samples: a table, a column an agent")
+            add(
+                "--keep-columns",
+                action="store_true",
+                help="read every column of --data as an agent",
+            )
+            options.add_encoding(parser)
         options.add_output(parser)
         if family.bounds:
             options.add_bounds(parser)
@@ -68,8 +74,14 @@ def _colme(args: argparse.Namespace, study: dict[str, Any]) -> None:
         study["edges"] = options.path(study["edges"])
     if args.data:
         return samples.run(args, study)
+    if "edges" in study and args.encoding:
+        study["encoding"] = args.encoding
+    unused = [
+        name for name in ("keep_columns", "encoding") if getattr(args, name) and name not in study
+    ]
+    options.warn_unused(unused, "simulated agents")
     if "edges" in study and "agents" not in study:
-        edges = load_edges(study["edges"])
+        edges = load_edges(study["edges"], args.encoding)
         study["agents"] = int(edges.max()) + 1
         if edges.min() > 0:
             raise checks.InputError(

@@ -16,6 +16,7 @@ from jaxstruct._gradients import tuning
 from jaxstruct._gradients.expected import DEFAULTS, sensitivity
 from jaxstruct._io import results
 from jaxstruct._mdp.family import MDPS
+from jaxstruct._mdp.model import identity
 from jaxstruct._report.gradients import SENSITIVITY, TUNING, TUNING_FIGURES
 from jaxstruct._runtime.family import Family, Search
 
@@ -101,6 +102,8 @@ def _read_problem(args: argparse.Namespace) -> _Problem:
     }
     if not searches:
         raise checks.InputError(f"{name} has no delta to vary; sweep its parameters instead")
+    if args.radius_scale != 1 and "radius_scale" not in names.parameters(function):
+        options.warn_unused(["radius_scale"], name)
     unused = {*_SETTINGS, *_PARAMETERS, *([] if family.takes_mdp else options.FILE_OPTIONS)}
     for key in sorted(unused - {*typed, *searches}):
         if getattr(args, key) is not None and key in _PARAMETERS:
@@ -119,7 +122,11 @@ def _read_problem(args: argparse.Namespace) -> _Problem:
         settings["env"] = options.mdp(args.env, args, settings["horizon"])
     env = family.environment(settings)
     call = {key: settings[key] for key in ("horizon", "runs", *DEFAULTS) if key in settings}
-    record = {"env": options.title(args.env), "env_sha256": results.digest(env), "learner": name}
+    record = {
+        "env": options.title(args.env),
+        "env_sha256": results.digest(identity(env) if family.takes_mdp else env),
+        "learner": name,
+    }
     call, record = call | {"schedule": args.schedule}, record | typed | call
     return _Problem(family, env, function, settings, searches, call, record)
 

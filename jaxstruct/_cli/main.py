@@ -6,7 +6,10 @@ import contextlib
 import gc
 import os
 import platform
+import re
 import signal
+import sys
+import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any, NoReturn
@@ -17,15 +20,22 @@ import platformdirs
 from jaxstruct._cli import bench, classes, compare, gradients, results, sweep
 from jaxstruct._core import InputError
 from jaxstruct._io.files import printable
+from jaxstruct._study.processes import Stopped
 
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **kwargs: Any) -> None:
         # An abbreviation that works today would break when a later release adds a flag.
         super().__init__(allow_abbrev=False, **kwargs)
+        # By itself argparse takes -1e3 and -3,-2 for flags. None of ours starts like a number.
+        self._negative_number_matcher = re.compile(r"-(\.?\d|inf)", re.IGNORECASE)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"jaxstruct: {printable(message)}\n")
+
+
+def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    print(f"jaxstruct: warning: {printable(str(message))}", file=sys.stderr)
 
 
 def run(argv: Sequence[str] | None = None) -> None:
@@ -38,7 +48,8 @@ def run(argv: Sequence[str] | None = None) -> None:
         command.add_parser(commands)
     args = parser.parse_args(argv)
     try:
-        with contextlib.ExitStack() as args.held:  # the lock on --out
+        with contextlib.ExitStack() as args.held, warnings.catch_warnings():  # the lock on --out
+            warnings.showwarning = _show_warning
             args.command(args)
     except (InputError, OSError) as error:
         parser.error(str(error))
@@ -54,11 +65,19 @@ def _keep_compiled_programs() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+def _terminate(number: int, _: Any) -> NoReturn:
+    signal.signal(number, signal.SIG_IGN)  # a second one must not cut the saving short
+    raise Stopped("stopped by SIGTERM", 128 + number)
+
+
 def main() -> None:
-    # Python's own handler would wait for the compiled loop, which can run for minutes.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     # Tracing makes millions of objects that live on, and searching them for garbage takes seconds.
     gc.set_threshold(100_000, 50, 100)
     atexit.register(gc.freeze)
     _keep_compiled_programs()
-    run()
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        run()
+    except Stopped as stop:  # a compiled loop may still be running, and Python would wait for it
+        print(f"\njaxstruct: {stop}", file=sys.stderr, flush=True)
+        os._exit(stop.status)

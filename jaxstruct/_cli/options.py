@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +68,17 @@ def add_output(parser: argparse.ArgumentParser, schedule: bool = True) -> None:
         add("--schedule", choices=SCHEDULES, default="auto", help="auto: parallel except on a CPU")
     add("--out", type=path, help="a folder for results.nc, summary.csv and the plot")
     add("--json", action="store_true", help="print one JSON object and nothing else")
+
+
+def add_encoding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--encoding", help="of a table or an edge list, such as utf-16 (default utf-8)"
+    )
+
+
+def warn_unused(names: Iterable[str], subject: str) -> None:
+    for name in names:
+        warnings.warn(f"{flag(name)} has no effect on {subject}", stacklevel=1)
 
 
 def add_bounds(parser: argparse.ArgumentParser) -> None:

@@ -11,8 +11,8 @@ from jaxstruct._colme import graphs, limits, online, populations
 from jaxstruct._colme.family import COLME, GRAPH_VARIANTS, VARIANTS
 from jaxstruct._core import checks, names
 from jaxstruct._io import results
-from jaxstruct._io.csv_files import load_samples
 from jaxstruct._io.edges import load_edges
+from jaxstruct._io.samples import load_samples
 from jaxstruct._report.colme import SAMPLES
 
 
@@ -26,14 +26,18 @@ def run(args: argparse.Namespace, given: dict[str, Any]) -> None:
             raise checks.InputError(f"--{name} is for simulated agents; --data uses the whole file")
     if "oracle" in variants:
         raise checks.InputError("the oracle must be told the true means, which --data lacks")
-    agents, table = load_samples(args.data)
+    agents, table = load_samples(args.data, args.encoding, args.keep_columns)
     checks.within_limit("the number of agents in --data", len(agents), limits.DENSE_AGENTS)
     chosen, edges = defaults | given, None
     if "edges" in given:
-        edges = load_edges(given["edges"])
+        edges = load_edges(given["edges"], args.encoding)
     elif GRAPH_VARIANTS.keys() & variants:
         edges = graphs.random_regular_graph(len(agents), chosen["degree"], seed=chosen["seed"])
     settings = {name: chosen[name] for name in ("sigma", "delta", "eta", "radius_scale")}
+    taken = {name for variant in variants for name in names.parameters(VARIANTS[variant])}
+    options.warn_unused(
+        sorted(settings.keys() & given.keys() - taken - {"sigma"}), ", ".join(variants)
+    )
     record = {"command": "samples", "variant": variants, "data": options.title(str(args.data))}
     record |= settings | {"data_sha256": results.digest(table, json.dumps(agents).encode(), edges)}
     algorithms = [names.call(VARIANTS[name], **settings, edges=edges) for name in variants]

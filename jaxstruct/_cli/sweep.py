@@ -8,8 +8,8 @@ from jaxstruct._cli import options
 from jaxstruct._core import InputError
 from jaxstruct._report.report import Report
 from jaxstruct._report.sweep import SWEEP
-from jaxstruct._study import processes
 from jaxstruct._study.layouts import Layout
+from jaxstruct._study.processes import Cluster, Stopped
 from jaxstruct._study.run import run_study
 
 
@@ -31,17 +31,25 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    cluster = (args.coordinator, args.processes, args.process_id)
-    if cluster != (None, None, None):
-        if None in cluster or args.out is None:
+    flags, cluster = (args.coordinator, args.processes, args.process_id), None
+    if flags != (None, None, None):
+        if None in flags or args.out is None:
             raise InputError("--coordinator, --processes, --process-id and --out go together")
-        processes.join(*cluster)
-    run_and_print(args, args.study)
+        cluster = Cluster.at(*flags)
+    run_and_print(args, args.study, cluster=cluster)
 
 
 def run_and_print(
-    args: argparse.Namespace, study: Any, report: Report = SWEEP, layout: type[Layout] = Layout
+    args: argparse.Namespace,
+    study: Any,
+    report: Report = SWEEP,
+    layout: type[Layout] = Layout,
+    cluster: Cluster | None = None,
 ) -> None:
     publish = functools.partial(options.publish, args, report)
     flags = {"schedule": args.schedule, "bounds": args.bounds, "progress": not args.json}
-    run_study(study, args.out, publish, report.figure_file, layout, **flags)
+    try:
+        run_study(study, args.out, publish, report.figure_file, layout, cluster=cluster, **flags)
+    except Stopped as stop:
+        advice = f"; the finished runs are saved in {args.out}, so repeat the command to resume"
+        raise Stopped(f"{stop}{advice if args.out else ''}", stop.status) from None

@@ -13,6 +13,7 @@ from jaxstruct._colme import limits, populations
 from jaxstruct._colme.protocol import Algorithm
 from jaxstruct._core import Compensated, PyTree, checks, random
 from jaxstruct._core.fusion import fold, materialize
+from jaxstruct._core.offsets import Offset, find_offset, less, restored_exactly
 from jaxstruct._runtime import Status
 
 # The children of a run's key.
@@ -35,6 +36,7 @@ class State(PyTree):
     key: Array
     local_means: Compensated
     memory: Any
+    offset: Offset | None = None  # taken from all samples, if the first lay far from 0
 
 
 def checked_algorithm(algorithm: Any, n_agents: int, has_means: bool) -> Algorithm:
@@ -56,7 +58,8 @@ def init(
     size = checks.whole_number("n_agents", n_agents, 1, limits.AGENTS)
     algorithm = checked_algorithm(algorithm, size, means is not None)
     if means is not None:
-        means = checks.MEANS.check(means)
+        checks.MEANS.check(means)
+        means = less(find_offset(means), means)  # only their differences matter
         checks.expect_shape("means", means, (size,), "[agent]")
     return begin(random.as_key(jax.random.key(0) if key is None else key), algorithm, size, means)
 
@@ -83,18 +86,30 @@ def step(state: State, samples: Any) -> State:
     """
     samples = checks.numbers("samples", samples)
     checks.expect_shape("samples", samples, state.estimates.shape, "[agent]")
-    _check(state, samples[None])
-    return advance(state, checks.floats(samples))
+    state, samples = _centred(state, samples[None])
+    return _restored(_advance(state, samples[0]))
 
 
-def _check(state: State, samples: Any) -> None:
-    if samples.size and not checks.is_traced(samples, state):
-        populations.refuse_missing(samples, int(state.time) + 1)
-        populations.refuse_unresolvable(samples, np.asarray(state.algorithm.sigma))
+def _centred(state: State, samples: Any) -> tuple[State, Array]:
+    """Check [time, agent] samples, and take the offset from them. The first step sets that."""
+    if checks.is_traced(samples, state):
+        return state, less(state.offset, samples)
+    populations.refuse_missing(samples, int(state.time) + 1)
+    sigma = np.asarray(state.algorithm.sigma)
+    if int(state.time) == 0:
+        state = dataclasses.replace(state, offset=find_offset(samples[0], sigma))
+    populations.refuse_unresolvable(
+        samples - (state.offset.exact() if state.offset else 0.0), sigma
+    )
+    return state, less(state.offset, samples)
 
 
-@jax.jit
+def _restored(state: State) -> State:
+    return dataclasses.replace(state, estimates=restored_exactly(state.offset, state.estimates))
+
+
 def advance(state: State, samples: Array) -> State:
+    """Take one step. The samples and the estimates are less the offset."""
     time, algorithm, before = state.time + 1, state.algorithm, state.local_means
     samples = materialize(samples)
     local_means = materialize(before.plus((samples - before.high - before.low) / time))
@@ -111,6 +126,9 @@ def advance(state: State, samples: Array) -> State:
     )
 
 
+_advance = jax.jit(advance)
+
+
 def replay(state: State, samples: Any) -> tuple[State, Array]:
     """`step` through [time, agent] samples; return the last state and [time, agent] estimates.
 
@@ -121,8 +139,10 @@ def replay(state: State, samples: Any) -> tuple[State, Array]:
     checks.expect_shape(
         "samples", samples, (*samples.shape[:1], state.estimates.size), "[time, agent]"
     )
-    _check(state, samples)
-    return _replay(state, checks.floats(samples))
+    if not len(samples):
+        return state, jnp.zeros(samples.shape)
+    state, estimates = _replay(*_centred(state, samples))
+    return _restored(state), restored_exactly(state.offset, estimates)
 
 
 @jax.jit

@@ -11,6 +11,9 @@ from jax.typing import ArrayLike
 from jaxstruct._colme import limits
 from jaxstruct._core import PyTree, checks, random, static
 from jaxstruct._core.checks import MEANS, SIGMA
+from jaxstruct._core.offsets import Offset, find_offset, less
+
+_SAMPLES_FOR_OFFSET = 100_000
 
 
 class Population(PyTree):
@@ -20,11 +23,13 @@ class Population(PyTree):
         levels: [class] the distinct means, or None if they are unknown.
         labels: [agent] each agent's class, or None if every run draws them.
         n_agents: Static.
+        offset: If the samples lie far from 0, what was taken from them and from `levels`.
     """
 
     levels: Array | None
     labels: Array | None
     n_agents: int = static(0)
+    offset: Offset | None = None
 
     def draw_labels(self, key: Array) -> Array | None:
         if self.levels is None or self.labels is not None:
@@ -99,10 +104,10 @@ def resolvable(values: Any, sigma: Any) -> Any:
 def refuse_unresolvable(values: np.ndarray, sigma: np.ndarray) -> None:
     if not resolvable(largest := abs(values).max(), sigma):
         dtype = jnp.result_type(float)
-        x64 = "enable x64 (JAX_ENABLE_X64=1) or " if dtype == jnp.float32 else ""
+        advice = "; enable x64 (JAX_ENABLE_X64=1)" if dtype == jnp.float32 else ""
         raise checks.InputError(
-            f"values near {largest:.3g} are too large for {dtype} to resolve sigma = {sigma:.3g}; "
-            f"{x64}subtract a constant from them"
+            f"a spread of {largest:.3g} is too large for {dtype} to resolve sigma = {sigma:.3g}"
+            + advice
         )
 
 
@@ -117,10 +122,16 @@ def refuse_missing(samples: np.ndarray, first_step: int = 1) -> None:
         )
 
 
-def _classes(means: Any, n_agents: int | None, domain: checks.Domain) -> dict:
+def _classes(
+    means: Any, n_agents: int | None, domain: checks.Domain, offset: Offset | None = None
+) -> dict:
     means = checks.vector("means", means, "means", limits.AGENTS)
     size = means.size if n_agents is None else n_agents
     size = checks.whole_number("n_agents", size, 1, limits.AGENTS)
+    if offset is not None:
+        means = (
+            means - offset.high if checks.is_traced(means) else means.astype(float) - offset.exact()
+        )
     levels, labels = domain.check(means), np.arange(means.size)
     if n_agents is not None:
         return {"levels": levels, "labels": None, "n_agents": size}
@@ -136,7 +147,9 @@ def gaussian(means: Any, sigma: ArrayLike, *, n_agents: int | None = None) -> Po
     `means` has one entry per agent. With `n_agents` it has one per class, and in each run every
     agent draws its class uniformly.
     """
-    population = Gaussian(sigma=SIGMA.scalar(sigma), **_classes(means, n_agents, MEANS))
+    sigma = SIGMA.scalar(sigma)
+    offset = find_offset(checks.numbers("means", means), sigma)
+    population = Gaussian(sigma=sigma, offset=offset, **_classes(means, n_agents, MEANS, offset))
     population.check(1, population.sigma)
     return population
 
@@ -155,11 +168,12 @@ def from_samples(samples: Any, *, means: Any = None) -> Population:
     size = checks.whole_number("the number of agents", table.shape[1], 1, limits.AGENTS)
     if not checks.is_traced(table):
         refuse_missing(table)
+    offset = find_offset(table[: 1 + _SAMPLES_FOR_OFFSET // size])
     classes: dict = {"levels": None, "labels": None, "n_agents": size}
     if means is not None:
         checks.expect_shape("means", checks.numbers("means", means), (size,), "[agent]")
-        classes = _classes(means, None, MEANS)
-    return Recorded(samples=checks.floats(table), **classes)
+        classes = _classes(means, None, MEANS, offset)
+    return Recorded(samples=less(offset, table), offset=offset, **classes)
 
 
 def checked_population(population: Any) -> Population:

@@ -1,5 +1,6 @@
 """`simulate` and `simulate_many` for mean estimation."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from jaxstruct._colme.results import Run
 from jaxstruct._colme.run import Request, run_once, true_means
 from jaxstruct._core import checks, random
 from jaxstruct._core.limits import HORIZON
+from jaxstruct._core.offsets import restored_exactly
 from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, Simulator, checkpoint_times
 
 EPSILONS = (0.1, 0.01)
@@ -41,7 +43,7 @@ def simulate(
         class_time: Also find when each class became right, which checks them at every step.
     """
     job = make_job(key, population, algorithm, horizon, epsilons, checkpoints, class_time)
-    return SIMULATOR.run_one(job)
+    return _restored(job, SIMULATOR.run_one(job))
 
 
 def simulate_many(
@@ -59,7 +61,13 @@ def simulate_many(
 ) -> Run:
     """`simulate` for the keys `jax.random.fold_in(key, i)`, batched like `js.simulate_many`."""
     job = make_job(key, population, algorithm, horizon, epsilons, checkpoints, class_time)
-    return SIMULATOR.run_many(job, runs, schedule, progress)
+    return _restored(job, SIMULATOR.run_many(job, runs, schedule, progress))
+
+
+def _restored(job: Job, run: Run) -> Run:
+    """Add the population's offset to the means and the estimates."""
+    names, offset = ("estimates", "means", "class_means"), job.environment.offset
+    return dataclasses.replace(run, **{x: restored_exactly(offset, getattr(run, x)) for x in names})
 
 
 def draw(key: Array, population: Population, horizon: float) -> tuple[Array | None, Array]:
@@ -68,7 +76,8 @@ def draw(key: Array, population: Population, horizon: float) -> tuple[Array | No
     steps = checks.whole_number("horizon", horizon, 1, HORIZON)
     checks.within_limit("the number of samples", steps * population.n_agents, limits.SAMPLES)
     population.check(steps, checks.floats(0))
-    return _draw(key, population, steps)
+    means, samples = (restored_exactly(population.offset, x) for x in _draw(key, population, steps))
+    return means, samples
 
 
 @functools.partial(jax.jit, static_argnums=2)

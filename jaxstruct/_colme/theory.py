@@ -12,6 +12,7 @@ from jaxstruct._colme.protocol import class_width, same_class
 from jaxstruct._colme.view import ETA, radius
 from jaxstruct._core import PyTree, checks
 from jaxstruct._core.checks import MEANS, SIGMA
+from jaxstruct._core.offsets import find_offset, less
 from jaxstruct._stats import laplace
 
 _EPSILON = checks.Domain("epsilon", "at least 0", lambda x: x >= 0)
@@ -61,7 +62,9 @@ def guarantees(
     >>> round(float(promised.threshold.min()), 3)
     0.049
     """
-    means = MEANS.check(checks.vector("means", means, "agents", limits.DENSE_AGENTS))
+    means = checks.vector("means", means, "agents", limits.DENSE_AGENTS)
+    MEANS.check(means)
+    means = less(find_offset(means), means)  # only their differences matter
     numbers = SIGMA.scalar(sigma), checks.DELTA.scalar(delta), _EPSILON.scalar(epsilon)
     return _guarantees(means, *numbers, ETA.scalar(eta))
 

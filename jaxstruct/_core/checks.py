@@ -4,7 +4,8 @@ Concrete input is refused at once with an `InputError`. A traced value cannot ra
 answer bad traced input with NaN or a flag.
 """
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import chex
@@ -40,13 +41,31 @@ def numbers(name: str, value: Any) -> Any:
     """Return a real array, in NumPy unless it is traced."""
     if is_traced(value):
         return jnp.asarray(value)
+    array = unmasked(name, value)
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold real numbers, not values of type {array.dtype}")
+    return array
+
+
+def unmasked(name: str, value: Any) -> np.ndarray:
+    """Return an array. Refuse masked entries, whose hidden values NumPy would hand over."""
     try:
         array = np.asarray(value)
     except ValueError:
         raise InputError(f"{name} must be a rectangular array of numbers") from None
-    if array.dtype.kind not in "biuf":
-        raise InputError(f"{name} must hold real numbers, not values of type {array.dtype}")
+    for index, masked in _masked_arrays(value, array.ndim):
+        where = [*index, *first(np.ma.getmaskarray(masked))]
+        raise InputError(f"{name}{where or ''} is masked; fill in or remove masked entries first")
     return array
+
+
+def _masked_arrays(value: Any, ndim: int, index: tuple[int, ...] = ()) -> Iterator[Any]:
+    """Yield each array with a masked entry, and its index within nested lists."""
+    if np.ma.is_masked(value):
+        yield index, value
+    elif isinstance(value, list | tuple) and len(index) + 1 < ndim:
+        for position, item in enumerate(value):
+            yield from _masked_arrays(item, ndim, (*index, position))
 
 
 def floats(value: Any) -> Array:
@@ -101,6 +120,19 @@ def vector(name: str, value: Any, items: str, most: int) -> Any:
 def within_limit(what: str, size: int, limit: int, advice: str = "") -> None:
     if size > limit:
         raise InputError(f"{what} is {size:,}, past the limit of {limit:,}{advice}")
+
+
+def warn_if(condition: Any, message: str) -> None:
+    """Give a `RuntimeWarning` if the condition holds anywhere. If it is traced, do so when run."""
+
+    def warn(holds: Any) -> None:
+        if np.any(holds):
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+    if is_traced(condition):
+        jax.debug.callback(warn, condition)
+    else:
+        warn(condition)
 
 
 class Domain(NamedTuple):

@@ -3,13 +3,12 @@
 import io
 import json
 import time
-import zipfile
 from collections.abc import Iterator
 
 import numpy as np
 
 from jaxstruct._io import results
-from jaxstruct._io.files import write_atomically
+from jaxstruct._io.files import sync_folder, write_atomically
 
 Piece = dict[str, np.ndarray]  # "run" and each variable, for some runs of one cell
 
@@ -25,6 +24,7 @@ class Checkpoint:
 
     def begin(self) -> None:
         self._path.mkdir(exist_ok=True)
+        sync_folder(self._folder.path)
         header = json.dumps(self._folder.provenance())
         write_atomically(self._path / results.HEADER_FILE, header.encode())
 
@@ -34,9 +34,10 @@ class Checkpoint:
             try:
                 with file.open("rb") as stream:
                     piece = dict(np.load(stream, allow_pickle=False))
-                yield int(piece.pop("cell")), piece
-            except (zipfile.BadZipFile, ValueError, EOFError, KeyError):
+                cell = int(piece.pop("cell"))
+            except Exception:  # an archive has checksums, and many ways to fail them
                 continue
+            yield cell, piece
 
     def add(self, cell: int, piece: Piece) -> None:
         self._held.setdefault(cell, []).append(piece)

@@ -13,11 +13,11 @@ from jaxstruct._io.files import read_text
 _IGNORED = re.compile(r'#.*|\{\}|[,;"]|[^\S\n]')  # comments, NetworkX's empty {}, and separators
 
 
-def load_edges(path: Path) -> np.ndarray:
+def load_edges(path: Path, encoding: str | None = None) -> np.ndarray:
     """Return [E, 2] agents from a file with two numbers a line, below any headings."""
     import pandas
 
-    text = read_text(path, 32 * limits.EDGES)
+    text = read_text(path, 32 * limits.EDGES, encoding)
     lines = io.StringIO("one other extra\n" + _IGNORED.sub(" ", text))
     cells = pandas.read_csv(
         lines, sep=r"\s+", usecols=range(3), dtype=str, na_filter=False, skip_blank_lines=False

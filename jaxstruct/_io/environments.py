@@ -18,7 +18,7 @@ from jaxstruct._mdp.model import MDP
 
 def map_of(name: str, folder: Path = Path()) -> np.ndarray | None:
     """Return the cells of a grid world, or None for another kind of environment."""
-    if not name.lower().endswith((".txt", ".map")):
+    if not name.lower().removesuffix(".gz").endswith((".txt", ".map")):
         return catalog.room_cells(name)
     file = folder / Path(name).expanduser()
     text = read_text(file, grid.LONGEST_TEXT)
@@ -38,7 +38,7 @@ def environment(name: str, folder: Path = Path()) -> Callable[..., MDP]:
 
 
 _REQUIRED = ("transitions", "rewards")
-_OPTIONAL = ("start", "reward_range", "bernoulli")
+_OPTIONAL = ("start", "reward_range", "bernoulli", "available")
 _LARGEST_ARRAY = 8 * limits.DENSE_ENTRIES + 2**16  # float64 entries and a header
 
 

@@ -1,8 +1,12 @@
 """Reads users' text, and writes files so that a crash never leaves half of one."""
 
+import contextlib
+import errno
+import gzip
 import io
 import os
 import re
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +22,25 @@ def write_atomically(file: Path, content: bytes | memoryview) -> None:
             stream.flush()
             os.fsync(stream.fileno())
         os.replace(draft, file)
+        sync_folder(file.parent)
     except OSError as error:
         draft.unlink(missing_ok=True)
         raise OSError(
             error.errno, f"cannot write {file}: {error.strerror}; mend that and repeat the command"
         ) from None
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the names in a folder survive a power cut, on the systems that allow that."""
+    with contextlib.suppress(PermissionError):  # Windows cannot open a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # this file system cannot sync one
+                raise
+        finally:
+            os.close(descriptor)
 
 
 def write_figure(file: Path, figure: Any) -> None:
@@ -41,12 +59,27 @@ def as_csv(table: Any) -> str:
     return table.reset_index().map(as_text).to_csv(index=False, lineterminator="\n")
 
 
-def read_text(path: Path, most_bytes: int) -> str:
+def read_text(path: Path, most_bytes: int, encoding: str | None = None) -> str:
+    """Read a text file, which may be compressed as .gz. The encoding is UTF-8 by default."""
     checks.within_limit(f"the size of {path} in bytes", path.stat().st_size, most_bytes)
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise checks.InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
+            content = stream.read(most_bytes + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise checks.InputError(f"{path} is not a whole gzip file: {error}") from None
+    if len(content) > most_bytes:
+        raise checks.InputError(f"{path} unpacks to more than the limit of {most_bytes:,} bytes")
+    try:
+        return (
+            io.TextIOWrapper(io.BytesIO(content), encoding or "utf-8").read().removeprefix("\ufeff")
+        )
+    except LookupError:
+        raise checks.InputError(f"{encoding!r} is not an encoding like utf-16 or cp1252") from None
+    except UnicodeError:
+        raise checks.InputError(
+            f"{path} is not {encoding or 'UTF-8'} text; save it as UTF-8, or for a table or a list "
+            "of edges name its encoding, as in --encoding utf-16 or --encoding cp1252"
+        ) from None
 
 
 def printable(text: str) -> str:

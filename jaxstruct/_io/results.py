@@ -14,7 +14,8 @@ import jax
 import numpy as np
 
 from jaxstruct._core import InputError
-from jaxstruct._io.files import as_csv, write_atomically, write_figure
+from jaxstruct._io import checksums, records
+from jaxstruct._io.files import as_csv, sync_folder, write_atomically, write_figure
 from jaxstruct._runtime.lanes import default_device
 
 if TYPE_CHECKING:
@@ -35,12 +36,17 @@ def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
     file = Path(path) / DATA_FILE if Path(path).is_dir() else Path(path)
     if not file.exists() and (Path(path) / UNFINISHED).is_dir():
         raise InputError(f"{path} holds an unfinished study; repeat its command to finish it")
-    file.stat()  # a missing file is the system's error, not a damaged store
+    damage = f"{file} is damaged, or was changed after it was stored"
+    advice = "restore it from a copy, or delete it and repeat its command"
+    if not checksums.is_intact(file):
+        raise InputError(f"{damage}: its checksum does not match; {advice}")
     try:
         data = xarray.load_dataset(file, engine="h5netcdf")
-    except (OSError, ValueError) as error:
+    except Exception as error:  # HDF5 has many ways to fail on a damaged file
         raise InputError(f"{file} is not a readable results file: {error}") from None
     _check_format(file, data.attrs)
+    if data.attrs.pop("checksum", None) not in (None, checksums.of_values(data)):
+        raise InputError(f"{damage}: the checksum of its values does not match; {advice}")
     return data
 
 
@@ -51,17 +57,33 @@ def _check_format(file: Path, attributes: Any) -> None:
         raise InputError(f"{file} has format version {found}; upgrade jaxstruct to read it")
 
 
+def _read_header(file: Path) -> dict[str, Any]:
+    try:
+        found = json.loads(file.read_bytes())
+    except ValueError:
+        raise InputError(
+            f"{file} is empty or damaged, so the runs beside it cannot be matched to a study; "
+            f"restore it from a copy, or delete {file.parent} to compute them again"
+        ) from None
+    _check_format(file, found)
+    return found
+
+
 def digest(*trees: Any) -> str:
     """Hash arrays that a study uses but does not store, to detect a change when it resumes."""
     content = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(trees))
     return hashlib.sha256(content).hexdigest()
 
 
+def _with_precision(study: dict[str, Any]) -> dict[str, Any]:
+    return study | {"x64": jax.enable_x64.value}
+
+
 def attributes(study: dict[str, Any]) -> dict[str, Any]:
     versions = {name: version(name) for name in ("jaxstruct", "jax", "jaxlib", "numpy")}
     return {
         "format_version": FORMAT_VERSION,
-        "study": json.dumps(study),
+        "study": json.dumps(_with_precision(study)),
         "versions": json.dumps(versions),
         "device": default_device().device_kind,
     }
@@ -83,14 +105,22 @@ class Folder:
     Only the same study, with as many runs or more, may replace what is there.
     """
 
-    def __init__(self, path: Path, study: dict[str, Any], figure_file: str) -> None:
-        self.path, self.study = path, json.loads(json.dumps(study))
+    def __init__(
+        self,
+        path: Path,
+        study: dict[str, Any],
+        figure_file: str,
+        programs: dict[str, str] | None = None,
+    ) -> None:
+        self._programs = programs or {}
+        self.path, self.study = path, json.loads(json.dumps(_with_precision(study)))
         self.unfinished, self.figure_file = path / UNFINISHED, figure_file
         self.check()
 
     def check(self, joining: bool = False) -> None:
         """Refuse another study's folder. One with no finished run is free, unless `joining` it."""
         self.previous: xarray.Dataset | None = None
+        self.unproved: set[str] = set()  # the algorithms whose stored runs may be of other code
         self._earlier: list[dict[str, str]] = []
         self._devices: set[str] = set()
         if self.path.exists() and not self.path.is_dir():
@@ -102,13 +132,8 @@ class Folder:
             self._refuse_any(self.path / name for name in (SUMMARY_FILE, self.figure_file))
         header = self.unfinished / HEADER_FILE
         if header.exists():
-            try:
-                found = json.loads(header.read_bytes())
-            except ValueError:
-                found = None
-            _check_format(header, found)
             if joining or any(self.unfinished.glob("*.npz")):
-                self._compare(found)
+                self._compare(_read_header(header))
         else:
             self._refuse_any(self.unfinished.glob("[!.]*"))
 
@@ -118,15 +143,11 @@ class Folder:
                 raise InputError(f"{file} would be overwritten; {_ADVICE}")
 
     def _compare(self, found: dict[str, Any]) -> None:
-        old = json.loads(found["study"])
-        for name in self.study | old:
-            here, there = self.study.get(name), old.get(name)
-            grown = name == "runs" and here and there and np.max(here) >= np.max(there)
-            if here != there and not grown:
-                raise InputError(
-                    f"{self.path} holds other results ({name} is {there!r} there and {here!r} "
-                    f"here); {_ADVICE}"
-                )
+        stored, programs = json.loads(found["study"]), json.loads(found.get("programs", "{}"))
+        try:
+            self.unproved |= records.compare(stored, self.study, programs, self._programs)
+        except InputError as error:
+            raise InputError(f"{self.path} holds other results: {error}, or {_ADVICE}") from None
         self._devices.update(found.get("device", "unknown").split("; "))
         self._earlier += [
             *json.loads(found.get("earlier_versions", "[]")),
@@ -137,6 +158,7 @@ class Folder:
         """Return the attributes to store, with any other versions and devices that made runs."""
         own = attributes(self.study)
         own["device"] = "; ".join(sorted({own["device"], *self._devices}))
+        own |= {"programs": json.dumps(self._programs)} if self._programs else {}
         others = {json.dumps(versions) for versions in self._earlier} - {own["versions"]}
         return own | ({"earlier_versions": f"[{', '.join(sorted(others))}]"} if others else {})
 
@@ -148,6 +170,7 @@ class Folder:
         lock = filelock.FileLock(self.path / ".lock", blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            sync_folder(self.path.absolute().parent)
             lock.acquire()
         except filelock.Timeout:
             raise InputError(f"another process is writing to {self.path}; {_ADVICE}") from None
@@ -163,7 +186,8 @@ class Folder:
         """Write the data, its summary table and the figure that `draw` makes of it."""
         data.attrs.update(self.provenance())
         content = io.BytesIO()  # HDF5 does not survive a full disk cleanly, so it writes to memory
-        data.to_netcdf(content, engine="h5netcdf")
+        data.assign_attrs(checksum=checksums.of_values(data)).to_netcdf(content, engine="h5netcdf")
+        checksums.append(content)
         write_atomically(self.path / DATA_FILE, content.getbuffer())
         for pattern in ("*.npz", ".*.tmp", HEADER_FILE):
             for file in self.unfinished.glob(pattern):

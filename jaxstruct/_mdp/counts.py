@@ -3,14 +3,18 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxstruct._core import checks, materialize, rows
 from jaxstruct._core.checks import InputError, floats, is_traced
 from jaxstruct._core.limits import HORIZON
+from jaxstruct._core.offsets import Offset, between, find_offset, restored
 from jaxstruct._mdp import tables
+from jaxstruct._mdp.availability import checked_mask
+from jaxstruct._mdp.rewards import checked_range, to_unit
 from jaxstruct._mdp.tables import SparseRows, refuse_pairs
 
 
@@ -26,12 +30,21 @@ class Counts(SparseRows):
         reward_sums: [S, A] total reward received, in the units of `reward_range`.
         reward_range: (low, high); always (0, 1) in the table that a learner sees.
         reward_variances: [S, A] of the rewards received. From totals alone, the most possible.
+        mask: What `available` returns, or None if every action is available.
+        precise_means: Private. The rescaled means, whose digits sums far from 0 would lose.
     """
 
     transitions: Array
     reward_sums: Array
     reward_range: Array
     reward_variances: Array | None = None
+    mask: Array | None = None
+    precise_means: Array | None = None
+
+    @property
+    def available(self) -> Array:
+        """[S, A] whether each action can be taken."""
+        return jnp.ones(self.reward_sums.shape, bool) if self.mask is None else self.mask
 
     @property
     def visits(self) -> Array:
@@ -48,19 +61,20 @@ class Counts(SparseRows):
         reward_sums: Any = None,
         *,
         reward_range: Any = (0.0, 1.0),
+        available: Any = None,
         width: int | None = None,
     ) -> "Counts":
         """Build a table from [S, A, S] transition counts and [S, A] total rewards.
 
         Without `reward_sums`, all pairs have the same reward, so only transitions tell them apart.
-        `width` is as in `MDP.from_arrays`.
+        `available` and `width` are as in `MDP.from_arrays`.
 
         >>> Counts.from_arrays([[[3, 1]], [[0, 2]]]).visits.tolist()
         [[4], [2]]
         """
         table, bounds = (
             tables.dense_table("transitions", transitions),
-            tables.checked_range(reward_range),
+            checked_range(reward_range),
         )
         if not is_traced(table):
             whole = np.isfinite(table) & (table >= 0) & (table == np.floor(table))
@@ -68,12 +82,19 @@ class Counts(SparseRows):
             checks.within_limit("the total count", int(table.sum(dtype=np.float64)), HORIZON)
         visits = table.astype(np.int32).sum(-1)
         sums = (
-            visits * bounds[0]
+            visits * (1.0 * bounds[0])
             if reward_sums is None
             else checks.numbers("reward_sums", reward_sums)
         )
         checks.expect_shape("reward_sums", sums, table.shape[:2], "[S, A]")
+        mask = None if available is None else checked_mask(available, table.shape[:2])
+        if mask is not None and not is_traced(table, mask):
+            refuse_pairs(
+                ~mask & (visits > 0), visits, "it is not available, but was taken {} times"
+            )
+        offset = None
         if not is_traced(table, sums, bounds):
+            offset, bounds = find_offset(bounds), bounds.astype(float)
             slack = 1e-5 * visits * abs(bounds).max()
             refuse_pairs(
                 ~((sums >= visits * bounds[0] - slack) & (sums <= visits * bounds[1] + slack)),
@@ -83,9 +104,14 @@ class Counts(SparseRows):
             )
         columns, kept = (jnp.asarray(x, jnp.int32) for x in tables.sparsify(table, width))
         intact = (table >= 0).all() & (rows.total(kept) == visits).all()
+        if offset is not None:
+            sums, bounds = sums - visits * offset.exact(), bounds - offset.exact()
         counts = observed(columns, kept, jnp.where(intact, floats(sums), jnp.nan), floats(bounds))
         variances = unit_variances(counts) * floats(bounds[1] - bounds[0]) ** 2
-        return dataclasses.replace(counts, reward_variances=variances)
+        counts = dataclasses.replace(
+            counts, reward_variances=variances, mask=jax.tree.map(jnp.asarray, mask)
+        )
+        return counts if offset is None else shifted_counts(counts, offset)
 
 
 def seen_first(successors: Array, transitions: Array) -> tuple[Array, Array]:
@@ -120,18 +146,37 @@ def checked_counts(counts: Any) -> Counts:
     return counts
 
 
+def shifted_counts(counts: Counts, offset: Offset | None) -> Counts:
+    """Add an offset to every reward that was received, and keep their digits."""
+    return dataclasses.replace(
+        counts,
+        reward_sums=counts.reward_sums + counts.visits * between(None, offset),
+        reward_range=restored(offset, counts.reward_range),
+        precise_means=unit_means(counts),
+    )
+
+
 def unit_means(counts: Counts) -> Array:
     """Return the mean rewards rescaled to [0, 1], and 0 for a pair that was never visited."""
-    visits = counts.visits
-    means = tables.to_unit(floats(counts.reward_sums) / jnp.maximum(visits, 1), counts.reward_range)
+    visits, bounds = counts.visits, counts.reward_range
+    means = to_unit(floats(counts.reward_sums) / jnp.maximum(visits, 1), bounds)
+    if (precise := counts.precise_means) is not None:  # unless a user has replaced the sums
+        slack = 4 * jnp.finfo(np.float32).eps * abs(bounds).max() / (bounds[1] - bounds[0])
+        precise += jnp.nan_to_num(means - lax.stop_gradient(means))
+        means = jnp.where(
+            (abs(precise - means) > slack) | jnp.isnan(counts.reward_sums), means, precise
+        )
     return jnp.where(visits > 0, means, 0)
 
 
 def unit_variances(counts: Counts) -> Array:
-    """Return the rewards' variances on that scale, or the most possible if not recorded."""
+    """Return the rewards' variances on that scale, or the most possible if they are not known."""
+    most = unit_means(counts) * (1 - unit_means(counts))
     if counts.reward_variances is None:
-        return unit_means(counts) * (1 - unit_means(counts))
-    return counts.reward_variances / (counts.reward_range[1] - counts.reward_range[0]) ** 2
+        return most
+    low, high = counts.reward_range
+    variances = counts.reward_variances / (high - low) ** 2
+    return jnp.where(jnp.isfinite(variances), variances, most)  # the square may not fit in a float
 
 
 def frequencies(transitions: Array, visits: Array) -> Array:

@@ -15,7 +15,7 @@ from jaxstruct._mdp.engine.run import Request
 from jaxstruct._mdp.engine.simulate import SIMULATOR
 from jaxstruct._mdp.engine.truth import find_truth
 from jaxstruct._mdp.learners import baselines, posterior, ucrl
-from jaxstruct._mdp.model import MDP
+from jaxstruct._mdp.model import MDP, centred
 from jaxstruct._mdp.protocol import GROWTH, Learner
 from jaxstruct._mdp.radii import DEFAULT_DELTA
 from jaxstruct._mdp.solvers.diameter import diameter, one_way_diameter
@@ -66,7 +66,7 @@ def _cell(settings: family.Settings, build: family.Build, once: family.Once) -> 
     if jobs.needs_classes(learner, request):
         truth = dataclasses.replace(truth, classes=once(exact_classes, mdp))
     job = Job(jax.random.key(settings["seed"]), truth, learner, request)
-    return Cell(job, constants={"gain": float(truth.gain)})
+    return Cell(job, constants={"gain": truth.exact_gain()})
 
 
 def _bounds(job: Job, once: family.Once) -> dict[str, np.ndarray]:
@@ -91,7 +91,7 @@ def _bounds(job: Job, once: family.Once) -> dict[str, np.ndarray]:
             found["upper_bound"] = theory.c_ucrl_regret_bound(
                 times, n_classes=classes, delta=4 * learner.delta, **sizes
             )
-    span = np.ptp(np.asarray(mdp.reward_range))
+    span = np.ptp(np.asarray(centred(mdp).reward_range))
     return {name: span * np.asarray(curve) for name, curve in found.items()}
 
 

@@ -18,9 +18,9 @@ from jax.typing import ArrayLike
 from jaxstruct._core import checks, rows
 from jaxstruct._mdp import limits
 from jaxstruct._mdp.engine.results import Run, Trace
-from jaxstruct._mdp.model import MDP, checked_mdp
+from jaxstruct._mdp.model import MDP, centred, checked_mdp
 from jaxstruct._mdp.solvers.average import solve
-from jaxstruct._mdp.solvers.discounted import DISCOUNT, solve_discounted
+from jaxstruct._mdp.solvers.discounted import exact_discount, leak, solve_discounted
 
 _SQUARINGS = 40
 
@@ -49,8 +49,11 @@ def discounted_regret(mdp: MDP, run: Run, discount: ArrayLike) -> Array:
     / (1 − γ), with the discounted gaps. The two expectations differ by at most γ / (1 − γ)² times
     the largest gap, whatever the horizon.
     """
+    if not checks.is_traced(discount) and np.any(np.asarray(discount) == 1):
+        raise checks.InputError("discount must be below 1 for a discounted regret")
     solution = solve_discounted(mdp, discount)
-    total = (run.counts.visits * solution.gaps).sum((-2, -1)) / (1 - DISCOUNT.scalar(discount))
+    gaps = jnp.where(mdp.available, solution.gaps, 0)
+    total = (run.counts.visits * gaps).sum((-2, -1)) / leak(exact_discount(discount))
     return jnp.where(solution.converged, total, jnp.nan)
 
 
@@ -70,7 +73,7 @@ def policy_gaps(mdp: MDP, run: Run) -> Array:
 
     A policy's gain is its mean reward 2⁴⁰ steps on, so multichain policies are right too.
     """
-    mdp, trace = checked_mdp(mdp), _whole_trace(run)
+    mdp, trace = centred(checked_mdp(mdp)), _whole_trace(run)
     checks.within_limit("the number of states", mdp.n_states, limits.POLICY_STATES)
     shape = (*run.episodes.shape, *mdp.rewards.shape)
     checks.expect_shape("the run's counts", run.counts.visits, shape, "[..., S, A]")
@@ -82,7 +85,9 @@ def policy_gaps(mdp: MDP, run: Run) -> Array:
 def _gains(mdp: MDP, policies: Array, states: Array) -> Array:
     def gain(policy: Array, state: Array) -> Array:
         chosen = policy[:, None] == jnp.arange(mdp.n_actions)
-        shares = jnp.where(policy[:, None] < 0, 1 / mdp.n_actions, chosen)
+        shares = jnp.where(
+            policy[:, None] < 0, mdp.available / mdp.available.sum(1, keepdims=True), chosen
+        )
         moves = rows.densify(mdp.successors, mdp.probabilities * shares[..., None], mdp.n_states)
 
         def square(_: Array, chain: Array) -> Array:  # nothing is subtracted, so small chances last
@@ -91,7 +96,7 @@ def _gains(mdp: MDP, policies: Array, states: Array) -> Array:
 
         lazy = (moves.sum(1) + jnp.eye(mdp.n_states)) / 2  # has the same gain, and no period
         limit = lax.fori_loop(0, _SQUARINGS, square, lazy)
-        return (limit[state] * (shares * mdp.rewards).sum(1)).sum()
+        return (limit[state] * (shares * jnp.where(mdp.available, mdp.rewards, 0)).sum(1)).sum()
 
     def unless_blank(row: tuple[Array, Array]) -> Array:
         return lax.cond(row[1] < 0, lambda: checks.floats(jnp.nan), functools.partial(gain, *row))
@@ -137,7 +142,14 @@ def certificates(run: Run) -> Array:
 
     It is the best gain in the confidence set minus the policy's worst gain there, after Dann et al.
     (2019). It holds whenever the set holds the true MDP. Simulate with `certificates=True`.
+    It warns if the trace lacks later episodes.
     """
-    if run.trace is None or run.trace.upper is None or run.trace.lower is None:
+    if run.trace is None or run.trace.certificate is None:
         raise checks.InputError("this measure needs a run simulated with certificates=True")
-    return run.trace.upper - run.trace.lower
+    length = run.trace.start.shape[-1]
+    checks.warn_if(
+        (run.episodes > length).any(),
+        f"the certificates cover only the first {length:,} episodes, which fill the trace; "
+        "simulate with trace=n, where n is at least run.episodes",
+    )
+    return run.trace.certificate

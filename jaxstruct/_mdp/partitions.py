@@ -8,29 +8,41 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxstruct._core import rows
-from jaxstruct._core.checks import expect_shape, indices
+from jaxstruct._core.checks import expect_shape, indices, numbers
 
 
 def singletons(shape: tuple[int, ...]) -> Array:
     return jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
 
 
-def labels_in_range(classes: Any, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """Check labels. Return a copy that is safe to index with, and whether they were valid."""
-    size = math.prod(shape)
-    labels = indices("classes", classes, size)
+def labels_in_range(
+    classes: Any, shape: tuple[int, ...], mask: Array | None = None
+) -> tuple[Array, Array]:
+    """Check labels. Return a copy that is safe to index with, and whether they were valid.
+
+    Pairs outside the `mask` may have any label, and are put together under an unused one.
+    """
+    size, labels = math.prod(shape), numbers("classes", classes)
     expect_shape("classes", labels, shape, "[S, A]")
+    labels = indices("classes", labels if mask is None else jnp.where(mask, labels, 0), size)
     safe = jnp.clip(labels, 0, size - 1)
-    return safe, (safe == labels).all()
+    valid = (safe == labels).all()
+    if mask is not None:
+        safe = jnp.where(
+            mask, safe, by_label(mask.astype(jnp.int32), safe).argmin().astype(jnp.int32)
+        )
+    return safe, valid
 
 
-def renumber(labels: Array) -> Array:
-    """Number the classes 0, 1, ... in order of first appearance."""
-    flat = labels.ravel()
+def renumber(labels: Array, mask: Array | None = None) -> Array:
+    """Number the classes 0, 1, ... in order of first appearance. Pairs outside `mask` get −1."""
+    flat = (labels if mask is None else jnp.where(mask, labels, 0)).ravel()
     index = singletons(flat.shape)
-    leader = rows.take(jnp.full_like(index, flat.size).at[flat].min(index), flat)
-    number = jnp.cumsum(leader == index, dtype=jnp.int32) - 1
-    return rows.take(number, leader).reshape(labels.shape)
+    places = index if mask is None else jnp.where(mask.ravel(), index, flat.size - 1)
+    leader = rows.take(jnp.full_like(index, flat.size).at[flat].min(places), flat)
+    leads = leader == index if mask is None else (leader == index) & mask.ravel()
+    numbered = rows.take(jnp.cumsum(leads, dtype=jnp.int32) - 1, leader).reshape(labels.shape)
+    return numbered if mask is None else jnp.where(mask, numbered, -1)
 
 
 def by_label(values: Array, labels: Array) -> Array:

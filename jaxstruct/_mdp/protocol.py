@@ -39,6 +39,26 @@ class Backup:
         return self.given_best(values, values.max())
 
 
+class Restricted(PyTree):
+    """A model in which only the actions of an [S, A] mask can be taken."""
+
+    model: Any
+    mask: Array
+
+    def bellman(self) -> Callable[[Array], Array]:
+        def masked(q: Array) -> Array:
+            return jnp.where(self.mask, q, -jnp.inf)
+
+        inner = self.model.bellman()
+        if isinstance(inner, Backup):
+            return Backup(lambda values, best: masked(inner.given_best(values, best)), inner.block)
+        return lambda values: masked(inner(values))
+
+
+def restricted(model: Any, mask: Array | None) -> Any:
+    return model if mask is None else Restricted(model=model, mask=mask)
+
+
 def with_rewards(model: Any, rewards: Array) -> Any:
     """Return a model or a confidence set with the same transitions and exactly these rewards."""
     if hasattr(model, "reward_radius"):
@@ -52,7 +72,8 @@ class Briefing(PyTree):
     Attributes:
         n_states: S. Static.
         n_actions: A. Static.
-        classes: [S, A] the true classes.
+        available: [S, A] whether each action can be taken. Every learner is told this.
+        classes: [S, A] the true classes; −1 for an unavailable action.
         profiles: [S, A, W] the true profile mapping, its ties broken at random.
         rewards: [S, A] the true mean rewards, rescaled to [0, 1].
         policy: [S] an optimal policy.
@@ -60,6 +81,7 @@ class Briefing(PyTree):
 
     n_states: int = static(0)
     n_actions: int = static(0)
+    available: Array | None = None
     classes: Array | None = None
     profiles: Array | None = None
     rewards: Array | None = None
@@ -100,7 +122,7 @@ def doubling(
     if classes is None:
         labels, totals = partitions.singletons(visits.shape), visits.ravel()
     else:
-        safe, valid = partitions.labels_in_range(classes, visits.shape)
+        safe, valid = partitions.labels_in_range(classes, visits.shape, counts.mask)
         labels, totals = jnp.where(valid, safe, -1), partitions.by_label(visits, safe)
     own = allowed(visits) if per_pair else jnp.full_like(visits, UNLIMITED)
     return Budget(classes=labels, per_class=allowed(totals), per_pair=own)
@@ -110,7 +132,7 @@ class Plan(PyTree):
     """A learner's decision for one episode.
 
     Attributes:
-        policy: [S] the integer action to take in each state.
+        policy: [S] the integer action to take in each state. It must be available.
         budget: When the episode ends.
         gain: The gain that the learner's model predicts, on the [0, 1] scale, for the trace.
         converged: False if planning hit its cap; the engine counts such episodes.
@@ -161,6 +183,11 @@ class Learner(PyTree):
     def _limits_pairs(self) -> bool:
         """False if `Budget.per_pair` is always unlimited, which makes steps cheaper."""
         return True
+
+    @property
+    def _growth(self) -> Any:
+        """The share by which a count grows in an episode, if known. It sizes the trace."""
+        return 1
 
     @property
     def _reads_ragged_counts(self) -> bool:

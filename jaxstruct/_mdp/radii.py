@@ -36,11 +36,13 @@ def weighted_transition(
 ) -> Array:
     """(3.9) and (3.13): for each pair, the count-weighted mean of β over its class.
 
-    `visits` and `classes` are [S, A], with labels below S·A. It bounds the error of the sorted
-    profile, not of the order. A class with no sample gets β at one sample.
+    `visits` and `classes` are [S, A], with labels below S·A, or −1 for an unvisited pair. It bounds
+    the error of the sorted profile, not of the order. A class with no sample gets β at one sample.
     """
     visits = jnp.asarray(visits)
-    labels, valid = labels_in_range(classes, visits.shape)
+    classes = checks.numbers("classes", classes)
+    checks.expect_shape("classes", classes, visits.shape, "[S, A]")
+    labels, valid = labels_in_range(classes, visits.shape, (visits > 0) | (classes != -1))
     widest = transition(1, n_states, delta, events)
     ratio = transition(visits, n_states, delta, events) / jnp.where(widest == 0, 1, widest)
     pooled = class_total(visits, labels)

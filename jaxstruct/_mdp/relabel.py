@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxstruct._core import PyTree, random
-from jaxstruct._mdp.model import MDP, checked_mdp
+from jaxstruct._mdp.model import MDP, centred, checked_mdp, offset_of, shifted
 
 
 class Relabelling(PyTree):
@@ -37,7 +37,8 @@ class Relabelling(PyTree):
         return _argsort(self.actions)[jnp.arange(policy.size), policy[self.states]]
 
     def mdp(self, mdp: MDP) -> MDP:
-        return dataclasses.replace(
+        mdp, offset = centred(mdp), offset_of(mdp)
+        renumbered = dataclasses.replace(
             mdp,
             successors=self.rename(self.pairs(mdp.successors)),
             probabilities=self.pairs(mdp.probabilities),
@@ -45,6 +46,7 @@ class Relabelling(PyTree):
             start=self.rename(mdp.start),
             transition_rewards=jax.tree.map(self.pairs, mdp.transition_rewards),
         )
+        return shifted(renumbered, offset)
 
 
 def _argsort(x: Array) -> Array:

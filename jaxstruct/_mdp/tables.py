@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -82,27 +81,6 @@ def sparsify(table: Any, width: int | None) -> tuple[Any, Any]:
         raise InputError(f"width is {width}, but one pair has {needed} successors")
     support = np.argsort(table == 0, axis=-1, kind="stable")[..., :width]
     return support, np.take_along_axis(table, support, axis=-1)
-
-
-def checked_range(reward_range: Any) -> Any:
-    bounds = checks.numbers("reward_range", reward_range)
-    if bounds.size != 2:
-        raise InputError(f"reward_range must be (low, high), not {bounds.size} numbers")
-    bounds = bounds.reshape(2)
-    if not is_traced(bounds):
-        with np.errstate(over="ignore", invalid="ignore"):
-            low, high = bounds.astype(jnp.result_type(float))
-            usable = 0 < high - low < np.inf
-        if not usable:
-            raise InputError(
-                f"reward_range must be finite with low < high in {low.dtype}, not {bounds.tolist()}"
-            )
-    return bounds
-
-
-def to_unit(rewards: Array, reward_range: Array) -> Array:
-    """Rescale mean rewards from their stated range to [0, 1]."""
-    return jnp.clip((rewards - reward_range[0]) / (reward_range[1] - reward_range[0]), 0, 1)
 
 
 def padded(pairs: np.ndarray, shape: tuple[int, int], *columns: np.ndarray) -> list[np.ndarray]:

@@ -101,7 +101,11 @@ def sample_size(mdp: MDP, *, delta: ArrayLike) -> Array:
     labels = exact_classes(mdp).ravel()
     slots = labels.size if checks.is_traced(labels) else max(1, int(labels.max()) + 1)
     checks.within_limit("the number of classes to compare", slots, limits.GAP_CLASSES)
-    _, member = jnp.unique(labels, return_index=True, size=slots, fill_value=-1)
+    member = (
+        jnp.full(slots, labels.argmax())
+        .at[labels]
+        .set(jnp.arange(labels.size), mode="drop", wrap_negative_indices=False)
+    )
     profiles = sorted_weights(mdp.probabilities).reshape(labels.size, -1)[member]
     rewards, labels = unit_rewards(mdp).ravel()[member], labels[member]
     delta = checks.DELTA.scalar(delta)

@@ -40,7 +40,9 @@ def _as_json(data: Any, summary: Any) -> dict:
         for index, members in enumerate(_members(data))
     ]
     gaps = {name: data.attrs[name] for name in ("profile_gap", "reward_gap") if name in data.attrs}
-    return {"classes": found, **gaps}
+    return {"classes": found, **gaps} | (
+        {"undecided": _undecided(data)} if "visits" in data else {}
+    )
 
 
 def _source(data: Any) -> str:
@@ -55,22 +57,38 @@ def _as_text(data: Any, summary: Any) -> str:
     return f"{text}\n\n{_guarantee(data)}" if "visits" in data else text
 
 
+def _undecided(data: Any) -> list[tuple[Any, Any]]:
+    states, actions = np.nonzero((data["label"].values < 0) & (data["visits"].values > 0))
+    return list(
+        zip(
+            data["state"].values[states].tolist(),
+            data["action"].values[actions].tolist(),
+            strict=True,
+        )
+    )
+
+
 def _guarantee(data: Any) -> str:
+    if "confidence" not in data.attrs:
+        return "These classes and radii have no guarantee. Repeat the command to get ones that do."
     visits, gaps = data["visits"].values, []
     if data.profile_gap < 2:
-        gaps.append(f"sorted profiles differ by more than {data.profile_gap:.3g} in L1")
+        gaps.append(f"more than {data.profile_gap:.3g} in L1 between sorted profiles")
     if data.reward_gap < data.reward_span:
-        gaps.append(f"mean rewards differ by more than {data.reward_gap:.3g}")
-    verdict = f"classes are sure to be told apart if their {' or their '.join(gaps)}"
-    if not gaps:
-        verdict = "that is too few to be sure of any gap"
-    text = (
-        f"The least visited pair has {visits[visits > 0].min():,} samples. By Theorem 8 at delta "
-        f"{study_of(data)['delta']:g}, {verdict}.\nCloser classes may have been merged."
-    )
+        gaps.append(f"more than {data.reward_gap:.3g} in mean reward")
+    claims = ["each radius covers the true figure of its class's members, averaged by their counts"]
+    if study_of(data)["alpha"] == np.inf:
+        claims.insert(0, "no two equivalent pairs are in different classes")
+    if gaps:
+        claims.append(f"no class mixes true ones, if all those differ by {' or '.join(gaps)}")
+    lines = [f"With probability {data.confidence:g}:", *(f"- {claim}" for claim in claims)]
+    fewest = visits[data["label"].values >= 0].min()
+    lines.append(f"Close classes may have been merged: one member has only {fewest:,} samples.")
+    if undecided := [f"({state}, {action})" for state, action in _undecided(data)]:
+        lines.append(f"In no class, as they fit several: {tables.abridged(undecided, _SHOWN)}.")
     if unvisited := (visits == 0).sum():
-        text += f" {unvisited:,} pairs were never visited, and are in no class."
-    return text
+        lines.append(f"{unvisited:,} pairs were never visited, and are in no class.")
+    return "\n".join(lines)
 
 
 def _colours(labels: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxstruct._core.names import unknown
 from jaxstruct._io.results import study_of
 from jaxstruct._report import summaries
-from jaxstruct._report.report import new_figure
+from jaxstruct._report.report import name_ticks, new_figure
 from jaxstruct._runtime.family import Plot
 
 _MOST_PANELS = 24
@@ -28,11 +28,15 @@ def draw_bands(axes: Any, curves: Any, against: str | None = None) -> None:
     """Draw [name, run, x] curves as means with Student's 95% interval for the mean."""
     means = curves.astype(float).mean("run")
     margins = summaries.student_margin(summaries.standard_error(curves), curves.sizes["run"])
+    is_text = against is not None and curves[against].dtype.kind not in "biuf"
     for index, (mean, margin) in enumerate(zip(means, margins, strict=True)):
         x, style = _steps(mean) if against is None else mean[against].values, _style(index)
         label = str(mean[curves.dims[0]].item())
+        x = np.arange(x.size) if is_text else x
         axes.plot(x, mean, label=label, marker="" if against is None else "o", ms=4, **style)
         axes.fill_between(x, mean - margin, mean + margin, color=style["color"], alpha=0.2, lw=0)
+    if is_text:
+        name_ticks(axes.xaxis, curves[against])
     axes.set_xlabel(against or "time step")
     axes.margins(x=0 if against is None else 0.05)
     axes.grid(alpha=0.3)

@@ -5,6 +5,7 @@ A lane is one independent run within a batch.
 
 import functools
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -25,6 +26,7 @@ from jaxstruct._runtime.status import raise_for
 _CPU_LANES = 64
 _CPU_CHUNK_BYTES = 2**20
 _CPU_CHUNK_SECONDS = 0.1
+_CHECK_SECONDS = 0.5
 _ACCELERATOR_LANES = 16_384
 _ASSUMED_MEMORY = 2**32  # of a device that does not report its own
 _MEMORY_SHARE = 0.5  # that a chunk may fill; the last chunk's results are still there
@@ -108,6 +110,20 @@ def _sharded(schedule: Callable[..., Any], mesh: Mesh) -> Any:
     return jax.jit(everywhere, static_argnums=(0, 1))
 
 
+def in_background(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    """Call a function in a thread that, unlike an executor's, nothing ever waits for."""
+    future: Future[Any] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
 class Batch:
     """Compiles `work` for `size` lanes, and calls `while_compiling` on a core that is idle then."""
 
@@ -154,10 +170,13 @@ class Batch:
         part = jax.tree.map(lambda leaf: np.asarray(leaf)[device * self._capacity + slot], part)
         return lanes, part, time.perf_counter() - began
 
-    def chunks(self, spans: Iterable[range]) -> Iterator[tuple[range, Any]]:
+    def chunks(
+        self, spans: Iterable[range], check: Callable[[], object] = lambda: None
+    ) -> Iterator[tuple[range, Any]]:
         """Yield some of those lanes and their stacked NumPy results, as they finish.
 
-        A lane whose `status` is not OK raises.
+        A lane whose `status` is not OK raises. So may `check`, which is called twice a second. An
+        exception, such as that of Ctrl-C, does not wait for the chunks that are running.
         """
         waiting, devices = [span for span in spans if span][::-1], len(self._devices)
         # XLA releases the GIL and runs calls from different threads side by side, so threads
@@ -165,23 +184,26 @@ class Batch:
         workers = 1 if self._parallel else -(-usable_cores() // devices)
         pending: set[Future[tuple[range, Any, float]]] = set()
         left, chunk_size = sum(map(len, waiting)), 1
-        with ThreadPoolExecutor(workers) as pool:
-            done: set[Future[tuple[range, Any, float]]] = set()
-            while waiting or pending or done:
-                while waiting and len(pending) < workers:
-                    # Chunks stay short for the progress bar, and shrink so that cores end together.
-                    wanted = left if self._parallel else min(chunk_size, -(-left // (2 * workers)))
-                    span, count = waiting.pop(), min(max(wanted, devices), devices * self._capacity)
-                    pending.add(pool.submit(self._chunk, span[:count]))
-                    if count < len(span):
-                        waiting.append(span[count:])
-                    left -= len(span[:count])
-                for future in done:  # after submitting, so that no core waits for the caller
-                    lanes, part, seconds = future.result()
-                    chunk_size = max(1, int(len(lanes) * _CPU_CHUNK_SECONDS / seconds))
-                    raise_for(part.status)
-                    yield lanes, part
-                done, pending = wait(pending, return_when=FIRST_COMPLETED)
+        done: set[Future[tuple[range, Any, float]]] = set()
+        checked = time.monotonic()
+        while waiting or pending or done:
+            while waiting and len(pending) < workers:
+                # Chunks stay short for the progress bar, and shrink so that cores end together.
+                wanted = left if self._parallel else min(chunk_size, -(-left // (2 * workers)))
+                span, count = waiting.pop(), min(max(wanted, devices), devices * self._capacity)
+                pending.add(in_background(self._chunk, span[:count]))
+                if count < len(span):
+                    waiting.append(span[count:])
+                left -= len(span[:count])
+            for future in done:  # after submitting, so that no core waits for the caller
+                lanes, part, seconds = future.result()
+                chunk_size = max(1, int(len(lanes) * _CPU_CHUNK_SECONDS / seconds))
+                raise_for(part.status)
+                yield lanes, part
+            done, pending = wait(pending, _CHECK_SECONDS, FIRST_COMPLETED)
+            if time.monotonic() >= checked + _CHECK_SECONDS:
+                check()
+                checked = time.monotonic()
 
     def run(self, progress: Callable[[int], object] | None = None) -> Any:
         """Return all lanes' results; call `progress` with each chunk's size."""

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxstruct._core.checks import is_traced
 from jaxstruct._core.loops import LANES
 
 
@@ -74,4 +75,4 @@ def not_differentiable(function: Callable[..., Any], refusal: str) -> Callable[.
     def refuse(primals: Any, tangents: Any) -> Any:
         raise TypeError(refusal)
 
-    return guarded
+    return lambda *args: guarded(*args) if is_traced(args) else function(*args)

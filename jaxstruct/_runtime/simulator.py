@@ -46,9 +46,27 @@ class Simulator:
         refusal: str,
         cpu_options: dict[str, Any] | None = None,
     ) -> None:
+        self._run, self._run_parallel, self._refusal = run, run_parallel, refusal
+        self._versions: dict[str, Simulator] = {}
         self._sequential = lanewise(run, refusal, run_parallel)
         self._parallel = not_differentiable(run_parallel or run, refusal)
         self._result_bytes, self._cpu_options = result_bytes, cpu_options
+
+    def trace(self, job: Job) -> Any:
+        """Return the jaxpr of a run as the algorithm's code now is, whatever JAX has cached."""
+        return jax.make_jaxpr(lambda job: self._run(*job))(job)
+
+    def for_program(self, name: str) -> "Simulator":
+        """Return a simulator with caches of its own for each name.
+
+        JAX's caches know a function by its identity, and miss a change in what it refers to.
+        """
+        if name not in self._versions:
+            options: dict = {"result_bytes": self._result_bytes, "cpu_options": self._cpu_options}
+            self._versions[name] = Simulator(
+                self._run, self._run_parallel, refusal=self._refusal, **options
+            )
+        return self._versions[name]
 
     def program(self, parallel: bool) -> Callable[..., Any]:
         return self._parallel if parallel else self._sequential

@@ -24,17 +24,20 @@ _REASONS = {
     Status.INVALID_MDP: "the MDP is invalid; MDP.from_arrays names the state and action at fault",
     Status.INVALID_PARAMETER: "a parameter of the algorithm is out of range",
     Status.GAIN_NOT_CONVERGED: (
-        "regret needs the optimal gain, and value iteration reached its cap without finding it: "
-        "the MDP mixes too slowly"
+        "regret needs the optimal gain, and no policy could be proved optimal: the MDP mixes too "
+        "slowly for its size"
     ),
     Status.GAIN_NOT_CONSTANT: (
         "regret is not defined here: the optimal gain differs between states reachable from the "
         "start, so one step can lose reward for ever"
     ),
-    Status.INVALID_PLAN: "the learner's plan holds an action or a class label that is out of range",
+    Status.INVALID_PLAN: (
+        "the learner chose an action or a class label that is out of range, or an action that is "
+        "unavailable"
+    ),
     Status.INVALID_SAMPLES: (
-        "a sample is not finite, or is too large for the precision in use at this sigma; "
-        "enable jax_enable_x64 or subtract a constant"
+        "a sample is not finite, or is too far from the others for the precision in use at this "
+        "sigma; enable jax_enable_x64"
     ),
 }
 

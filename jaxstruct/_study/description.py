@@ -88,7 +88,7 @@ def _checked(description: Mapping[str, Any], folder: Path) -> Study:
 
     fixed = {}
     for key, value in sorted((own | given).items()):
-        if key in kinds:
+        if key in kinds or (value is None and key in own):  # stored studies lack later settings
             continue
         if _is_axis(key, value):
             values = [_value(key, one, defaults[key], family) for one in _listed(key, value)]

@@ -15,6 +15,8 @@ from jaxstruct._io.environments import environment
 from jaxstruct._io.files import printable
 from jaxstruct._mdp.envs import catalog
 
+_IMPORTED: dict[int, tuple[Any, str]] = {}  # each function, and its module's code when first named
+
 
 class Entry(NamedTuple):
     """An environment or an algorithm of a study, with the function that builds it."""
@@ -107,4 +109,7 @@ def _import(path: str, folder: Path) -> tuple[Callable[..., Any], str]:
     file = getattr(module, "__file__", None) or ""
     if not file.endswith(".py") or getattr(module, "__name__", "").startswith("jaxstruct."):
         return found, ""
-    return found, ast.unparse(ast.parse(Path(file).read_bytes()))
+    code = ast.unparse(ast.parse(Path(file).read_bytes()))
+    if _IMPORTED.setdefault(id(found), (found, code))[1] != code:
+        raise InputError(f"{path} has changed since Python imported it; reload its module")
+    return found, code

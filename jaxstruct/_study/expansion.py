@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,12 +11,14 @@ import numpy as np
 
 from jaxstruct._core import InputError
 from jaxstruct._io.edges import load_edges
+from jaxstruct._io.records import TRACER
 from jaxstruct._io.results import digest
-from jaxstruct._mdp.model import checked_mdp
+from jaxstruct._mdp.model import checked_mdp, identity
 from jaxstruct._runtime.family import Cell, Settings
 from jaxstruct._study.description import Study
 from jaxstruct._study.entries import Entry
 from jaxstruct._study.fingerprints import fingerprint
+from jaxstruct._study.programs import program_hash, tracer
 
 _FILE_READERS = {"edges": load_edges}  # by the key that names the file
 
@@ -24,7 +27,8 @@ class Expansion:
     """The `cells` of a study in row-major order, their `labels` by `id`, and `digests`.
 
     Combinations that differ only in keys that they do not use share one cell. The digests are
-    hashes of what the study's text does not determine, such as its files.
+    hashes of what the study's text does not determine, such as its files. A user's algorithm has
+    its hash in `programs` too, its `cells_of`, and `simulators` of its own, by a cell's `id`.
     """
 
     def __init__(self, study: Study) -> None:
@@ -34,6 +38,7 @@ class Expansion:
         self._inputs: dict[str, list[Any]] = {}
         self._algorithms: dict[str, list[Any]] = {}
         points = self._points()
+        self._used = set().union(*points)
         distinct = {_identity(point): point for point in points}
         settings = {name: self._with_inputs(point) for name, point in distinct.items()}
         for name, point in distinct.items():
@@ -46,10 +51,30 @@ class Expansion:
             raise InputError("with several horizons, every checkpoint must be below the shortest")
 
         self.digests = {label: digest(built) for label, built in self._inputs.items()}
+        self.programs: dict[str, str] = {}
+        self.simulators = {id(cell): self._family.simulator for cell in made.values()}
+        self.cells_of: dict[str, list[Cell]] = {}
         for entry in study.axes[self._family.subject]:
             if entry.origin != "catalog":
-                hashed = fingerprint(self._algorithms[entry.label], entry.code)
-                self.digests[f"{self._family.subject} {entry.label}"] = hashed
+                own = [x for x in distinct if distinct[x][self._family.subject] is entry]
+                with self._naming(distinct[own[0]]):
+                    self._identify(entry, [made[name] for name in own])
+
+    def _identify(self, entry: Entry, cells: list[Cell]) -> None:
+        """Hash a user's algorithm, and make sure that the program which was hashed is run."""
+        name, simulator, hashes = (
+            f"{self._family.subject} {entry.label}",
+            self._family.simulator,
+            {},
+        )
+        self.digests[name] = source = fingerprint(self._algorithms[entry.label], entry.code)
+        for cell in cells:
+            if (kind := cell.job.signature()[:-1]) not in hashes:
+                hashes[kind] = program_hash(simulator, cell.job, source)
+            self.simulators[id(cell)] = simulator.for_program(hashes[kind])
+        values = [cell.job.algorithm for cell in cells]
+        self.programs |= {name: digest(values, str([*hashes.values()]).encode()), TRACER: tracer()}
+        self.cells_of[name] = cells
 
     def _points(self) -> list[Settings]:
         axes, fixed = self.study.axes, self.study.fixed
@@ -61,6 +86,20 @@ class Expansion:
             shortest = min(point["horizon"] for point in points)
             points = [point | {"checkpoints": min(count, shortest)} for point in points]
         return [self._without_unused(point) for point in points]
+
+    def warn_of_unused(self) -> None:
+        subject, fixed = self._family.subject, self.study.fixed
+        defaults = {
+            key
+            for key, x in self._family.settings.items()
+            if key in fixed and fixed[key] == x.default
+        }
+        labels = ", ".join(entry.label for entry in self.study.axes[subject])
+        for key in sorted({*self.study.axes, *fixed} - defaults - self._used):
+            warnings.warn(
+                f"{key} (--{key.replace('_', '-')}) has no effect on {labels}",
+                stacklevel=1,
+            )
 
     def _without_unused(self, point: Settings) -> Settings:
         entry = point[self._family.subject]
@@ -77,12 +116,16 @@ class Expansion:
             options = {key: point[key] for key in env.parameters() if key in point}
             if (name := _identity({"": env, **options})) not in self._mdps:
                 mdp = self._mdps[name] = checked_mdp(env.build(options))
-                self._inputs.setdefault(f"env {env.label}", []).append((mdp, mdp.bernoulli))
+                self._inputs.setdefault(f"env {env.label}", []).append(
+                    (identity(mdp), mdp.bernoulli)
+                )
             settings["env"] = self._mdps[name]
         for key in _FILE_READERS.keys() & self._family.settings.keys() & point.keys():
             settings[key] = None
             if file := point[self._family.subject].options.get(key, point[key]):
-                settings[key] = self.once(_FILE_READERS[key], self.study.folder / file)
+                settings[key] = self.once(
+                    _FILE_READERS[key], self.study.folder / file, point.get("encoding")
+                )
                 self._inputs[f"{key} {file}"] = [settings[key]]
         return settings
 

@@ -11,12 +11,15 @@ from tqdm import tqdm
 
 from jaxstruct._core import InputError
 from jaxstruct._io.checkpoints import Checkpoint, Piece
+from jaxstruct._io.records import changed
 from jaxstruct._io.results import Folder
+from jaxstruct._runtime import Simulator
 from jaxstruct._runtime.batch import Batch, check_results, is_parallel
 from jaxstruct._study.expansion import Expansion
 from jaxstruct._study.processes import Processes
 
 TIMINGS = ("seconds", "compile_seconds")
+_REPLAYED = 5  # stored runs of a cell
 _RESERVED = "run time steps mean se low high median difference"  # by axes and summary columns
 
 
@@ -61,23 +64,53 @@ class Grid:
         }
         self._checkpoint = Checkpoint(folder) if folder else None
         with processes.together():
-            if self._checkpoint and processes.leads:
+            if folder and self._checkpoint and processes.leads:
+                self._read_stored(folder)
+                for name in sorted(folder.unproved):
+                    self._replay(name, folder)
                 self._checkpoint.begin()
         with processes.together():
-            if folder:
-                if not processes.leads:
-                    folder.check(joining=True)
-                self._read_results(folder.previous)
-                self._read_checkpoint()
+            if folder and not processes.leads:
+                folder.check(joining=True)
+                self._read_stored(folder)
         with processes.together():
             self._make_missing(processes, quiet or not processes.leads)
         if processes.leads and processes.count > 1:
             self._read_checkpoint()
-            self._make_missing(Processes(None), quiet=True)  # any piece that was lost
+            self._make_missing(Processes(), quiet=True)  # any piece that was lost
+
+    def _read_stored(self, folder: Folder) -> None:
+        self._read_results(folder.previous)
+        self._read_checkpoint()
+
+    def _replay(self, name: str, folder: Folder) -> None:
+        """Refuse the stored runs of a user's algorithm unless it still makes most of a few of them.
+
+        This is for programs that other libraries traced, whose rounding may change a run or two.
+        """
+        cells = set(map(id, self._expansion.cells_of[name]))
+        # Unlike the regret, this is not moved by the last digit of the gain.
+        main = "pseudo_regret" if "pseudo_regret" in self._arrays else next(iter(self._arrays))
+        for number in (number for number in self._distinct if id(self._cells[number]) in cells):
+            runs, same = np.flatnonzero(self._done[number])[:_REPLAYED], 0
+            if not runs.size:
+                continue
+            work = self._simulator(number).work(self._cells[number].job, "sequential")
+            for lanes, results in Batch(work, runs.size).chunks(range(x, x + 1) for x in runs):
+                again = self._variables[main].read(results)[0]
+                before = self._arrays[main][number, lanes.start]
+                same += np.allclose(again, before, rtol=0, atol=1e-3 * abs(before).max())
+            if 2 * same <= runs.size:
+                cause = changed(name, is_code=True)
+                raise InputError(
+                    f"{folder.path} holds other results: {cause}, or choose another --out folder"
+                )
+
+    def _simulator(self, number: int) -> Simulator:
+        return self._expansion.simulators[id(self._cells[number])]
 
     def _read_results(self, previous: Any) -> None:
-        main, variable = next(iter(self._variables.items()))
-        if previous is None or previous[main].dtype != variable.dtype:  # under another x64 setting
+        if previous is None:
             return
         runs, shape = previous.sizes["run"], tuple(self._axes.values())
         for number in self._distinct:
@@ -92,6 +125,12 @@ class Grid:
                 self._put(number, piece)
 
     def _put(self, number: int, piece: Piece) -> None:
+        main, array = next(iter(self._arrays.items()))
+        if main in piece and piece[main].dtype != array.dtype:  # some stored studies omit x64
+            raise InputError(
+                f"the stored runs are in {piece[main].dtype}, and these would be in {array.dtype}; "
+                "change JAX_ENABLE_X64 back, or choose another --out folder"
+            )
         for name in self._arrays.keys() & piece.keys():
             corner = tuple(slice(length) for length in piece[name].shape[1:])
             self._arrays[name][number][(piece["run"], *corner)] = piece[name]
@@ -108,7 +147,7 @@ class Grid:
         with tqdm(total=found + wanted, **options) as bar:
             for numbers in self._batches([n for n, runs in shares.items() if runs.size]):
                 try:
-                    self._make({number: shares[number] for number in numbers}, bar)
+                    self._make({number: shares[number] for number in numbers}, bar, processes)
                 finally:
                     if self._checkpoint:
                         self._checkpoint.flush()  # the next compilation takes seconds
@@ -119,10 +158,12 @@ class Grid:
             return [[number] for number in numbers]
         groups: dict[Any, list[int]] = {}
         for number in numbers:
-            groups.setdefault(self._cells[number].job.signature(), []).append(number)
+            groups.setdefault(
+                (self._simulator(number), self._cells[number].job.signature()), []
+            ).append(number)
         return list(groups.values())
 
-    def _make(self, shares: dict[int, np.ndarray], bar: tqdm) -> None:
+    def _make(self, shares: dict[int, np.ndarray], bar: tqdm, processes: Processes) -> None:
         """Make the runs that `shares` lists for each of some cells, as one batch."""
         numbers, began = list(shares), time.perf_counter()
         label = self._expansion.labels[id(self._cells[numbers[0]])]
@@ -131,19 +172,22 @@ class Grid:
         jobs, runs = [self._cells[n].job for n in numbers], np.concatenate(list(shares.values()))
         if is_parallel(self._schedule):
             owners = np.repeat(np.arange(len(jobs)), [own.size for own in shares.values()])
-            work, spans = self._family.simulator.joint_work(jobs, owners, runs), [range(runs.size)]
+            work, spans = (
+                self._simulator(numbers[0]).joint_work(jobs, owners, runs),
+                [range(runs.size)],
+            )
         else:
             spans = [
                 range(s[0], s[-1] + 1)
                 for s in np.split(runs, np.flatnonzero(np.diff(runs) > 1) + 1)
             ]
-            work = self._family.simulator.work(jobs[0], self._schedule)
+            work = self._simulator(numbers[0]).work(jobs[0], self._schedule)
             owners, runs = np.zeros(self._runs, int), np.arange(self._runs)
         batch = Batch(work, runs.size, self._while_compiling)
         bar.set_description(label, refresh=False)
         last = time.perf_counter()
         compiling = last - began
-        for lanes, results in batch.chunks(spans):
+        for lanes, results in batch.chunks(spans, processes.check_peers):
             now, chunk = time.perf_counter(), slice(lanes.start, lanes.stop)
             arrays = {
                 name: np.asarray(values, variable.dtype)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxstruct._io.results import digest, labelled
+from jaxstruct._mdp.model import identity
 from jaxstruct._mdp.structure.profiles import exact_classes
 from jaxstruct._study.entries import Entry
 from jaxstruct._study.expansion import Expansion
@@ -49,7 +50,7 @@ class RegretLayout(Layout):
     """One MDP, which has no axis, and timings."""
 
     def _record(self) -> dict[str, Any]:
-        mdp = self._expansion.cells[0].job.environment.mdp
+        mdp = identity(self._expansion.cells[0].job.environment.mdp)
         record = self._command_record("alpha", "relabel", "growth")
         if record["growth"] == 1:  # the earliest files lack the key
             del record["growth"]
@@ -65,9 +66,9 @@ class RegretLayout(Layout):
         classes = int(np.max(np.asarray(exact_classes(truth.mdp)))) + 1
         self.heading = (
             f"{self.record['env']}: {truth.mdp.n_states:,} states, {truth.mdp.n_actions:,} "
-            f"actions, {classes:,} classes, gain {float(truth.gain):.6g}; {_sizes(self.record)}"
+            f"actions, {classes:,} classes, gain {truth.exact_gain():.6g}; {_sizes(self.record)}"
         )
-        return data.assign_attrs(gain=float(truth.gain), classes=classes)
+        return data.assign_attrs(gain=truth.exact_gain(), classes=classes)
 
 
 class ColmeLayout(Layout):

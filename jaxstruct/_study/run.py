@@ -13,7 +13,7 @@ from jaxstruct._study.description import Description, read_study
 from jaxstruct._study.expansion import Expansion
 from jaxstruct._study.grid import Grid
 from jaxstruct._study.layouts import Layout
-from jaxstruct._study.processes import Processes
+from jaxstruct._study.processes import Cluster, Processes
 
 
 def run_study(
@@ -26,19 +26,22 @@ def run_study(
     schedule: str,
     bounds: bool,
     progress: bool,
+    cluster: Cluster | None = None,
 ) -> Any:
     """The leading process calls `publish` with the results, the locked folder and a heading."""
-    is_parallel(schedule)
-    processes, folder = Processes(out), None
-    with contextlib.ExitStack() as held:
+    processes, folder = Processes(out, (cluster or Cluster.of_jax()) if out else None), None
+    with processes.joined(), contextlib.ExitStack() as held:
+        is_parallel(schedule)  # this starts JAX, which must come after the processes have met
         with processes.together():
             expansion = Expansion(read_study(description))
             grid = Grid(expansion, schedule, functools.partial(_import_libraries, out is not None))
             layout, curves = layout_type(expansion), grid.bounds() if bounds else {}
             if out is not None:
-                folder = Folder(out, layout.record, figure_file)
+                folder = Folder(out, layout.record, figure_file, expansion.programs)
                 if processes.leads:
                     held.enter_context(folder.locked())
+        if processes.leads:
+            expansion.warn_of_unused()
         grid.fill(folder, processes, quiet=not progress)
         with processes.together():
             if processes.leads:

@@ -47,7 +47,7 @@ def test_table_and_files(cli, refusal, tmp_path):
     assert f"{float(data['conv'].sel(variant='local', epsilon=0.1).mean()):.1f} ±" in printed.out
     assert "12 agents" in printed.out
     assert imread(tmp_path / "colme.png").std() > 0
-    assert "graph_sha256" in refusal(*words, "--agents", 12)
+    assert "the graph has changed" in refusal(*words, "--agents", 12)
 
 
 def test_format_1_opens():
@@ -63,7 +63,7 @@ def test_format_1_opens():
         ("agressive", "did you mean aggressive?"),
         ("rr --means 0.2;0.4", "--means must be like"),
         ("rr --means nan", "means must be finite"),
-        ("rr --means 1e6", "JAX_ENABLE_X64=1"),
+        ("rr --means 0,1e6", "JAX_ENABLE_X64=1"),
         ("rr --sigma -1", "sigma must be"),
         ("local --eta -1", "eta must be"),
         ("rr --agents 0", "--agents must be"),

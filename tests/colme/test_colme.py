@@ -123,10 +123,10 @@ def test_edge_cases_are_sensible(variant):
     assert exact.overall.precision[-1] == different.overall.precision[-1] == 1
 
 
-def test_large_means_are_refused_in_float32_and_accurate_in_float64():
+def test_means_far_apart_are_refused_in_float32_and_accurate_in_float64():
     with pytest.raises(ValueError, match="enable x64"):
-        colme.gaussian([1e6, 1e6 + 1], 0.5)
-    samples = 1e6 + np.random.default_rng(0).normal(0, 0.5, (10, 2))
+        colme.gaussian([0, 1e6], 0.5)
+    samples = np.random.default_rng(0).normal([0, 1e6], 0.5, (10, 2))
     for algorithm in (colme.collaborative(0.5), colme.local()):
         with pytest.raises(ValueError, match="enable x64"):
             colme.simulate(KEY, colme.from_samples(samples), algorithm, 10)

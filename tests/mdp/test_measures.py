@@ -102,3 +102,12 @@ def test_random_play_has_its_chains_visits_and_discounted_regret():
     assert regret == pytest.approx(HORIZON * stationary @ shortfall, rel=0.005)
     gap = js.solve(MDP).gain - stationary @ paid
     np.testing.assert_allclose(measures.policy_gaps(MDP, run), gap, atol=1e-5)
+
+
+def test_certificates_say_when_the_trace_cut_them_short():
+    learner = js.ucrl2_l(growth=0.1)
+    whole = js.simulate(KEY, MDP, learner, 3000, certificates=True)
+    assert np.isfinite(js.measures.certificates(whole)).sum() == whole.episodes
+    short = js.simulate(KEY, MDP, learner, 3000, certificates=True, trace=5)
+    with pytest.warns(RuntimeWarning, match="only the first 5 episodes"):
+        js.measures.certificates(short)

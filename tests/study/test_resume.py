@@ -27,7 +27,7 @@ STUDY = tomllib.loads(TEXT)
 # The command line, killed just before it puts its n-th file of some kind in place.
 DYING = """
 import os, sys
-from jaxstruct._cli import main
+from jaxstruct import __main__ as main
 from jaxstruct._io import checkpoints
 checkpoints._LONGEST_SECONDS = 0
 ending, left, number = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
@@ -55,8 +55,8 @@ def made(monkeypatch):
     runs = []
 
     class Counting(batch.Batch):
-        def chunks(self, spans):
-            for lanes, part in super().chunks(spans):
+        def chunks(self, *arguments):
+            for lanes, part in super().chunks(*arguments):
                 runs.extend(lanes)
                 yield lanes, part
 
@@ -217,7 +217,7 @@ def test_two_processes_with_two_devices_each_give_the_results_of_one(tmp_path):
     assert ("Final regret" in table, silence) == (True, "")
     assert "41/41" in bar  # half of the runs
     assert_finished(tmp_path / "out")
-    assert not list(tmp_path.glob("out/.process-*"))
+    assert not list(tmp_path.glob("out/.processes"))
 
 
 @pytest.mark.parametrize(
@@ -230,3 +230,17 @@ def test_what_stops_one_process_stops_both(tmp_path, changed, cause):
     codes, printed = in_two_processes(words, other)
     assert codes == [2, 2]
     assert all(cause in error for _, error in printed)
+
+
+@pytest.mark.parametrize(("cause", "victim"), [(signal.SIGTERM, 1), (signal.SIGKILL, 0)])
+def test_when_one_process_is_stopped_the_other_says_so(tmp_path, made, cause, victim):
+    both = [command(tmp_path, sys.executable, "-m", "jaxstruct") for _ in range(2)]
+    both[victim] = command(tmp_path, sys.executable, "-c", DYING, ".npz", 2, int(cause))
+    codes, printed = in_two_processes(*both)
+    assert (codes[victim], codes[1 - victim]) == (143 if cause == signal.SIGTERM else -cause, 1)
+    assert f"process {victim} has stopped" in printed[1 - victim][1]
+    assert ("stopped by SIGTERM; the finished" in printed[victim][1]) == (cause == signal.SIGTERM)
+    missing = 82 - kept(tmp_path / "out")
+    js.sweep(STUDY, tmp_path / "out")
+    assert len(made) == missing < 82
+    assert_finished(tmp_path / "out")

@@ -119,7 +119,7 @@ def test_a_users_learner_by_import_path(cli, refusal, tmp_path):
     (tmp_path / "own_learners.py").write_text(OWN + "# a comment changes nothing")
     assert "own_learners:Stubborn" in cli(*words).out
     (tmp_path / "own_learners.py").write_text(OWN.replace("self.action)", "1)"))
-    assert "learner own_learners:Stubborn" in refusal(*words)
+    assert "own_learners:Stubborn has changed" in refusal(*words)
 
 
 def test_python_objects_in_a_study(stored):

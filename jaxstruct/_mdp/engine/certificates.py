@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxstruct._core import InputError, PyTree
-from jaxstruct._mdp.protocol import Plan, with_rewards
+from jaxstruct._mdp.protocol import Plan, restricted, with_rewards
 from jaxstruct._mdp.solvers.evi import FEW_SWEEPS, evi
 
 _STEP = 0.75  # below 1, so that periodic chains settle
@@ -31,7 +31,7 @@ class _Adversary(PyTree):
         return backup
 
 
-def certify(plan: Plan, tolerance: Array) -> tuple[Array, Array]:
+def certify(plan: Plan, mask: Array | None, tolerance: Array) -> tuple[Array, Array]:
     """Return a lower bound on the policy's gain and an upper bound on the best, over the set."""
     confidence: Any = plan.confidence
     if not (hasattr(confidence, "rewards") and hasattr(confidence, "reward_radius")):
@@ -51,4 +51,4 @@ def certify(plan: Plan, tolerance: Array) -> tuple[Array, Array]:
     least = jnp.maximum(confidence.rewards - confidence.reward_radius, 0)
     moves = with_rewards(confidence, jnp.zeros_like(least))
     adversary = _Adversary(moves=moves, losses=1 - least, policy=plan.policy)
-    return 1 - gain_at_most(adversary), gain_at_most(confidence)
+    return 1 - gain_at_most(adversary), gain_at_most(restricted(confidence, mask))

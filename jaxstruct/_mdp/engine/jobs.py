@@ -27,7 +27,7 @@ def make_job(
     """`record` holds the true-or-false fields of the `Request`."""
     key, mdp, times = random.as_key(key), checked_mdp(mdp), checkpoint_times(checkpoints, horizon)
     record = {name: bool(wanted) for name, wanted in record.items()}
-    length = _trace_length(trace or record.get("certificates", False), mdp, int(horizon))
+    length = _trace_length(trace or record.get("certificates", False), mdp, learner, int(horizon))
     request = Request(times=times, trace_length=length, **record)
     check_learner(mdp, learner, request.relabel)
     return Job(key, find_truth(mdp, needs_classes(learner, request)), learner, request)
@@ -37,16 +37,27 @@ def needs_classes(learner: Learner, request: Request) -> bool:
     return request.misclustering or "classes" in learner.told()
 
 
-def _trace_length(trace: bool | int, mdp: MDP, horizon: int) -> int:
+def _trace_length(trace: bool | int, mdp: MDP, learner: Any, horizon: int) -> int:
     pairs = mdp.rewards.size
     if trace is True:
         # Lemma 8 of Asadi (2022) with one class per pair bounds the episodes of any doubling rule.
-        length = min(horizon, math.ceil(pairs * math.log2(8 * max(horizon / pairs, 1))))
+        doublings = math.log2(8 * max(horizon / pairs, 1))
+        length = min(horizon, math.ceil(pairs * doublings * _episodes_per_doubling(learner)))
     else:
         length = checks.whole_number("trace", trace or 0, 0, limits.HORIZON)
     size, advice = 4 * length * (pairs + mdp.n_states + 5), "; trace=n keeps the first n episodes"
     checks.within_limit("the size of the trace in bytes", size, limits.RESULT_BYTES, advice)
     return length
+
+
+def _episodes_per_doubling(learner: Any) -> float:
+    """A budget is rounded down, which at worst halves a `growth` below 1."""
+    growth = learner._growth if isinstance(learner, Learner) else 1
+    return (
+        1
+        if checks.is_traced(growth) or not 0 < growth < 1
+        else 1 / math.log2(1 + float(growth) / 2)
+    )
 
 
 def check_learner(mdp: MDP, learner: Any, relabel: bool) -> None:

@@ -17,6 +17,7 @@ class Trace(PyTree):
         gain: [E] the optimistic gain, in the MDP's units.
         lower: [E] with `certificates`, the least gain of the policy over the confidence set.
         upper: [E] likewise, the greatest gain of any policy.
+        certificate: [E] likewise, `upper` less `lower`, taken before they are rounded.
     """
 
     start: Array
@@ -26,6 +27,7 @@ class Trace(PyTree):
     gain: Array
     lower: Array | None = None
     upper: Array | None = None
+    certificate: Array | None = None
 
 
 class Run(PyTree):

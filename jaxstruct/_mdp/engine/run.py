@@ -11,10 +11,11 @@ from jax import Array, lax
 from jaxstruct._core import PyTree, random, static
 from jaxstruct._core.checks import InputError, expect_shape, floats
 from jaxstruct._mdp import partitions
+from jaxstruct._mdp.counts import Counts
 from jaxstruct._mdp.engine import stepping
 from jaxstruct._mdp.engine.certificates import certify
 from jaxstruct._mdp.engine.results import Run, Trace
-from jaxstruct._mdp.engine.sampler import Sampler
+from jaxstruct._mdp.engine.sampler import Sampler, Totals
 from jaxstruct._mdp.engine.stepping import PolicyTable, Trajectory
 from jaxstruct._mdp.engine.truth import GroundTruth, make_briefing
 from jaxstruct._mdp.model import MDP, unit_rewards
@@ -72,7 +73,17 @@ class Runner:
         self._sampler = Sampler.of(
             truth.mdp, learner._acts_at_random, truth.row_sizes, truth.levels
         )
+        self._rewards, self._gaps = (self._masked(x) for x in (truth.mdp.rewards, truth.gaps))
         self._keys = list(random.children(key, 4))
+
+    def _masked(self, table: Array) -> Array:
+        """Replace the infinite figures of unavailable actions, which no visit ever multiplies."""
+        return table if self._truth.mask is None else jnp.where(self._truth.mask, table, 0)
+
+    def _counts(self, totals: Totals, ragged: bool = False) -> Counts:
+        """Return the table that the learner sees."""
+        counts = totals.counts(self._sampler, self._unit, floats([0, 1]), ragged)
+        return dataclasses.replace(counts, mask=self._truth.mask)
 
     def start(self) -> State:
         learner, request, zero = self._learner, self._request, jnp.int32(0)
@@ -107,11 +118,14 @@ class Runner:
         learner, sampler = self._learner, self._sampler
         totals, state = now.trajectory.totals(sampler), now.trajectory.state.astype(jnp.int32)
         seen = totals if idle is None else jax.tree.map(lambda x: jnp.where(idle, 0, x), totals)
-        counts = seen.counts(sampler, self._unit, floats([0, 1]), learner._reads_ragged_counts)
+        counts = self._counts(seen, learner._reads_ragged_counts)
         key = random.child(self._keys[PLANNING], number)
         plan, memory = learner.plan(key, memory, counts)
-        status = jnp.where(_check_plan(plan, mdp, self._request), status, int(Status.INVALID_PLAN))
-        policy = PolicyTable.of(sampler, plan.policy, plan.budget.classes, learner._limits_pairs)
+        status = jnp.where(
+            _check_plan(plan, counts, self._request), status, int(Status.INVALID_PLAN)
+        )
+        actions = 0 * plan.policy if learner._acts_at_random else plan.policy  # the joined row
+        policy = PolicyTable.of(sampler, actions, plan.budget.classes, learner._limits_pairs)
         trajectory = now.trajectory.with_budget(sampler, plan.policy, plan.budget)
         if lost is not None:
             held = plan.confidence
@@ -121,7 +135,7 @@ class Runner:
                 )
             lost = floats(jnp.nan) if held is None else jnp.where(held.contains(mdp), lost, 1)
         if measures:
-            counts = seen.counts(sampler, self._unit, floats([0, 1]))
+            counts = self._counts(seen) if isinstance(counts, RaggedCounts) else counts
             measures = tuple(misclustering(counts, plan.budget.classes, self._truth.classes))
         if trace:
             row = self._trace_row(plan, totals.time, state)
@@ -131,14 +145,19 @@ class Runner:
         return episode, now._replace(trajectory=trajectory)
 
     def _trace_row(self, plan: Plan, time: Array, state: Array) -> Trace:
-        (low, high), gains = self._mdp.reward_range, {"gain": plan.gain}
+        (low, high), gains = self._mdp.reward_range, {"gain": floats(plan.gain)}
         if self._request.certificates:
-            gains["lower"], gains["upper"] = certify(plan, tolerance=(floats(time) + 1) ** -0.5)
+            gains["lower"], gains["upper"] = certify(
+                plan, self._truth.mask, (floats(time) + 1) ** -0.5
+            )
         return Trace(
             start=time,
             state=state,
             policy=jnp.where(self._learner._acts_at_random, -1, plan.policy.astype(jnp.int32)),
-            classes=partitions.renumber(plan.budget.classes),
+            classes=partitions.renumber(plan.budget.classes, self._truth.mask),
+            certificate=(high - low) * (gains["upper"] - gains["lower"])
+            if "upper" in gains
+            else None,
             **{name: low + (high - low) * gain for name, gain in gains.items()},
         )
 
@@ -151,8 +170,8 @@ class Runner:
 
         def measure() -> Array:
             totals = after.totals(sampler)
-            regret = totals.regret(sampler, self._mdp, truth.gain)
-            pseudo_regret = (totals.visits(sampler) * truth.gaps).sum()
+            regret = totals.regret(sampler, self._rewards, self._mdp.reward_range, truth.gain)
+            pseudo_regret = (totals.visits(sampler) * self._gaps).sum()
             return jnp.stack([regret, pseudo_regret, *episode.measures])
 
         reached = after.time == target
@@ -166,12 +185,12 @@ class Runner:
         if lost is not None and not self._request.coverage_as_float:
             lost = lost > 0
         curves = jnp.where(episode.status == Status.OK, now.curves.T, jnp.nan)
+        totals = now.trajectory.totals(self._sampler)
+        counts = totals.counts(self._sampler, self._rewards, mdp.reward_range)
         names = ("regret", "pseudo_regret", "misclustering_ratio", "misclustering_bias")
         return Run(
             times=self._times,
-            counts=now.trajectory.totals(self._sampler).counts(
-                self._sampler, mdp.rewards, mdp.reward_range
-            ),
+            counts=dataclasses.replace(counts, mask=mdp.available),
             episodes=episode.number,
             cap_hits=episode.cap_hits,
             status=episode.status,
@@ -181,24 +200,25 @@ class Runner:
         )
 
 
-def _check_plan(plan: Plan, mdp: MDP, request: Request) -> Array:
+def _check_plan(plan: Plan, counts: Counts, request: Request) -> Array:
     """Refuse a malformed plan while tracing; return whether its indices are in range."""
     if not isinstance(plan, Plan) or not isinstance(plan.budget, Budget):
         raise InputError("a learner's plan() must return (Plan(policy=..., budget=...), memory)")
     if request.coverage and not request.coverage_as_float and plan.confidence is None:
         raise InputError("coverage=True needs a learner whose Plan has a confidence set")
-    budget, pairs = plan.budget, mdp.rewards.shape
+    budget, pairs = plan.budget, counts.reward_sums.shape
     for name, table, shape, axes in (
         ("Plan.policy", plan.policy, pairs[:1], "[S]"),
         ("Budget.classes", budget.classes, pairs, "[S, A]"),
-        ("Budget.per_class", budget.per_class, (mdp.rewards.size,), "[S·A]"),
+        ("Budget.per_class", budget.per_class, (counts.reward_sums.size,), "[S·A]"),
         ("Budget.per_pair", budget.per_pair, pairs, "[S, A]"),
     ):
         expect_shape(name, jnp.asarray(table), shape, axes)
         if not jnp.issubdtype(jnp.result_type(table), jnp.integer):
             raise InputError(f"{name} must hold integers, not {jnp.result_type(table)}")
-    known_class = (budget.classes >= 0) & (budget.classes < mdp.rewards.size)
-    return (known_class & ((plan.policy >= 0) & (plan.policy < mdp.n_actions))[:, None]).all()
+    known_class = (budget.classes >= 0) & (budget.classes < counts.reward_sums.size)
+    played = plan.policy[:, None] == jnp.arange(counts.n_actions)
+    return (known_class | ~counts.available).all() & (played & counts.available).any(-1).all()
 
 
 def _blank_trace(request: Request, mdp: MDP) -> Trace:
@@ -212,4 +232,5 @@ def _blank_trace(request: Request, mdp: MDP) -> Trace:
         gain=unknown,
         lower=unknown if request.certificates else None,
         upper=unknown if request.certificates else None,
+        certificate=unknown if request.certificates else None,
     )

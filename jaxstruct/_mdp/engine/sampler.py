@@ -3,18 +3,20 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxstruct._core import floats, rows
+from jaxstruct._core import Compensated, floats, rows
 from jaxstruct._core.checks import is_traced
 from jaxstruct._mdp.counts import Counts, frequencies, observed, seen_first
 from jaxstruct._mdp.model import MDP, unit_rewards
 from jaxstruct._mdp.ragged import RaggedCounts, RowSizes, RowSplit
-from jaxstruct._mdp.tables import to_unit
+from jaxstruct._mdp.rewards import to_unit
 
 RANKS = 8  # the most outcomes that words can be sorted into beforehand
+_CERTAIN = np.uint32(2**32 - 1)  # a threshold that exceeds every draw
 
 
 def distinct_thresholds(mdp: MDP) -> Array | None:
@@ -30,6 +32,16 @@ def distinct_thresholds(mdp: MDP) -> Array | None:
     return jnp.asarray(np.pad(levels, (0, RANKS - len(levels)))) if len(levels) <= RANKS else None
 
 
+def thresholds_of(chances: Array) -> Array:
+    """Return 2³² × the probability of each slot and those after it.
+
+    The first possible slot absorbs all rounding, and a slot of probability 0 is never drawn.
+    """
+    leading = jnp.arange(chances.shape[-1]) <= (chances > 0).argmax(-1, keepdims=True)
+    weights = jnp.round(jnp.where(leading, 0, chances) * 2.0**32).astype(jnp.uint32)
+    return jnp.where(leading, _CERTAIN, lax.cumsum(weights, chances.ndim - 1, reverse=True))
+
+
 class Sampler(NamedTuple):
     """Draws an MDP's outcomes by comparing uniform uint32 words with integer thresholds."""
 
@@ -39,6 +51,7 @@ class Sampler(NamedTuple):
     thresholds: Array  # [S·A·W] 2³² × the probability of this slot and those after it
     reward_thresholds: Array | None  # [S·A] 2³¹ × the chance of a Bernoulli reward
     rewards: Array | None  # [S, A, W] rewards by transition, rescaled to [0, 1]
+    paid: Array | None  # the same in the MDP's units
     slots: int  # the number of outcomes that a word chooses from
     split: RowSplit | None
     levels: Array | None  # [RANKS] from `distinct_thresholds`
@@ -53,19 +66,21 @@ class Sampler(NamedTuple):
     ) -> "Sampler":
         """Build the tables. A word picks the last slot whose threshold exceeds it, or else slot 0.
 
-        So the likeliest successor absorbs all rounding, and a slot of probability 0 is never drawn.
         With `random_actions`, a state's rows are joined into that of its first action, so the one
-        word picks a uniform action and its outcome together.
+        word picks a uniform available action and its outcome together.
         """
 
         def by_chance(table: Array) -> tuple[Array, Array]:
             return rows.sort_descending(mdp.probabilities, mdp.successors, table)
 
         chances, successors = by_chance(mdp.successors)
-        drawn = chances.reshape(mdp.n_states, 1, -1) / mdp.n_actions if random_actions else chances
-        weights = jnp.round(drawn.at[..., 0].set(0) * 2.0**32).astype(jnp.uint32)
+        drawn = chances
+        if random_actions:
+            shares = mdp.available[..., None] * chances
+            drawn = shares.reshape(mdp.n_states, 1, -1) / mdp.available.sum(-1)[:, None, None]
         means = jnp.round(unit_rewards(mdp).ravel() * 2.0**31).astype(jnp.uint32)
-        paid, thresholds = mdp.transition_rewards, lax.cumsum(weights, axis=2, reverse=True)
+        paid = jax.tree.map(lambda table: by_chance(table)[1], mdp.transition_rewards)
+        thresholds = thresholds_of(drawn)
         levels, by_rank = None if random_actions else levels, None
         if levels is not None:  # a word of rank r is at least level r, and below those before it
             first = jnp.arange(0, successors.size, successors.shape[-1], dtype=jnp.int32)[:, None]
@@ -78,7 +93,8 @@ class Sampler(NamedTuple):
             chances=chances,
             thresholds=thresholds.ravel(),
             reward_thresholds=means if mdp.bernoulli else None,
-            rewards=None if paid is None else to_unit(by_chance(paid)[1], mdp.reward_range),
+            rewards=None if paid is None else to_unit(paid, mdp.reward_range),
+            paid=paid,
             slots=drawn.shape[-1],
             split=sizes and RowSplit.of(chances, sizes),
             levels=levels,
@@ -88,7 +104,7 @@ class Sampler(NamedTuple):
     def draws(self, words: Array) -> Array:
         """Return what a step needs of each word: its rank among the `levels`, or else itself."""
         if self.levels is None:
-            return words
+            return jnp.minimum(words, _CERTAIN - 1)
         return rows.total((words[:, None] < self.levels[:-1]).astype(jnp.uint32))
 
     def total(self, term: Callable[..., Array], *tables: Array) -> Array:
@@ -168,14 +184,17 @@ class Totals(NamedTuple):
             sums, variances = visits * rewards, jnp.zeros_like(rewards)
         return sums, variances * (high - low) ** 2
 
-    def regret(self, sampler: Sampler, mdp: MDP, gain: Array) -> Array:
+    def regret(
+        self, sampler: Sampler, rewards: Array, reward_range: Array, gain: Compensated
+    ) -> Array:
         """Compute the regret from the counts, since a float32 running sum would stop growing."""
-        if sampler.rewards is not None:
-            low, top = mdp.reward_range
-            shortfall = gain - low - (top - low) * sampler.rewards
-            return (self.transitions.ravel() * shortfall.ravel()).sum()
+
+        def shortfall(paid: Array) -> Array:
+            return (gain.high - paid) + gain.low
+
+        if sampler.paid is not None:
+            return (self.transitions.ravel() * shortfall(sampler.paid).ravel()).sum()
         if self.successes is None:
-            return (self.visits(sampler) * (gain - mdp.rewards)).sum()
-        high = self.successes.sum(dtype=jnp.int32)
-        shortfall = gain - mdp.reward_range
-        return floats(self.time - high) * shortfall[0] + floats(high) * shortfall[1]
+            return (self.visits(sampler) * shortfall(rewards)).sum()
+        high, (of_low, of_high) = self.successes.sum(dtype=jnp.int32), shortfall(reward_range)
+        return floats(self.time - high) * of_low + floats(high) * of_high

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from jax import Array
 
 from jaxstruct._mdp.engine.jobs import make_job
-from jaxstruct._mdp.engine.relabelled import run_relabelled
 from jaxstruct._mdp.engine.results import Run
 from jaxstruct._mdp.engine.schedules import run_parallel, run_sequential
+from jaxstruct._mdp.engine.transformed import run_transformed
 from jaxstruct._mdp.model import MDP
 from jaxstruct._mdp.protocol import Learner
 from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Simulator
@@ -87,8 +87,8 @@ def simulate_many(
 
 
 SIMULATOR = Simulator(
-    functools.partial(run_relabelled, run_sequential),
-    functools.partial(run_relabelled, run_parallel),
+    functools.partial(run_transformed, run_sequential),
+    functools.partial(run_transformed, run_parallel),
     result_bytes=lambda job: size_in_bytes(job.environment.mdp) + 3 * size_in_bytes(job.request),
     refusal="simulate cannot be differentiated: one run is a step function of its parameters, so "
     "autodiff would return a wrong zero; use jaxstruct.expected_regret, or jaxstruct.expected",

@@ -11,7 +11,7 @@ from jaxstruct._mdp.protocol import UNLIMITED, Briefing, Budget, Learner, Plan
 
 
 def random_play() -> Learner:
-    """The baseline that takes a uniformly random action at every step."""
+    """The baseline that takes a uniformly random available action at every step."""
     return RandomPlay()
 
 
@@ -35,7 +35,7 @@ class RandomPlay(Learner):
     _acts_at_random: ClassVar[bool] = True
 
     def plan(self, key: Array, memory: None, counts: Counts) -> tuple[Plan, None]:
-        return _endless_episode(jnp.zeros(counts.n_states, jnp.int32), counts), None
+        return _endless_episode(counts.available.argmax(-1), counts), None
 
 
 def _endless_episode(policy: Array, counts: Counts) -> Plan:

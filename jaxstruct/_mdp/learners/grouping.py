@@ -152,7 +152,7 @@ def _numbered(classes: Any) -> Array | None:
     if classes is None:
         return None
     xp: Any = jnp if checks.is_traced(classes) else np
-    labels = xp.asarray(classes)
+    labels = checks.unmasked("classes", classes) if xp is np else xp.asarray(classes)
     checks.expect_shape("classes", labels, (None, None), "[S, A]")
     if xp is np and (labels != labels).any():
         raise checks.InputError(f"classes{list(checks.first(labels != labels))} is NaN")

@@ -29,6 +29,7 @@ class L1Set(PyTree):
         radius: [S, A] the L1 radius.
         rewards: [S, A] the middle of each reward interval.
         reward_radius: [S, A] its half-width.
+        available_actions: [S, A] those that `evi` may choose, or None for all.
     """
 
     successors: Array
@@ -36,6 +37,7 @@ class L1Set(PyTree):
     radius: Array
     rewards: Array
     reward_radius: Array
+    available_actions: Array | None = None
 
     @staticmethod
     def around(estimate: Estimate, radius: ArrayLike, reward_radius: ArrayLike) -> "L1Set":
@@ -47,6 +49,7 @@ class L1Set(PyTree):
             radius=jnp.where(unseen, 2.0, radius),
             rewards=estimate.rewards,
             reward_radius=jnp.where(unseen, 1.0, reward_radius),
+            available_actions=estimate.mask,
         )
 
     def bellman(self) -> Callable[[Array], Array]:

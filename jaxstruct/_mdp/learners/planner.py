@@ -84,7 +84,8 @@ class Planner(Learner):
             model = with_rewards(model, rewards)
         if isinstance(counts, RaggedCounts):
             model = RaggedL1Set.of(model, counts)
-        best = evi(keys[1], model, values, tolerance=1 / jnp.sqrt(time), max_sweeps=self.max_sweeps)
+        stop: dict = {"tolerance": 1 / jnp.sqrt(time), "max_sweeps": self.max_sweeps}
+        best = evi(keys[1], model, values, available=counts.mask, **stop)
         per_pair = self.grouping.per_pair
         plan = Plan(
             policy=best.policy,
@@ -94,6 +95,10 @@ class Planner(Learner):
             confidence=model if hasattr(model, "contains") else None,
         )
         return plan, _Memory(rewards, pooling, fixed, best.values)
+
+    @property
+    def _growth(self) -> Any:
+        return self.growth
 
     def _check_size(self, n_states: int, n_actions: int) -> None:
         self.grouping._check_size(n_states, n_actions)

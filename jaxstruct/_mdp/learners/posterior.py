@@ -95,8 +95,9 @@ class PosteriorSampling(Planner):
         if not isinstance(self.grouping, KnownProfiles):  # each pair then has a draw of its own
             return None
         known: Any = self.grouping.init(key, briefing)
-        labels = partitions.renumber(known.classes)
-        pairs = partitions.singletons(labels.shape)
+        labels = partitions.renumber(known.classes, briefing.available)
+        pairs = jnp.where(labels < 0, 0, partitions.singletons(labels.shape))
+        labels = jnp.maximum(labels, 0)
         return _SharedDraws(
             members=jnp.zeros(labels.size, jnp.int32).at[labels].max(pairs),
             entries=labels[..., None] * (briefing.n_states + 1) + _all_ranks(key, known.profiles),

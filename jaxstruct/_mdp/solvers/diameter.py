@@ -1,32 +1,28 @@
 """The diameter of a known MDP."""
 
-import dataclasses
-
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxstruct._core import Compensated, rows
-from jaxstruct._core.checks import within_limit
+from jaxstruct._core.checks import warn_if, within_limit
 from jaxstruct._mdp import limits
-from jaxstruct._mdp.model import MDP, checked_mdp, is_valid
-from jaxstruct._mdp.solvers import bellman, graph
+from jaxstruct._mdp.model import MDP, centred, checked_mdp, is_valid
+from jaxstruct._mdp.solvers import host
 from jaxstruct._mdp.solvers.average import solve
-from jaxstruct._runtime.lanes import lanewise
+from jaxstruct._runtime.lanes import not_differentiable
 
 
 def diameter(mdp: MDP, *, max_sweeps: int | None = None) -> Array:
     """The longest expected travel time between two states, each by its best policy.
 
-    This is Definition 15 of Asadi (2022). It is infinite when some state cannot reach another,
-    and NaN for an invalid traced MDP or when a travel time needs more than `max_sweeps` sweeps.
+    This is Definition 15 of Asadi (2022). It is infinite when some state cannot reach another. It
+    is NaN for an invalid traced MDP, and, with a warning, if a travel time could not be found.
 
     >>> float(diameter(MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]])))
     1.0
     """
     mdp = checked_mdp(mdp)
     within_limit("the number of states for a diameter", mdp.n_states, limits.DIAMETER_STATES)
-    return _diameter_lanes(mdp, bellman.sweep_cap(max_sweeps, mdp.successors.size))
+    return _longest_time("diameter", mdp, jnp.arange(mdp.n_states), True, max_sweeps)
 
 
 def one_way_diameter(mdp: MDP, *, max_sweeps: int | None = None) -> Array:
@@ -36,58 +32,32 @@ def one_way_diameter(mdp: MDP, *, max_sweeps: int | None = None) -> Array:
     `diameter`. Of several such states, it takes the first.
     """
     mdp = checked_mdp(mdp)
-    solution, cap = solve(mdp), bellman.sweep_cap(max_sweeps, mdp.successors.size)
-    return _one_way_lanes(mdp, solution.bias.argmax(), solution.converged, cap)
+    solution = solve(mdp)
+    target = solution.bias.argmax(keepdims=True)
+    return _longest_time("one_way_diameter", mdp, target, solution.converged, max_sweeps)
 
 
-def _one_way(mdp: MDP, target: Array, valid: Array, cap: Array) -> Array:
-    is_target = jax.nn.one_hot(target, mdp.n_states, dtype=jnp.int32)
-    reached = graph.best_ahead(is_target, mdp.successors, mdp.probabilities > 0).all()
-    time = _longest_time_to(mdp, target, jnp.where(valid & reached, cap, 0))
-    return jnp.where(valid & ~reached, jnp.inf, time)
+def _longest_time(
+    name: str, mdp: MDP, targets: Array, usable: Array | bool, max_sweeps: int | None
+) -> Array:
+    cap = host.sweep_cap(max_sweeps)
 
+    def call(mdp: MDP, targets: Array, usable: Array) -> dict[str, Array]:
+        shapes = ("time", (), float), ("is_finite", (), bool)
+        return host.on_host("longest_time", shapes, mdp, cap, targets, usable=usable)
 
-def _longest_time_to(mdp: MDP, target: Array, cap: Array) -> Array:
-    """Return the longest expected time to `target`, as an MDP in which each step costs 1."""
-    moving = (jnp.arange(mdp.n_states) != target)[:, None]
-    moves = jnp.where(moving[..., None], mdp.probabilities, 0)
-    costs = jnp.where(moving, -jnp.ones_like(mdp.rewards), 0)
-    shortest_path = dataclasses.replace(mdp, probabilities=moves, rewards=costs)
-    State = tuple[Compensated, Array, Array]
-
-    def advance(state: State) -> State:
-        values, sweeps, _ = state
-        block = bellman.next_block(sweeps, cap)
-        values = bellman.iterate(shortest_path, values, block, target, 1.0)
-        advantages = bellman.advantages(shortest_path, values)
-        # The largest update still to come bounds the relative error of every time.
-        resolution = bellman.resolution(shortest_path, values, advantages.argmax(-1))
-        return values, sweeps + block, abs(rows.largest(advantages)).max() <= resolution.max()
-
-    start = Compensated.zeros(mdp.n_states), jnp.int32(0), jnp.bool_(False)
-    values, _, converged = lax.while_loop(lambda now: ~now[2] & (now[1] < cap), advance, start)
-    return jnp.where(converged, abs(values.high).max(), jnp.nan)
-
-
-def _diameter(mdp: MDP, cap: Array) -> Array:
-    edges, valid = mdp.probabilities > 0, is_valid(mdp)
-    is_first = jax.nn.one_hot(0, mdp.n_states, dtype=jnp.int32)
-    communicating = (
-        graph.reachable_from(jnp.int32(0), mdp.successors, edges).all()
-        & graph.best_ahead(is_first, mdp.successors, edges).all()
+    found = not_differentiable(call, f"{name} cannot be differentiated")(
+        centred(mdp), targets, usable
     )
-
-    def visit(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        target, longest = state
-        return target + 1, jnp.maximum(longest, _longest_time_to(mdp, target, cap))
-
-    initial = jnp.where(valid, jnp.where(communicating, 0, jnp.inf), jnp.nan)
-    return lax.while_loop(
-        lambda state: (state[0] < mdp.n_states) & jnp.isfinite(state[1]),
-        visit,
-        (jnp.int32(0), initial.astype(mdp.rewards.dtype)),
-    )[1]
-
-
-_diameter_lanes = lanewise(_diameter, "diameter cannot be differentiated")
-_one_way_lanes = lanewise(_one_way, "one_way_diameter cannot be differentiated")
+    time, cause = found["time"], "the MDP mixes too slowly for its size"
+    if max_sweeps is not None:
+        cause = f"it takes more than max_sweeps={cap}, or {cause}"
+    warn_if(
+        is_valid(mdp) & jnp.isnan(time),
+        f"{name} is NaN, as a travel time could not be found: {cause}",
+    )
+    warn_if(
+        found["is_finite"] & jnp.isinf(time),
+        f"{name} is finite, but too large for {time.dtype}, so it is given as infinity",
+    )
+    return time

@@ -1,16 +1,25 @@
-"""Discounted value iteration."""
+"""The optimal discounted or total reward of a known MDP."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxstruct._core import Compensated, PyTree, checks, rows
-from jaxstruct._core.loops import while_in_blocks
-from jaxstruct._mdp.model import MDP, checked_mdp, is_valid
-from jaxstruct._mdp.solvers import bellman
-from jaxstruct._runtime.lanes import lanewise
+from jaxstruct._core import PyTree, checks
+from jaxstruct._core.offsets import Offset
+from jaxstruct._mdp.model import MDP, centred, checked_mdp, offset_of, rounded
+from jaxstruct._mdp.solvers import host
+from jaxstruct._runtime.lanes import not_differentiable
 
-DISCOUNT = checks.Domain("discount", "at least 0 and below 1", lambda x: (x >= 0) & (x < 1))
+DISCOUNT = checks.in_unit_interval("discount")
+_ENDLESS = {
+    1: "is infinite, as a policy can collect positive rewards for ever",
+    -1: "is −∞, as no policy is sure to stop paying negative rewards",
+    2: "has no limit, as the best policy's rewards never stop",
+}
 
 
 class DiscountedSolution(PyTree):
@@ -19,8 +28,10 @@ class DiscountedSolution(PyTree):
     Attributes:
         values: [S] the best expected sum of discounted rewards.
         policy: [S] an optimal action in each state.
-        gaps: [S, A] u(s) − r(s, a) − γ p(·|s, a)·u; never negative.
-        converged: False at the sweep cap, and for bad traced input, whose values are NaN.
+        gaps: [S, A] u(s) − r(s, a) − γ p(·|s, a)·u; never negative, and infinite for an
+            unavailable action.
+        converged: Whether the values were found to solve the optimality equation. They are NaN for
+            bad traced input.
         sweeps: The number of sweeps made.
     """
 
@@ -34,48 +45,78 @@ class DiscountedSolution(PyTree):
 def solve_discounted(
     mdp: MDP, discount: ArrayLike, *, tolerance: ArrayLike = 0.0, max_sweeps: int | None = None
 ) -> DiscountedSolution:
-    """Value iteration: Algorithm 3 of Asadi (2022), updating all states at once.
+    """Find the best discounted values, by policy iteration on the host, as `solve` does.
 
-    It stops once no value changes by more than `tolerance`, the algorithm's θ, or than rounding
-    allows. The values are then within θ / (1 − γ) of the optimal ones.
+    Args:
+        discount: From 0 to 1. It keeps its double precision unless it is traced. At 1 the values
+            are total rewards, and an MDP in which one is not finite is refused.
+        tolerance: If this θ is positive, use value iteration instead (Algorithm 3 of Asadi, 2022),
+            until no value changes by more than θ. The values are then within θ / (1 − γ).
+        max_sweeps: Begin with value iteration, and return its values if it reaches this cap.
 
     >>> cycle = MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]])
     >>> [round(value, 4) for value in solve_discounted(cycle, 0.5).values.tolist()]
     [0.6667, 1.3333]
     """
-    mdp, cap = checked_mdp(mdp), bellman.sweep_cap(max_sweeps, checked_mdp(mdp).successors.size)
-    tolerance = checks.non_negative("tolerance").scalar(tolerance)
-    return _solve_lanes(mdp, DISCOUNT.scalar(discount), tolerance, cap)
-
-
-def _solve(mdp: MDP, discount: Array, tolerance: Array, cap: Array) -> DiscountedSolution:
-    valid = is_valid(mdp) & DISCOUNT.holds(discount) & (tolerance >= 0)
-    rounding = 4 * jnp.finfo(discount.dtype).eps * abs(mdp.rewards).max()
-    State = tuple[Compensated, Array, Array]
-
-    def advantages(values: Compensated) -> Array:
-        """r + γ P u − u, from differences of values, which stay small as γ nears 1."""
-        ahead = discount * bellman.advantages(mdp, values) + (1 - discount) * mdp.rewards
-        return ahead - (1 - discount) * values.high[:, None]
-
-    def sweep(state: State) -> State:
-        values, sweeps, _ = state
-        change = rows.largest(advantages(values))
-        floor = rounding + bellman.resolution(mdp, values, advantages(values).argmax(-1)).max()
-        return values.plus(change), sweeps + 1, abs(change).max() <= jnp.maximum(tolerance, floor)
-
-    start = Compensated.zeros(mdp.n_states), jnp.int32(0), jnp.bool_(False)
-    values, sweeps, converged = while_in_blocks(
-        lambda x: valid & ~x[2] & (x[1] < cap), sweep, start, block=32
-    )
-    last = advantages(values)
-    return DiscountedSolution(
-        values=jnp.where(valid, values.high, jnp.nan),
-        policy=last.argmax(-1).astype(jnp.int32),
-        gaps=jnp.where(valid, rows.largest(last)[:, None] - last, jnp.nan),
-        converged=converged,
-        sweeps=sweeps,
+    mdp, cap, parts = checked_mdp(mdp), host.sweep_cap(max_sweeps), exact_discount(discount)
+    tolerance, states = checks.non_negative("tolerance").scalar(tolerance), (mdp.n_states,)
+    shapes: host.Shapes = (
+        ("values", states, float),
+        ("policy", states, int),
+        ("gaps", mdp.rewards.shape, float),
+        ("converged", (), bool),
+        ("sweeps", (), int),
+        ("endless", states, int),
     )
 
+    def call(mdp: MDP, parts: Offset, tolerance: Array) -> dict[str, Array]:
+        usable, pair = DISCOUNT.holds(parts.high) & (tolerance >= 0), jnp.stack(parts)
+        return host.on_host(
+            "discounted",
+            shapes,
+            mdp,
+            cap,
+            pair,
+            tolerance,
+            usable=usable,
+            is_capped=max_sweeps is not None,
+        )
 
-_solve_lanes = lanewise(_solve, "solve_discounted cannot be differentiated")
+    own, level = _without_offset(mdp, leak(parts))
+    found = not_differentiable(call, "solve_discounted cannot be differentiated")(
+        own, parts, tolerance
+    )
+    _refuse_endless(found.pop("endless"))
+    return DiscountedSolution(**found | {"values": found["values"] + level})
+
+
+def exact_discount(discount: ArrayLike) -> Offset:
+    """Check a discount, and return it as two floats, since 1 − γ needs its last digits."""
+    value = DISCOUNT.scalar(discount)
+    return (
+        Offset(value, 0 * value)
+        if checks.is_traced(discount)
+        else Offset.of(float(np.asarray(discount)))
+    )
+
+
+def leak(discount: Offset) -> Array:
+    """1 − γ."""
+    return lax.optimization_barrier(1 - discount.high) - discount.low
+
+
+def _without_offset(mdp: MDP, leak: Array) -> tuple[MDP, Any]:
+    """Return the MDP to solve, and what its offset adds to the values. At γ = 1 it stays in."""
+    if (offset := offset_of(mdp)) is None:
+        return mdp, 0
+    own = jax.tree.map(lambda x, y: jnp.where(leak > 0, x, y), centred(mdp), rounded(mdp))
+    return own, jnp.where(leak > 0, offset.high / leak, 0)
+
+
+def _refuse_endless(codes: Array) -> None:
+    if not checks.is_traced(codes) and (endless := np.asarray(codes)).any():
+        state = np.flatnonzero(endless)[0]
+        raise checks.InputError(
+            f"at a discount of 1, the total reward from state {state} {_ENDLESS[endless[state]]}; "
+            "use a discount below 1, or solve for the average reward"
+        )

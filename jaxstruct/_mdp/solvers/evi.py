@@ -1,7 +1,7 @@
 """Extended value iteration."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,8 @@ from jaxstruct._core import PyTree, random, rows
 from jaxstruct._core.checks import expect_shape, floats
 from jaxstruct._core.fusion import largest_of_each
 from jaxstruct._core.loops import lane_count
-from jaxstruct._mdp.protocol import Backup, ConfidenceSet
+from jaxstruct._mdp.availability import checked_mask
+from jaxstruct._mdp.protocol import Backup, ConfidenceSet, restricted
 from jaxstruct._mdp.solvers import implicit
 
 MAX_SWEEPS = 10_000
@@ -54,6 +55,7 @@ def evi(
     *,
     tolerance: ArrayLike,
     max_sweeps: ArrayLike = MAX_SWEEPS,
+    available: Any = None,
 ) -> OptimisticSolution:
     """Find the policy of highest gain over a set of MDPs (Jaksch et al., 2010).
 
@@ -65,7 +67,12 @@ def evi(
         confidence: An `L1Set`, or any pytree with its `bellman` method.
         values: [S] the values to start from: zeros, or those of the last call.
         tolerance: Stop once the span of an update is below this, or below what rounding allows.
+        available: [S, A] the actions to choose from. An `L1Set` built from counts knows them.
     """
+    mask = getattr(confidence, "available_actions", None)
+    if available is not None:
+        mask = checked_mask(available, (len(floats(values)), None))
+    confidence = restricted(confidence, mask)
     return _evi(
         random.as_key(key), confidence, floats(values), floats(tolerance), jnp.asarray(max_sweeps)
     )

@@ -50,7 +50,8 @@ def approx_equivalence(
     This is Algorithm 6 of Asadi (2022), with rewards compared too. Two clusters are admissible if
     their confidence balls meet, for both sorted profiles and rewards, and their samples per member
     are within a factor `alpha`. In each round clusters go by falling count, and each that is still
-    free merges with its nearest free admissible one. Pairs never visited stay alone.
+    free merges with its nearest free admissible one. Pairs never visited stay alone,
+    and unavailable ones get −1.
 
     Theorem 8 is about `weighted=True, delta_split=1, alpha=inf`. Bad traced input gives −1.
 
@@ -88,7 +89,7 @@ def _approx_equivalence(
     valid = checks.DELTA.holds(delta) & ALPHA.holds(alpha) & DELTA_SPLIT.holds(split)
     valid &= ~jnp.isnan(counts.reward_sums).any()
     labels, _ = cluster(key, counts, delta, alpha, split, rule)
-    return jnp.where(valid, partitions.renumber(labels), -1)
+    return jnp.where(valid, partitions.renumber(labels, counts.mask), -1)
 
 
 # Rows of the [row, cluster] table of sums that add up in a merge; the sorted counts follow them.

@@ -25,6 +25,7 @@ class Estimate(PyTree):
         own_visits: [S, A] the pair's own share of them.
         classes: [S, A] labels.
         n_classes: The number of classes, visited or not.
+        mask: [S, A] the available actions, or None if all are. The others are pooled with none.
     """
 
     successors: Array
@@ -35,6 +36,7 @@ class Estimate(PyTree):
     own_visits: Array
     classes: Array
     n_classes: Array
+    mask: Array | None = None
 
 
 def pool(counts: Counts, classes: Any = None, profiles: Any = None) -> Estimate:
@@ -61,13 +63,16 @@ def pool(counts: Counts, classes: Any = None, profiles: Any = None) -> Estimate:
             visits=visits,
             own_visits=visits,
             classes=partitions.singletons(visits.shape),
-            n_classes=jnp.int32(visits.size),
+            n_classes=jnp.int32(visits.size if counts.mask is None else counts.mask.sum()),
+            mask=counts.mask,
         )
-    labels, valid = partitions.labels_in_range(classes, visits.shape)
+    labels, valid = partitions.labels_in_range(classes, visits.shape, counts.mask)
     states = ranked_states(profiles)
     checks.expect_shape("profiles", states, (*visits.shape, states.shape[-1]), "[S, A, k]")
     ranked = rows.lookup(counts.successors, counts.transitions, states)
-    sums = partitions.by_label(jnp.dstack([ranked, visits, jnp.ones_like(visits)]), labels)
+    sums = partitions.by_label(
+        jnp.dstack([ranked, visits, counts.available.astype(visits.dtype)]), labels
+    )
     pooled = rows.take(sums, labels)
     class_visits = pooled[..., -2]
     means = partitions.class_mean(rewards, visits, class_visits, labels)
@@ -81,6 +86,7 @@ def pool(counts: Counts, classes: Any = None, profiles: Any = None) -> Estimate:
         own_visits=visits,
         classes=labels,
         n_classes=(sums[:, -1] > 0).sum(dtype=jnp.int32),
+        mask=counts.mask,
     )
 
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxstruct._core import PyTree, checks, materialize, random, rows
 from jaxstruct._mdp import partitions
 from jaxstruct._mdp.counts import Counts, checked_counts, frequencies
-from jaxstruct._mdp.model import MDP, checked_mdp, is_valid, unit_rewards
+from jaxstruct._mdp.model import MDP, centred, checked_mdp, is_valid, unit_rewards
 
 TOLERANCE = 1e-6
 
@@ -84,7 +84,7 @@ def similar(
     >>> bool(similar(envs.river_swim(6), (1, 1), (4, 1)))
     True
     """
-    mdp = checked_mdp(mdp)
+    mdp = centred(checked_mdp(mdp))
     u, v = (
         (checks.indices("state", s, mdp.n_states), checks.indices("action", a, mdp.n_actions))
         for s, a in (first, second)
@@ -93,9 +93,9 @@ def similar(
     span = mdp.reward_range[1] - mdp.reward_range[0]
     profile_gap = checks.non_negative("profile_gap").or_nan(profile_gap)
     reward_gap = checks.non_negative("reward_gap").or_nan(reward_gap) / span
-    return (rows.total(abs(profiles[u] - profiles[v])) <= profile_gap + TOLERANCE) & (
-        abs(rewards[u] - rewards[v]) <= reward_gap + TOLERANCE
-    )
+    close = rows.total(abs(profiles[u] - profiles[v])) <= profile_gap + TOLERANCE
+    close &= abs(rewards[u] - rewards[v]) <= reward_gap + TOLERANCE
+    return close & mdp.available[u] & mdp.available[v]
 
 
 def exact_classes(mdp: MDP, *, tolerance: ArrayLike = TOLERANCE) -> Array:
@@ -103,7 +103,7 @@ def exact_classes(mdp: MDP, *, tolerance: ArrayLike = TOLERANCE) -> Array:
 
     This is Definition 17 of Asadi (2022). Rewards, rescaled to [0, 1], and the probabilities at
     each rank count as equal when steps of at most `tolerance` link them. Classes are numbered by
-    first appearance. An invalid traced MDP gives −1.
+    first appearance. Unavailable pairs get −1, as do all those of an invalid traced MDP.
 
     >>> from jaxstruct import envs
     >>> int(exact_classes(envs.river_swim(25, ergodic=True)).max()) + 1
@@ -115,7 +115,8 @@ def exact_classes(mdp: MDP, *, tolerance: ArrayLike = TOLERANCE) -> Array:
 @jax.jit
 def _exact_classes(mdp: MDP, tolerance: Array) -> Array:
     """Split classes by one feature at a time, which takes a sort each and no [pair, pair] table."""
-    features = jnp.dstack([unit_rewards(mdp), sorted_weights(mdp.probabilities)])
+    rewards = jnp.where(mdp.available, unit_rewards(mdp), 2 + tolerance)  # so they link no others
+    features = jnp.dstack([rewards, sorted_weights(mdp.probabilities)])
     pair = partitions.singletons((mdp.rewards.size,))
 
     def split(labels: Array, feature: Array) -> tuple[Array, None]:
@@ -125,4 +126,6 @@ def _exact_classes(mdp: MDP, tolerance: Array) -> Array:
 
     labels, _ = lax.scan(split, jnp.zeros_like(pair), features.reshape(pair.size, -1).T)
     valid = is_valid(mdp) & (tolerance >= 0)
-    return jnp.where(valid, partitions.renumber(labels), -1).reshape(mdp.rewards.shape)
+    return jnp.where(
+        valid, partitions.renumber(labels.reshape(mdp.rewards.shape), mdp.available), -1
+    )

@@ -25,8 +25,10 @@ def misclustering(counts: Counts, classes: Any, true_classes: Any) -> Miscluster
     a true class is not an error: singletons score 0 on both.
     """
     counts = checked_counts(counts)
-    labels, valid = partitions.labels_in_range(classes, counts.reward_sums.shape)
-    truth, valid_truth = partitions.labels_in_range(true_classes, counts.reward_sums.shape)
+    labels, valid = partitions.labels_in_range(classes, counts.reward_sums.shape, counts.mask)
+    truth, valid_truth = partitions.labels_in_range(
+        true_classes, counts.reward_sums.shape, counts.mask
+    )
     measures = _measure(counts, labels.ravel(), truth.ravel())
     return jax.tree.map(lambda x: jnp.where(valid & valid_truth, x, jnp.nan), measures)
 
@@ -53,4 +55,5 @@ def _measure(counts: Counts, labels: Array, truth: Array) -> Misclustering:
     shift = jnp.where(
         ~leads & (rows.total(pooled - own) > 0), rows.total(abs(with_it - without)), 0
     )
-    return Misclustering(ratio=(~leads).mean(dtype=shift.dtype), bias=shift.sum())
+    pairs = None if counts.mask is None else counts.mask.ravel()
+    return Misclustering(ratio=(~leads).mean(dtype=shift.dtype, where=pairs), bias=shift.sum())

@@ -106,4 +106,6 @@ def soft_pool(counts: Counts, weights: ArrayLike, profiles: Any) -> Estimate:
     sums = jnp.matmul(weights, own.reshape(visits.size, -1), precision="highest").reshape(own.shape)
     means = sums / jnp.maximum(sums[..., -1:], 1)
     pooled = {"probabilities": means[..., :-2], "rewards": means[..., -2], "visits": sums[..., -1]}
-    return dataclasses.replace(alone, n_classes=(1 / weights.sum(1)).sum(), **pooled)
+    return dataclasses.replace(
+        alone, n_classes=(counts.available.ravel() / weights.sum(1)).sum(), **pooled
+    )

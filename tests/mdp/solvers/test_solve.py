@@ -5,7 +5,7 @@ from scipy.sparse.csgraph import breadth_first_order
 
 import jaxstruct as js
 from tests.helpers import deterministic, random_arrays
-from tests.oracles import programs
+from tests.oracles import exact_programs, programs
 
 
 def solved(transitions, rewards, **options):
@@ -85,9 +85,17 @@ def test_slow_mixing_is_never_taken_for_two_gains():
 
     assert sticky(1e-4).gain == pytest.approx(0.25, abs=1e-6)
     assert sticky(1e-4).constant_gain
-    capped = sticky(1e-9, max_sweeps=1000)
-    assert not capped.converged
-    assert capped.sweeps == 1000
+    assert sticky(1e-9).gain == pytest.approx(0.25, abs=1e-6)
+    assert sticky(1e-9).constant_gain
+
+
+def test_a_capped_solution_is_that_of_its_policy():
+    mdp = js.envs.random_mdp(jax.random.key(0), 10, 3)
+    capped, chosen = js.solve(mdp, max_sweeps=1), np.arange(10)
+    own = [np.asarray(x, float)[chosen, capped.policy, None] for x in (mdp.dense(), mdp.rewards)]
+    assert (capped.converged, capped.sweeps) == (False, 1)
+    assert capped.gain == pytest.approx(exact_programs.optimal_gain(*own), abs=1e-5)
+    assert capped.gain < js.solve(mdp).gain
 
 
 def test_diameter_against_the_linear_program():
@@ -109,6 +117,10 @@ def test_diameter_at_the_edges():
     assert diameter([[1], [2], [0]]) == 2
     assert diameter([[1], [2], [2]]) == np.inf
     assert diameter([[0], [0], [0]]) == np.inf
-    assert np.isnan(diameter([[1], [2], [0]], max_sweeps=1))
+    with pytest.warns(RuntimeWarning, match="more than max_sweeps=1"):
+        assert np.isnan(js.diameter(js.envs.random_mdp(jax.random.key(0), 30, 3), max_sweeps=1))
+    rows = np.eye(60, k=1) * 0.1 + np.eye(60)[np.zeros(60, int)] * np.c_[[0.9] * 59 + [1]]
+    with pytest.warns(RuntimeWarning, match="finite, but too large for float32"):
+        assert js.diameter(js.MDP.from_arrays(rows[:, None], np.zeros((60, 1)))) == np.inf
     with pytest.raises(ValueError, match="past the limit"):
         js.diameter(js.envs.river_swim(5000))

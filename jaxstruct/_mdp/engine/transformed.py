@@ -1,4 +1,4 @@
-"""Runs in a renumbered copy of the MDP, reported in the original numbering."""
+"""Runs in a centred and perhaps renumbered copy of the MDP, reported in the original's terms."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,26 +8,41 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxstruct._core import random
+from jaxstruct._core.offsets import restored
 from jaxstruct._mdp import partitions
-from jaxstruct._mdp.counts import observed
+from jaxstruct._mdp.counts import observed, shifted_counts
 from jaxstruct._mdp.engine.results import Run, Trace
 from jaxstruct._mdp.engine.run import RELABELLING, Request
 from jaxstruct._mdp.engine.truth import GroundTruth
+from jaxstruct._mdp.model import centred, offset_of
 from jaxstruct._mdp.protocol import Learner
 from jaxstruct._mdp.relabel import Relabelling
 
 
-def run_relabelled(
+def run_transformed(
+    run_one: Callable[..., Run], key: Array, truth: GroundTruth, learner: Learner, request: Request
+) -> Run:
+    """Call `run_one` in the MDP without its offset, and add that to the rewards in the result."""
+    offset, truth = offset_of(truth.mdp), dataclasses.replace(truth, mdp=centred(truth.mdp))
+    run = _run_relabelled(run_one, key, truth, learner, request)
+    gains = {name: getattr(run.trace, name, None) for name in ("gain", "lower", "upper")}
+    trace = run.trace and dataclasses.replace(run.trace, **restored(offset, gains))
+    return dataclasses.replace(run, counts=shifted_counts(run.counts, offset), trace=trace)
+
+
+def _run_relabelled(
     run_one: Callable[..., Run], key: Array, truth: GroundTruth, learner: Learner, request: Request
 ) -> Run:
     """Call `run_one` in a randomly renumbered MDP if the request asks for that, else as it is."""
     if not request.relabel:
         return run_one(key, truth, learner, request)
     forth = Relabelling.draw(random.child(key, RELABELLING), *truth.gaps.shape)
-    classes = None if truth.classes is None else partitions.renumber(forth.pairs(truth.classes))
-    mdp, gaps = forth.mdp(truth.mdp), forth.pairs(truth.gaps)
-    truth = dataclasses.replace(truth, mdp=mdp, gaps=gaps, classes=classes)
-    run, back = run_one(key, truth, learner, request), forth.inverse()
+    gaps, mask, classes = jax.tree.map(forth.pairs, (truth.gaps, truth.mask, truth.classes))
+    classes = None if classes is None else partitions.renumber(classes, mask)
+    moved = dataclasses.replace(
+        truth, mdp=forth.mdp(truth.mdp), gaps=gaps, mask=mask, classes=classes
+    )
+    run, back = run_one(key, moved, learner, request), forth.inverse()
     counts = observed(
         back.rename(back.pairs(run.counts.successors)),
         back.pairs(run.counts.transitions),
@@ -35,9 +50,10 @@ def run_relabelled(
         run.counts.reward_range,
         jax.tree.map(back.pairs, run.counts.reward_variances),
     )
+    counts = dataclasses.replace(counts, mask=truth.mdp.available)
 
     def restore(row: Trace) -> Trace:
-        classes = partitions.renumber(back.pairs(row.classes))
+        classes = partitions.renumber(back.pairs(row.classes), truth.mask)
         return dataclasses.replace(
             row,
             state=jnp.where(row.start < 0, -1, back.rename(row.state)),

@@ -1,15 +1,19 @@
 """Logged transitions and logged samples."""
 
 import csv
+import gzip
 import json
+import sys
 
 import numpy as np
+import pandas
 import pytest
 from matplotlib.image import imread
 
 import jaxstruct as js
 from jaxstruct import colme
-from jaxstruct._io.csv_files import load_log, load_samples
+from jaxstruct._io.logs import load_log
+from jaxstruct._io.samples import load_samples
 
 LOG = "state,action,reward,next_state\n2,go,0.5,10\n10,go,1,2\n2,go,0.25,2\n2,stay,0,2\n"
 SAMPLES = "ann,bob\n0.5,1\n-0.25,2e0\n"
@@ -29,6 +33,8 @@ def as_people_save(text):
         text.replace(",", "\t"),
         "\n" + text.replace("\n", ",,\n,,,\n\n").rstrip(),
         text.replace(",", " , "),
+        "Monday's run\nBy the lab, 2024\n\n" + text,
+        "# seed 3, take 2\n" + text.replace(",", ";"),
         "".join('"' + line.replace(",", '","') + '"\n' for line in text.splitlines()),
         "".join(f"{i or ''},{line}\n" for i, line in enumerate(text.splitlines())),
     ]
@@ -40,6 +46,8 @@ def as_people_save(text):
         *as_people_save(LOG),
         LOG.replace("state,action,reward,next_state", "State,ACTION,Reward,Next State"),
         LOG.replace(",2\n", ",2.0\n"),
+        LOG.replace("state,action,reward,next_state", "s,a,r,s'"),
+        LOG.replace("state,action,reward,next_state", "obs,action,rewards,next_obs"),
     ],
 )
 def test_logs_as_people_save_them(tmp_path, text):
@@ -62,8 +70,11 @@ def test_samples_as_people_save_them(tmp_path, text):
     [
         ("", "is empty"),
         (LOG.splitlines()[0], "no row under its header"),
-        (LOG.replace("reward", "rewards"), "rename 'rewards'?"),
-        ("My log\n" + LOG, "line 1: the header must name"),
+        (LOG.replace("reward", "rewrd"), "rename 'rewrd'?"),
+        (LOG + "2,go,0,NA\n", "line 6: 'NA' under 'next_state' looks like a missing value"),
+        (LOG + "NaN,go,0,2\n", "line 6: 'NaN' under 'state' looks like a missing value"),
+        (LOG + "2,None,0,2\n", "line 6: 'None' under 'action' looks like a missing value"),
+        ("s,a,r,sp,done\n1,1,1,1,maybe\n", "line 2: 'maybe' under 'done' is not true or false"),
         (LOG + LOG, "line 6: the header is repeated"),
         (LOG + "2,Go,0,2\n", "line 6: 'Go' and 'go' differ only in letter case"),
         (LOG + "2,go.,0,2\n", "line 6: 'go.' and 'go' differ only"),
@@ -74,7 +85,7 @@ def test_samples_as_people_save_them(tmp_path, text):
         (LOG + "2,go,7,2\n", "line 6: the reward 7 is outside [0.0, 1.0]"),
         (LOG + '2,go,0,"2\n2,go,0,2\n', "quote"),
         ("state;action;reward;next_state\n1;a;1,000;1\n", "'1,000' under 'reward'"),
-        (LOG.encode("utf-16"), "not UTF-8"),
+        (LOG.encode("utf-16"), "--encoding utf-16"),
         (LOG + "".join(f"s{i},go,0,2\n" for i in range(3000)), "pairs to cluster"),
     ],
     ids=lambda x: str(x)[-25:],
@@ -92,6 +103,10 @@ def test_bad_logs_name_the_cause(refusal, tmp_path, content, cause):
         ("0.5,1\n2,3\n", "rr --sigma 1", "must name the agents"),
         ("ann,ann\n2,3\n", "rr --sigma 1", "two agents are named 'ann'"),
         (SAMPLES + "3\n", "rr --sigma 1", "line 4: there is no value under 'bob'"),
+        ("t,who,x\n1,ann,2\n1,bob,3\n2,ann,4\n", "rr --sigma 1", "'who' repeats labels"),
+        ("agent,x\n1,0.5\n2,0.3\n1,0.4\n", "rr --sigma 1", "looks like a long table"),
+        ("plot,value\n1,0.5\n2,0.3\n1,0.4\n", "rr --sigma 1", "looks like a long table"),
+        ("ann,time\n1,0.5\n2,0.3\n", "rr --sigma 1", "'time' does not rise"),
         (SAMPLES + "1e9,3\n", "rr --sigma 1", "too large"),
     ],
 )
@@ -120,7 +135,7 @@ def test_the_classes_of_a_log(cli, tmp_path):
     np.testing.assert_allclose(first["profile"], [26 / 30, 4 / 30])
 
     def beta(n):
-        return np.sqrt(2 * (1 + 1 / n) * np.log(np.sqrt(n + 1) * 2 * 4 / 0.05) / n)
+        return np.sqrt(2 * (1 + 1 / n) * np.log(np.sqrt(n + 1) * 2 * 8 / 0.05) / n)
 
     assert first["radius"] == pytest.approx((beta(1000) + 2 * beta(2000)) / 3, rel=1e-5)
     assert found["profile_gap"] == pytest.approx(4 * beta(1000), rel=1e-5)
@@ -157,3 +172,49 @@ def test_estimates_and_peers_from_samples(cli, tmp_path):
     rows = csv.DictReader((tmp_path / "out" / "summary.csv").read_text().splitlines())
     assert [row["agent"] for row in rows] == ["'=1+1", *names[1:]]
     assert names[1] in cli(*words).out
+
+
+def test_other_kinds_of_file(cli, tmp_path):
+    expected = cli("classes", saved(tmp_path, LOG), "--json").out
+    frame = pandas.read_csv(tmp_path / "file.csv")
+    frame.to_parquet(tmp_path / "log.parquet")
+    frame.to_excel(tmp_path / "log.xlsx", startrow=2)
+    saved(tmp_path, gzip.compress(LOG.encode()), "log.csv.gz")
+    saved(tmp_path, LOG.encode("utf-16"), "log.tsv")
+    for name, *flags in [
+        ["log.parquet"],
+        ["log.xlsx"],
+        ["log.csv.gz"],
+        ["log.tsv", "--encoding", "utf-16"],
+    ]:
+        assert cli("classes", tmp_path / name, *flags, "--json").out == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("a.csv.gz", "not a whole gzip"), ("a.xlsx", "cannot read"), ("a.parquet", "cannot read")],
+)
+def test_a_file_that_is_not_of_its_kind(refusal, tmp_path, name, cause):
+    assert cause in refusal("classes", saved(tmp_path, LOG, name))
+
+
+def test_a_missing_reader_is_named(refusal, tmp_path, monkeypatch):
+    pandas.DataFrame({"a": [1]}).to_excel(tmp_path / "log.xlsx")
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    assert "pip install openpyxl" in refusal("classes", tmp_path / "log.xlsx")
+
+
+def test_a_terminated_transition_leads_to_the_end(tmp_path):
+    text = "s,a,r,sp,truncated,terminated\nx,0,1,y,0,True\nx,0,1,NA,0,True\nx,0,0,x,1,False\n"
+    states, _, counts = load_log(saved(tmp_path, text), None, False)
+    assert (states, counts.dense()[1].tolist()) == (["(terminated)", "x"], [[2, 1]])
+
+
+@pytest.mark.parametrize("name", ["round", "whatever"])
+def test_a_counter_is_no_agent_unless_asked(tmp_path, name):
+    file = saved(
+        tmp_path, f"ann,{name},step\n" + "".join(f"{t % 3},{5 * t},{t}\n" for t in range(6))
+    )
+    with pytest.warns(UserWarning, match=f"'{name}' counts the rows"):
+        assert load_samples(file)[0] == ["ann"]
+    assert load_samples(file, keep_columns=True)[0] == ["ann", name, "step"]

@@ -1,0 +1,51 @@
+"""Decides whether stored runs belong to a study, from the records of their settings."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxstruct._core import InputError
+
+TRACER = "traced by"  # among the programs' hashes, that of the libraries which traced them
+_CONTENTS = {"env": "MDP", "log": "log", "data": "data", "graph": "graph"}
+
+
+def compare(
+    stored: dict[str, Any], wanted: dict[str, Any], programs: dict[str, str], own: dict[str, str]
+) -> set[str]:
+    """Raise for a difference. Return the user's algorithms that only a rerun can vouch for.
+
+    `programs` and `own` hold the hashes of the programs that those algorithms traced to, then and
+    now. They decide if the same libraries traced both.
+    """
+    stored = {"x64": wanted["x64"], **stored}  # early files lack it; their floats' type tells
+    hashes = [name for name in wanted | stored if name.endswith("sha256")]
+    for name in (name for name in wanted | stored if name not in hashes):
+        here, there = wanted.get(name), stored.get(name)
+        grown = name == "runs" and here and there and np.max(here) >= np.max(there)
+        if here != there and not grown:
+            raise InputError(f"{name} is {there!r} there and {here!r} here; change that back")
+    traced = own.keys() - {TRACER}
+    comparable = traced if programs.get(TRACER) == own.get(TRACER) else set()
+    old, new = _digests(stored), _digests(wanted)
+    for name in comparable:
+        old[name], new[name] = programs.get(name), own[name]
+    for name in new | old:
+        if old.get(name) != new.get(name):
+            raise changed(name, is_code=name in traced)
+    return set(traced - comparable)
+
+
+def changed(name: str, is_code: bool) -> InputError:
+    what = "its code, a value or a module that it uses" if is_code else "its file or its arrays"
+    return InputError(f"the {name} has changed since they were stored ({what}); undo the change")
+
+
+def _digests(record: dict[str, Any]) -> dict[str, Any]:
+    """Return a record's hashes, by a name for what each is of."""
+    named = {
+        f"{kind} {record.get(key, '')}".strip(): record.get(f"{key}_sha256")
+        for key, kind in _CONTENTS.items()
+        if f"{key}_sha256" in record
+    }
+    return named | record.get("sha256", {})

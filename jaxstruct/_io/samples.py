@@ -1,0 +1,101 @@
+"""Tables of logged samples, with a column for each agent."""
+
+import collections
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from jaxstruct._io.files import printable
+from jaxstruct._io.tables import MISSING, NUMBER, Row, Table, column_key
+
+_TIMES = ("", "time", "step", "timestep", "timestamp", "date", "index", "unnamed_0")
+# These may be agents' names too, so their cells must bear them out.
+_MAY_BE_TIMES = "round iteration iter epoch episode trial tick row day t n i k id no"
+_AGENTS = "agent agent_id id name user user_id group sensor device client node variable"
+_VALUES = "value values sample samples observation measurement reading"
+_FEWEST_TO_COUNT = 5  # rows that rise evenly before any column is taken for a counter
+_KEEP = "pass --keep-columns if every column is an agent"
+
+
+def _is_number(cell: str) -> bool:
+    return bool(NUMBER.fullmatch(cell.replace(",", ".").replace("−", "-")))
+
+
+def _find_header(rows: list[Row]) -> int:
+    """Return the first row that is as wide as the data, unless it is a title set apart from it."""
+    width = collections.Counter(len(cells) for _, cells in rows[::-1]).most_common(1)[0][0]
+    header = next(index for index, (_, cells) in enumerate(rows) if len(cells) >= width)
+    for index, (line, cells) in enumerate(rows[header + 1 :], header + 1):
+        if any(_is_number(cell) or cell in MISSING for cell in cells):
+            break
+        above_line, above = rows[index - 1]
+        if line > above_line + 1 or above[0].startswith("#") or width == 1:
+            header = index
+    return header
+
+
+def load_samples(
+    path: Path, encoding: str | None = None, keep_columns: bool = False
+) -> tuple[list[str], np.ndarray]:
+    """Return the agents' names and [time, agent] samples. Columns of times are skipped."""
+    file = Table(path, encoding, _find_header)
+    header, line = [printable(name) for name in file.header], file.header_line
+    header[0] = header[0].removeprefix("# ")  # as NumPy's savetxt writes it
+    lines, columns = file.columns(list(range(len(header))))
+    kept = list(range(len(header)))
+    if not keep_columns:
+        _refuse_long_format(file, header, columns)
+        kept = [index for index in kept if not _is_time(file, index, header[index], columns[index])]
+    names = [header[index] for index in kept]
+    counted = [[str(i + origin) for i in range(len(names))] for origin in (0, 1)]
+    if not names or (all(map(_is_number, names)) and names not in counted):
+        raise file.error(line, "the first row must name the agents, as in ann,bob,cy")
+    for name, count in collections.Counter(names).items():
+        if not name or count > 1:
+            raise file.error(
+                line, f"two agents are named {name!r}" if name else "a column has no name"
+            )
+    return names, file.numbers(lines, names, [columns[index] for index in kept])
+
+
+def _is_time(file: Table, index: int, name: str, cells: list[str]) -> bool:
+    key = column_key(name) or name  # a name such as % is not a missing one
+    if key in _TIMES and index == 0:
+        return True
+    is_numeric = all(map(NUMBER.fullmatch, cells))
+    steps = np.diff(np.array(cells, float)) if is_numeric else np.zeros(0)
+    rises = steps.size > 0 and bool((steps > 0).all())
+    if key in _TIMES[1:]:
+        if is_numeric and steps.size and not rises:
+            raise file.error(
+                file.header_line,
+                f"the column {name!r} does not rise as a time would; remove it, or {_KEEP}",
+            )
+        return True
+    is_even = rises and np.allclose(steps, steps[0], rtol=1e-6, atol=0)
+    if is_even and (len(cells) >= _FEWEST_TO_COUNT or key in _MAY_BE_TIMES.split()):
+        warnings.warn(
+            f"{file.path}: the column {name!r} counts the rows, so it is skipped; {_KEEP}",
+            stacklevel=1,
+        )
+        return True
+    return False
+
+
+def _refuse_long_format(file: Table, header: list[str], columns: list[list[str]]) -> None:
+    """Refuse a table with a row for each sample, where a column of repeated labels says whose."""
+    keys = list(map(column_key, header))
+    has_values = bool(set(keys) & set(_VALUES.split()))
+    for name, key, cells in zip(header, keys, columns, strict=True):
+        if len(set(cells)) == len(cells) or len(header) == 1:
+            continue
+        is_text = not any(_is_number(x) or x in MISSING or not x for x in set(cells))
+        is_whole = all(cell.isdecimal() for cell in set(cells))
+        is_named = key in _AGENTS.split() or (has_values and key not in _VALUES.split())
+        if key not in _TIMES and (is_text or (is_whole and is_named)):
+            raise file.error(
+                file.header_line,
+                f"the column {name!r} repeats labels, so this looks like a long table with a row "
+                f"for each sample; pivot it to a column for each agent, or {_KEEP}",
+            )

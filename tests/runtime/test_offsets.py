@@ -1,0 +1,119 @@
+"""Shifting or scaling the input shifts or scales the result, and does nothing else."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+import jaxstruct as js
+from jaxstruct import bandits, colme
+from tests.helpers import KEY
+
+RIVER = js.envs.river_swim(5)
+CHANGES = pytest.mark.parametrize(
+    ("shift", "scale"), [(1e4, 1), (-1e9, 1), (123_456.789, 1), (0, 2.0**-40), (2.0**70, 2.0**50)]
+)
+
+
+def river(shift, scale, kind="plain"):
+    rewards = np.round(np.asarray(RIVER.rewards, float), 6)
+    if kind == "by transition":
+        rewards = rewards[..., None] * np.linspace(0.5, 1, 5)
+    options = {"reward_range": (shift, shift + scale), "bernoulli": kind == "bernoulli"}
+    return js.MDP.from_arrays(RIVER.dense(), shift + scale * rewards, **options)
+
+
+@CHANGES
+@pytest.mark.parametrize("kind", ["plain", "bernoulli", "by transition"])
+def test_regret(shift, scale, kind):
+    plain, moved = (
+        js.simulate(KEY, river(*change, kind), js.optimal_play(), 1_000_000, checkpoints=2)
+        for change in ((0, 1), (shift, scale))
+    )
+    np.testing.assert_allclose(moved.regret / scale, plain.regret, atol=0.5)
+    means = [js.pool(run.counts).rewards for run in (moved, plain)]
+    np.testing.assert_allclose(*means, atol=1e-6)
+    total = scale * float(plain.counts.reward_sums.sum()) + 1e6 * shift
+    assert moved.counts.reward_sums.sum() == pytest.approx(total, rel=1e-5)
+
+
+def test_a_learner_and_its_certificates():
+    mdps = [river(0, 1), river(1e7, 1)]
+    both = jax.vmap(lambda mdp: js.simulate(KEY, mdp, js.ucrl2_l(), 5000, certificates=True))
+    run = both(js.MDP.stack(mdps))
+    np.testing.assert_array_equal(*run.counts.transitions)
+    np.testing.assert_allclose(*run.pseudo_regret, rtol=1e-5)
+    np.testing.assert_allclose(*js.measures.certificates(run), atol=1e-5)
+    np.testing.assert_allclose(run.trace.gain[1], run.trace.gain[0] + 1e7, atol=1)
+
+
+@CHANGES
+def test_solvers_and_classes(shift, scale):
+    plain, moved = river(0, 1), river(shift, scale)
+    np.testing.assert_array_equal(js.exact_classes(moved), js.exact_classes(plain))
+    np.testing.assert_allclose(js.solve(moved).gaps / scale, js.solve(plain).gaps, atol=1e-6)
+    assert js.solve(moved).gain == pytest.approx(shift + scale * float(js.solve(plain).gain), 2e-7)
+    old, new = (js.solve_discounted(mdp, 0.9) for mdp in (plain, moved))
+    np.testing.assert_allclose(new.gaps / scale, old.gaps, atol=1e-6)
+    np.testing.assert_allclose(new.values, 10 * shift + scale * old.values, rtol=1e-6)
+
+
+def test_rewards_that_a_user_replaces_count_and_have_derivatives():
+    mdp = river(1e4, 1)
+
+    def gain(rewards):
+        return js.solve(dataclasses.replace(mdp, rewards=rewards)).gain
+
+    assert gain(np.full((5, 2), 1e4 + 0.5, np.float32)) == 1e4 + 0.5
+    assert jax.grad(gain)(mdp.rewards).sum() == pytest.approx(1)
+
+
+@CHANGES
+def test_bandits(shift, scale):
+    def run(shift, scale):
+        bandit = bandits.gaussian(shift + scale * np.array([0.5, 0.375, 0.25]), scale)
+        return bandits.simulate(KEY, bandit, bandits.ucb(sigma=scale), 300, checkpoints=2)
+
+    plain, moved = run(0, 1), run(shift, scale)
+    np.testing.assert_array_equal(moved.pulls, plain.pulls)
+    np.testing.assert_allclose(moved.regret / scale, plain.regret, atol=0.01)
+
+
+def test_a_users_policy_sees_the_true_means_and_is_warned_of_their_rounding():
+    class Below(bandits.Policy):
+        def scores(self, pulls, means, horizon):
+            return jax.numpy.where(pulls == 0, 2.0, (means > 9e5) * (means < 1e6 + 1))
+
+    with pytest.warns(RuntimeWarning, match="shift_invariant"):
+        run = bandits.simulate(KEY, bandits.gaussian([1e6, 1e6 + 2], 0.01), Below(), 10)
+    assert run.pulls.tolist() == [9, 1]
+
+
+@CHANGES
+def test_mean_estimation(shift, scale):
+    def results(shift, scale):
+        population = colme.gaussian(shift + scale * np.array([0.2, 0.2, 0.8]), scale / 2)
+        algorithm = colme.collaborative(scale / 2)
+        means, samples = colme.draw(KEY, population, 200)
+        recorded = colme.from_samples(samples, means=means)
+        runs = [colme.simulate(KEY, x, algorithm, 200) for x in (population, recorded)]
+        state = colme.step(colme.init(algorithm, 3), samples[0])
+        estimates = [x.estimates for x in (*runs, colme.replay(state, samples[1:])[0])]
+        errors = [run.overall.error for run in runs]
+        return (np.array(estimates, float) - shift) / scale, np.array(errors) / scale
+
+    for moved, plain in zip(results(shift, scale), results(0, 1), strict=True):
+        np.testing.assert_allclose(moved, plain, atol=2e-5)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, list], ids=["array", "list of rows"])
+def test_masked_entries_are_refused(wrap):
+    table = wrap(np.ma.masked_equal([[0.5, 0.5], [0.5, 9]], 9))
+    for read in (
+        colme.from_samples,
+        js.known_classes,
+        lambda rewards: js.MDP.from_arrays(np.full((2, 2, 2), 0.5), rewards),
+    ):
+        with pytest.raises(ValueError, match=r"\[1, 1\] is masked"):
+            read(table)
