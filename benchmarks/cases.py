@@ -41,5 +41,7 @@ CASES = {
     "c-ucrl": _mdp(js.c_ucrl, 256),
     "psrl": _mdp(js.psrl, 128),
     "c-ucrl-known": _mdp(js.c_ucrl_known, 1024),
+    "frontier": _mdp(js.frontier, 1024),
+    "optimistic-q": _mdp(js.optimistic_q, 4096)._replace(horizon=20_000),
     "b-colme": _colme(colme.b_colme, 256)._replace(repeatable=False),
 }

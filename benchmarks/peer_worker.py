@@ -16,6 +16,8 @@ def learner_for(task: str, states: int, actions: int) -> Any:
     """The peer's learner, planning to within 1/√t as ours do, where it would go to 1/t."""
     name = task.split("-")[0].upper()
     module = importlib.import_module(f"statisticalrl_learners.MDPs_discrete.{name}")
+    if name == "IMED_RL":
+        return imed_rl(module, states, actions, mended=task.endswith("mended"))
     learner = getattr(module, name)(states, actions, 0.05)
     if name != "UCRL2":
         method = "VI" if name == "PSRL" else "EVI"
@@ -40,6 +42,24 @@ def learner_for(task: str, states: int, actions: int) -> Any:
     if task == "psrl-sparse":
         learner.p_pseudoCounts /= states
         learner.new_episode()
+    return learner
+
+
+def imed_rl(module: Any, states: int, actions: int, mended: bool) -> Any:
+    """Its divergence is ln B too large, where B bounds r + b, so it explores less than printed."""
+    learner = module.IMEDRL(states, actions)
+    indices = learner.multinomial_imed
+
+    def without_the_logarithm(state: int) -> None:
+        indices(state)
+        q = learner.rewards[state] + learner.transitions[state] @ learner.phi
+        learner.index -= (
+            (q < q.max()) * learner.state_action_pulls[state] * np.log(1 + learner.phi.max())
+        )
+
+    if mended:
+        learner.multinomial_imed = without_the_logarithm
+    learner.reset(0)
     return learner
 
 

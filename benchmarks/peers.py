@@ -22,14 +22,17 @@ from benchmarks.common import output_of, seconds, show, side_by_side, start
 SEEDS_EACH = 20  # of ours, for each of the peer's
 LONG = js.envs.river_swim(25, ergodic=True), 200_000
 SHORT = js.envs.river_swim(6, left_reward=0.05), 100_000
+ERGODIC = js.envs.river_swim(6, ergodic=True), 10_000
 MATCHES = [  # a task of peer_worker.py, our learner with the same settings, an MDP and a horizon
     ("ucrl2", js.ucrl2(), *LONG),
     ("psrl", js.psrl(prior=1), *LONG),
     ("psrl-sparse", js.psrl(), *LONG),
-    ("ucrl3", js.ucrl3(minimal_support=True), *LONG),
-    ("ucrl3-mended", js.ucrl3(), *LONG),
-    ("ucrl3", js.ucrl3(minimal_support=True), *SHORT),
-    ("ucrl3-plain", js.ucrl3(minimal_support=True), *SHORT),
+    ("ucrl3", js.ucrl3(minimal_support=True, printed_interval=True), *LONG),
+    ("ucrl3-mended", js.ucrl3(printed_interval=True), *LONG),
+    ("ucrl3", js.ucrl3(minimal_support=True, printed_interval=True), *SHORT),
+    ("ucrl3-plain", js.ucrl3(minimal_support=True, printed_interval=True), *SHORT),
+    ("imed_rl", js.imed_rl(), *ERGODIC),
+    ("imed_rl-mended", js.imed_rl(), *ERGODIC),
 ]
 
 

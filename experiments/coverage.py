@@ -26,7 +26,11 @@ INTERVALS = {
     "KL (Chernoff, Theorem 3)": (lambda p, n: bounds.kl_interval(p, n, DELTA / 2), "one time"),
     "Laplace, Lemma 3": (around(lambda n: bounds.laplace_radius(n, DELTA / 2)), "any time"),
     "UCRL2B's": (lambda p, n: bounds.empirical_bernstein_interval(p, n, DELTA / 2), "one time"),
-    "UCRL3's": (lambda p, n: bounds.bernstein_interval(p, n, DELTA / 3), "nothing"),
+    "UCRL3's": (lambda p, n: bounds.bernstein_interval(p, n, DELTA / 3), "any time"),
+    "UCRL3's, as printed": (
+        lambda p, n: bounds.bernstein_interval(p, n, DELTA / 3, printed=True),
+        "nothing",
+    ),
 }
 
 

@@ -8,9 +8,16 @@ from matplotlib.lines import Line2D
 
 from experiments.common import arguments, study
 
-TOLD = ("c-ucrl-classes", "c-ucrl-known", "c-ucrl3-known", "c-psrl-known", "optimal")
+TOLD = (
+    "c-ucrl-classes",
+    "c-ucrl-known",
+    "c-ucrl3-known",
+    "c-psrl-known",
+    "c-frontier-known",
+    "optimal",
+)
 COLOURS = {"told nothing": "C0", "told the structure or the policy": "C1"}
-FEW = ["ucrl2-l", "c-ucrl", "ucrl2-l, radii × 0.2", "psrl", "c-ucrl-known", "c-psrl-known"]
+FEW = ["ucrl2-l", "c-ucrl", "psrl, growth 0.25", "frontier", "c-ucrl-known", "c-frontier-known"]
 
 
 def draw_final(axes: Axes, final: xarray.DataArray) -> None:
@@ -27,8 +34,8 @@ def draw_final(axes: Axes, final: xarray.DataArray) -> None:
 
 def league_figure(data: xarray.Dataset) -> Figure:
     final = data["pseudo_regret"].isel(time=-1).drop_sel(learner="optimal")  # whose is 0
-    figure = Figure(figsize=(11, 8.5), layout="constrained")
-    panels = figure.subplots(2, 3, sharey=True)
+    figure = Figure(figsize=(13, 10), layout="constrained")
+    panels = figure.subplots(2, 4, sharey=True)
     for axes, own in zip(panels.flat, final, strict=True):
         draw_final(axes, own)
     panels[0, 0].set_yticks(range(final.sizes["learner"]), final["learner"].values)
@@ -41,7 +48,7 @@ def league_figure(data: xarray.Dataset) -> Figure:
 
 
 def readme_figure(data: xarray.Dataset) -> Figure:
-    curves = data["regret"].isel(env=0).sel(learner=FEW)
+    curves = data["pseudo_regret"].isel(env=0).sel(learner=FEW)
     figure = Figure(figsize=(8.5, 3.2), layout="constrained")
     axes, heights = figure.subplots(), {}
     for index, own in enumerate(curves):
@@ -56,7 +63,7 @@ def readme_figure(data: xarray.Dataset) -> Figure:
         label = FEW[index] + (" (told the structure)" if FEW[index] in TOLD else "")
         place = {"transform": axes.get_yaxis_transform(), "va": "center"}
         axes.text(1.01, height, label, color=f"C{index}", **place)
-    axes.set(yscale="log", xlabel="time step", ylabel="regret", xmargin=0)
+    axes.set(yscale="log", xlabel="time step", ylabel="pseudo-regret", xmargin=0)
     axes.set_title(f"Ergodic RiverSwim-25: median and quartiles of {data.sizes['run']} runs")
     axes.locator_params("x", nbins=4)
     axes.grid(alpha=0.3)

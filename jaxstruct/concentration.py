@@ -91,12 +91,15 @@ def kl_interval(mean: ArrayLike, n: ArrayLike, delta: ArrayLike) -> tuple[Array,
     return intervals.kl(*_arguments(mean, n, delta))
 
 
-def bernstein_interval(mean: ArrayLike, n: ArrayLike, delta: ArrayLike) -> tuple[Array, Array]:
+def bernstein_interval(
+    mean: ArrayLike, n: ArrayLike, delta: ArrayLike, *, printed: bool = False
+) -> tuple[Array, Array]:
     """UCRL3's interval for a probability (Bourel, Maillard and Talebi, 2020), with δ for each test.
 
-    It is meant to hold for all n at once, but its upper end is too low for a probability near 1.
+    It holds for all n at once. The `printed` form does not: its upper end is too low above ½.
     """
-    return intervals.bernstein(*_arguments(mean, n, delta))
+    mean, n, log_risk = _arguments(mean, n, delta)
+    return intervals.bernstein(mean, n, log_risk, printed)
 
 
 def empirical_bernstein_interval(

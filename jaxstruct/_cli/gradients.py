@@ -113,7 +113,9 @@ def _read_problem(args: argparse.Namespace) -> _Problem:
     typed |= {key: getattr(args, key) for key in typed if getattr(args, key) is not None}
     typed |= {key: getattr(args, key) for key in ("seed", "radius_scale", "tail", "width")}
     settings = {
-        key: setting.default for key, setting in family.settings.items() if not setting.needs
+        key: setting.default
+        for key, setting in family.settings.items()
+        if not (setting.needs or setting.kind)
     }
     settings |= {key: options.read_setting(family, key, x) for key, x in typed.items()}
     checks.whole_number("--runs", settings["runs"], 2, limits.RUNS)

@@ -39,9 +39,11 @@ def title(env: str) -> str:
     return printable(Path(env).name)
 
 
-def add_setting(parser: argparse.ArgumentParser, name: str, default: Any, help: str) -> None:
+def add_setting(
+    parser: argparse.ArgumentParser, name: str, default: Any, help: str, kind: type | None = None
+) -> None:
     """Add a flag that takes values like `default`. Its value is None unless it is given."""
-    if default is False:
+    if default is False or kind is bool:
         parser.add_argument(flag(name), action="store_true", default=None, help=help)
         return
     shown = ",".join(map(str, default)) if isinstance(default, list) else default
@@ -54,7 +56,7 @@ def read_setting(family: Family, name: str, value: Any) -> Any:
     setting = family.settings.get(name)
     if setting and isinstance(setting.default, list):
         return numbers(flag(name), value)
-    if setting and type(setting.default) is int:
+    if setting and (setting.kind or type(setting.default)) is int:
         return checks.whole_number(flag(name), value, *setting.limits or (0, 2**31))
     for domain in family.flags:
         if domain.name == name:

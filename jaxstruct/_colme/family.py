@@ -86,7 +86,7 @@ COLME = family.Family(
         "sigma": Setting(0.5, "the samples' standard deviation"),
         "degree": Setting(graphs.DEFAULT_DEGREE, "of the agents' random graph", needs="edges"),
         "edges": Setting("", "a graph as a file, two agent numbers a line, from 0", needs="edges"),
-        "encoding": Setting(None, needs="edges"),
+        "encoding": Setting(None, needs="edges", kind=str),
     },
     flags={
         checks.DELTA: "the risk, in (0, 1)",

@@ -36,7 +36,7 @@ def as_key(key: Any) -> Array:
     """Return one typed Threefry key for a JAX key of any kind."""
     dtype = getattr(key, "dtype", None)
     if dtype is not None and dtype == jnp.uint32 and key.shape[-1:] == (2,):
-        key = _wrap(key)
+        key = from_words(key)
     elif dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
         raise InputError("key must be a JAX random key, such as jax.random.key(0)")
     if key.ndim:
@@ -45,10 +45,10 @@ def as_key(key: Any) -> Array:
     if words.shape != (2,):
         words = jnp.resize(words, (4,))
         words = jnp.stack(_threefry(words[:2], words[2], words[3]))
-    return _wrap(words)
+    return from_words(words)
 
 
-def _wrap(words: Array) -> Array:
+def from_words(words: Array) -> Array:
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
@@ -61,7 +61,7 @@ def bits(key: Array, first: ArrayLike, second: ArrayLike) -> tuple[Array, Array]
 def child(key: Array, index: ArrayLike) -> Array:
     """Return the same key as `jax.random.fold_in(key, index)`, for one index or several."""
     first, second = bits(key, jnp.zeros(2, jnp.uint32), jnp.asarray(index)[..., None])
-    return _wrap(materialize(jnp.where(jnp.array([True, False]), first, second)))
+    return from_words(materialize(jnp.where(jnp.array([True, False]), first, second)))
 
 
 def children(key: Array, count: int) -> Array:
@@ -96,6 +96,22 @@ def log_gamma(key: Array, shapes: Array, positions: Array) -> Array:
     """
     small = shapes < 1
     d = materialize(jnp.where(small, shapes + 1, shapes) - 1 / 3)
+    shrink = jnp.log(uniform(bits(key, positions, 0)[0])) / shapes
+    return materialize(_log_cubes(key, d, positions) + jnp.log(d) + jnp.where(small, shrink, 0))
+
+
+def gamma(key: Array, shapes: Array, positions: Array, any_small: bool) -> Array:
+    """As `log_gamma`, but the draws themselves. It is faster if no shape is below 1."""
+    if any_small:
+        return jnp.exp(log_gamma(key, *materialize((shapes.ravel(), positions.ravel())))).reshape(
+            shapes.shape
+        )
+    d, places = materialize((shapes.ravel() - 1 / 3, positions.ravel()))  # long vectors are faster
+    return materialize(d * jnp.exp(_log_cubes(key, d, places))).reshape(shapes.shape)
+
+
+def _log_cubes(key: Array, d: Array, positions: Array) -> Array:
+    """Return ln(x / d), where x is drawn from Gamma(d + ⅓) by rejection."""
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
         rounds, draws = state
@@ -108,6 +124,4 @@ def log_gamma(key: Array, shapes: Array, positions: Array) -> Array:
         return rounds + 1, jnp.where((draws == jnp.inf) & ~refused, log_cube, draws)
 
     start = jnp.int32(1), jnp.full_like(d, jnp.inf)
-    _, draws = lax.while_loop(lambda state: (state[1] == jnp.inf).any(), attempt, start)
-    shrink = jnp.log(uniform(bits(key, positions, 0)[0])) / shapes
-    return materialize(draws + jnp.log(d) + jnp.where(small, shrink, 0))
+    return lax.while_loop(lambda state: (state[1] == jnp.inf).any(), attempt, start)[1]

@@ -52,10 +52,11 @@ def expected(
         env: An MDP, a `colme` population or a bandit.
         learner: A learner, a `colme` algorithm or a bandit policy.
         measure: In an MDP, "regret" (the default), "pseudo_regret", "misclustering_ratio" or
-            "misclustering_bias", at the horizon. For ColME, "conv" (the default), the final
-            "error", or the "mean_error" over 100 checkpoints. For a bandit, "regret" (the
-            default), "pseudo_regret" or "simple_regret".
-        epsilon: The ε of "conv".
+            "misclustering_bias", at the horizon; and where a run has them, "discounted_gaps",
+            "large_gaps" or "time_to_solve". For ColME, "conv" (the default), the final "error", or
+            the "mean_error" over 100 checkpoints. For a bandit, "regret" (the default),
+            "pseudo_regret" or "simple_regret".
+        epsilon: The ε of "conv" or "large_gaps".
         tail: Average only this share of the runs, the worst.
         width: Smaller means less bias and more noise.
     """

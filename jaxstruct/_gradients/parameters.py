@@ -9,6 +9,7 @@ from jax import Array
 from jaxstruct._core import InputError, floats
 
 SCALES = ("probability", "at_least_one", "non_negative", "relative")
+_EDGE = 1e-4
 
 
 class Parameter(NamedTuple):
@@ -30,6 +31,8 @@ class Parameter(NamedTuple):
 
     def neighbours(self, value: Array, width: Array) -> tuple[Array, Array, Array]:
         """Return the values `width` to each side, and the factor from difference to slope."""
+        if self.scale == "probability":  # 0 and 1 have no logit, so take the slope just inside
+            value = jnp.select([value == 0, value == 1], [_EDGE, 1 - _EDGE], value)
         # A relative scale has no 0, so from there the step is one-sided and absolute.
         scale = self._replace(scale="non_negative")
         at_zero = (value == 0) & (self.scale == "relative")

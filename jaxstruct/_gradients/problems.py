@@ -48,7 +48,12 @@ def make_problem(
     schedule: str,
 ) -> tuple[Problem, Any]:
     """Check the arguments. Return the problem, and the algorithm as its family completed it."""
-    family = next((one for one in FAMILIES if isinstance(env, one.environment_type)), None)
+    fits = (
+        x
+        for x in FAMILIES
+        if isinstance(env, x.environment_type) or (x.takes_mdp and callable(env))
+    )
+    family = next(fits, None)
     if family is None:
         kinds = ", ".join(one.environment_type.__name__ for one in FAMILIES)
         raise checks.InputError(f"env must be one of {kinds}, not {type(env).__name__}")

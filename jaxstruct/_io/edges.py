@@ -10,7 +10,8 @@ from jaxstruct._colme import limits
 from jaxstruct._core import InputError
 from jaxstruct._io.files import read_text
 
-_IGNORED = re.compile(r'#.*|\{\}|[,;"]|[^\S\n]')  # comments, NetworkX's empty {}, and separators
+# Comments but not a spreadsheet's errors such as #REF!, NetworkX's empty {}, and separators.
+_IGNORED = re.compile(r'#(?!N/A|[A-Z/0]+[!?]).*|\{\}|[,;"]|[^\S\n]')
 
 
 def load_edges(path: Path, encoding: str | None = None) -> np.ndarray:

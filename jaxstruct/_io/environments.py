@@ -1,6 +1,7 @@
-"""Builds the MDP that a name stands for: a user's map or archive, or an entry of the catalog."""
+"""Builds the MDP that a name stands for: a user's file or function, or an entry of the catalog."""
 
 import difflib
+import re
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import numpy as np
 
 from jaxstruct._core import InputError, checks
 from jaxstruct._io.files import read_text
+from jaxstruct._io.imports import imported
 from jaxstruct._mdp import limits
 from jaxstruct._mdp.envs import catalog, grid
 from jaxstruct._mdp.model import MDP
@@ -34,6 +36,8 @@ def environment(name: str, folder: Path = Path()) -> Callable[..., MDP]:
         return partial(load_mdp, folder / Path(name).expanduser())
     if (cells := map_of(name, folder)) is not None:
         return partial(grid.grid_mdp, cells, bernoulli=False)
+    if re.fullmatch(r"(?!gym:)[\w.]+:[\w.]+", name, re.IGNORECASE):
+        return catalog.with_env_seed(imported(name, folder)[0])
     return catalog.environment(name)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from jaxstruct._core import InputError
 
 TRACER = "traced by"  # among the programs' hashes, that of the libraries which traced them
+_EARLIER_DEFAULTS = {"printed_interval": True}  # in force wherever a record lacks the key
 _CONTENTS = {"env": "MDP", "log": "log", "data": "data", "graph": "graph"}
 
 
@@ -19,6 +20,9 @@ def compare(
     now. They decide if the same libraries traced both.
     """
     stored = {"x64": wanted["x64"], **stored}  # early files lack it; their floats' type tells
+    stored = {
+        name: x for name, x in _EARLIER_DEFAULTS.items() if wanted.get(name) is not None
+    } | stored
     hashes = [name for name in wanted | stored if name.endswith("sha256")]
     for name in (name for name in wanted | stored if name not in hashes):
         here, there = wanted.get(name), stored.get(name)

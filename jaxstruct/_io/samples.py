@@ -97,5 +97,6 @@ def _refuse_long_format(file: Table, header: list[str], columns: list[list[str]]
             raise file.error(
                 file.header_line,
                 f"the column {name!r} repeats labels, so this looks like a long table with a row "
-                f"for each sample; pivot it to a column for each agent, or {_KEEP}",
+                f"for each sample; pivot it to a column for each agent, remove that column, or "
+                + _KEEP,
             )

@@ -1,27 +1,28 @@
 """Describes learning in MDPs to studies, gradients, reports and commands."""
 
-import dataclasses
+import operator
 from collections.abc import Callable
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxstruct._core import checks
-from jaxstruct._mdp import theory
+from jaxstruct._mdp import limits, theory
 from jaxstruct._mdp.engine import jobs
-from jaxstruct._mdp.engine.run import Request
+from jaxstruct._mdp.engine.recording import DEFAULT_EPSILON
 from jaxstruct._mdp.engine.simulate import SIMULATOR
-from jaxstruct._mdp.engine.truth import find_truth
-from jaxstruct._mdp.learners import baselines, posterior, ucrl
+from jaxstruct._mdp.engine.truth import DrawnMDPs
+from jaxstruct._mdp.episodes import episodic
+from jaxstruct._mdp.learners import baselines, frontier, imed, posterior, q_learning, ucbvi, ucrl
 from jaxstruct._mdp.model import MDP, centred
 from jaxstruct._mdp.protocol import GROWTH, Learner
 from jaxstruct._mdp.radii import DEFAULT_DELTA
 from jaxstruct._mdp.solvers.diameter import diameter, one_way_diameter
 from jaxstruct._mdp.structure.clustering import ALPHA, DEFAULT_ALPHA
-from jaxstruct._mdp.structure.profiles import exact_classes
-from jaxstruct._runtime import Job, checkpoint_times, family
+from jaxstruct._mdp.structure.profiles import TOLERANCE, exact_classes
+from jaxstruct._runtime import Job, family
 from jaxstruct._runtime.family import Cell, Search, Setting, Variable
 
 LEARNERS: dict[str, Callable[..., Learner]] = {
@@ -36,6 +37,13 @@ LEARNERS: dict[str, Callable[..., Learner]] = {
     "c-ucrl3-known": ucrl.c_ucrl3_known,
     "psrl": posterior.psrl,
     "c-psrl-known": posterior.c_psrl_known,
+    "frontier": frontier.frontier,
+    "c-frontier-known": frontier.c_frontier_known,
+    "c-frontier": frontier.c_frontier,
+    "ucbvi": ucbvi.ucbvi,
+    "optimistic-q": q_learning.optimistic_q,
+    "q-learning": q_learning.q_learning,
+    "imed-rl": imed.imed_rl,
     "random": baselines.random_play,
     "optimal": baselines.optimal_play,
 }
@@ -45,32 +53,76 @@ _CAVEAT = (
 )
 _REGRETS = ("regret", "pseudo_regret")
 _MISCLUSTERING = ("misclustering_ratio", "misclustering_bias")
+_DISCOUNTED = ("discounted_gaps", "large_gaps")
+
+
+def _unsolved(run: Any) -> Any:
+    return None if run.time_to_solve is None else run.time_to_solve > run.times[:, -1]
+
+
 _VARIABLES = {
     **{name: Variable(attrgetter(name), ("time",)) for name in _REGRETS},
     **{x: Variable(attrgetter(x), ("time",), needs="misclustering") for x in _MISCLUSTERING},
     **{name: Variable(attrgetter(name), dtype=np.int32) for name in ("episodes", "cap_hits")},
     "left_confidence_set": Variable(attrgetter("left_confidence_set")),
+    **{x: Variable(attrgetter(x), ("time",), needs="discount") for x in _DISCOUNTED},
+    "time_to_solve": Variable(attrgetter("time_to_solve"), needs="attempts"),
+    "unsolved": Variable(_unsolved, needs="attempts"),
 }
 
 
+def _environment(settings: family.Settings, once: family.Once = operator.call) -> Any:
+    env, length = settings["env"], settings.get("episode_length")
+    return env if length is None else once(_episodic, env, length)
+
+
+def _episodic(env: Any, length: int) -> Any:
+    return (lambda key: episodic(env(key), length)) if callable(env) else episodic(env, length)
+
+
+def _check(settings: family.Settings, build: family.Build) -> None:
+    jobs.check_learner(jobs.form_of(_environment(settings)), build(), settings["relabel"])
+
+
 def _cell(settings: family.Settings, build: family.Build, once: family.Once) -> Cell:
-    mdp, learner = settings["env"], build()
-    request = Request(
-        times=checkpoint_times(settings["checkpoints"], settings["horizon"]),
+    job = jobs.make_job(
+        jax.random.key(settings["seed"]),
+        _environment(settings, once),
+        build(),
+        settings["horizon"],
+        settings["checkpoints"],
+        discount=settings.get("discount") if settings.get("episode_length") is None else None,
+        epsilon=settings.get("gap_epsilon", DEFAULT_EPSILON),
+        once=once,
         coverage=True,
         coverage_as_float=True,
         misclustering=settings["misclustering"],
         relabel=settings["relabel"],
     )
-    truth = once(find_truth, mdp, False)
-    if jobs.needs_classes(learner, request):
-        truth = dataclasses.replace(truth, classes=once(exact_classes, mdp))
-    job = Job(jax.random.key(settings["seed"]), truth, learner, request)
-    return Cell(job, constants={"gain": truth.exact_gain()})
+    is_drawn = isinstance(truth := job.environment, DrawnMDPs)
+    return Cell(
+        job, constants={"gain": np.nan if is_drawn else truth.exact_gain()}, records=_records(job)
+    )
+
+
+def _records(job: Job) -> frozenset[str]:
+    """Return which of the variables' needs a job meets."""
+    truth = job.environment
+    gaps = truth.discount if isinstance(truth, DrawnMDPs) else truth.discounted_gaps
+    found = {
+        "misclustering": job.request.misclustering,
+        "discount": gaps is not None,
+        "attempts": truth.mdp.attempt_length,
+    }
+    return frozenset(name for name, is_met in found.items() if is_met)
 
 
 def _bounds(job: Job, once: family.Once) -> dict[str, np.ndarray]:
     mdp, learner, times = job.environment.mdp, job.algorithm, np.asarray(job.request.times)
+    if isinstance(job.environment, DrawnMDPs):
+        return {}
+    if mdp.episode_length is not None:
+        return {"gap_bound": _episodic_bound(job.environment, times)}
     two_way, one_way = float(once(diameter, mdp)), float(once(one_way_diameter, mdp))
     (states, actions), found = mdp.rewards.shape, {}
     if actions > 1 and 1 <= one_way < np.inf:
@@ -79,7 +131,12 @@ def _bounds(job: Job, once: family.Once) -> dict[str, np.ndarray]:
         )
     kinds = {jax.tree.structure(f()): f for f in (ucrl.ucrl2, ucrl.ucrl2_l, ucrl.c_ucrl_known)}
     kind = kinds.get(jax.tree.structure(learner))
-    if kind and two_way < np.inf and learner.radius_scale == 1 and learner.growth == 1:
+    if (
+        kind
+        and two_way < np.inf
+        and learner.radius_scale == 1
+        and learner.growth == 1 == learner.discount
+    ):
         sizes: dict = {"n_states": states, "diameter": two_way}
         if kind is ucrl.ucrl2:
             found["upper_bound"] = theory.ucrl2_regret_bound(
@@ -95,6 +152,14 @@ def _bounds(job: Job, once: family.Once) -> dict[str, np.ndarray]:
     return {name: span * np.asarray(curve) for name, curve in found.items()}
 
 
+def _episodic_bound(truth: Any, times: np.ndarray) -> np.ndarray:
+    span, gaps = np.ptp(np.asarray(centred(truth.mdp).reward_range)), np.asarray(truth.gaps)
+    gaps = gaps[(gaps > TOLERANCE * span) & (gaps < np.inf)] / span
+    return span * np.asarray(
+        theory.episodic_gap_regret(times, gaps=gaps, episode_length=len(truth.gaps))
+    )
+
+
 def _notes(data: Any, learners: list[str]) -> list[str]:
     totals = data[["cap_hits", "episodes"]].sum(set(data["episodes"].dims) - {"learner"})
     shares = 100 * (totals["cap_hits"] / totals["episodes"]).to_series()
@@ -105,8 +170,28 @@ def _notes(data: Any, learners: list[str]) -> list[str]:
     return [note for note in (capped, _CAVEAT if "c-ucrl" in learners else "") if note]
 
 
-def _measure_job(key: Any, mdp: MDP, learner: Any, horizon: float, measure: str, _: Any) -> Job:
-    return jobs.make_job(key, mdp, learner, horizon, 1, misclustering=measure in _MISCLUSTERING)
+def _measure_job(
+    key: Any, mdp: Any, learner: Any, horizon: float, measure: str, epsilon: Any
+) -> Job:
+    discount = None if measure in _DISCOUNTED else 1
+    job = jobs.make_job(
+        key,
+        mdp,
+        learner,
+        horizon,
+        1,
+        discount=discount,
+        epsilon=epsilon,
+        misclustering=measure in _MISCLUSTERING,
+    )
+    if _VARIABLES[measure].needs not in (None, *_records(job)):
+        what = (
+            "a learner whose discount is below 1 and not traced"
+            if measure in _DISCOUNTED
+            else "DeepSea"
+        )
+        raise checks.InputError(f"the measure {measure} needs {what}")
+    return job
 
 
 MDPS = family.Family(
@@ -119,25 +204,45 @@ MDPS = family.Family(
         **family.common_settings(horizon=100_000, runs=100),
         "relabel": Setting(False, "renumber states and actions at random in each run"),
         "misclustering": Setting(False),
+        "discount": Setting(None, "plan with this discount, and report its gaps", kind=float),
+        "gap_epsilon": Setting(
+            None,
+            f"the gap above which a step counts as a large gap (default {DEFAULT_EPSILON})",
+            kind=float,
+        ),
+        "episode_length": Setting(
+            None, "restart after so many steps", (1, limits.ENTRIES), kind=int
+        ),
+        "fresh_env": Setting(None, "draw a random environment afresh for each run", kind=bool),
+        "printed_interval": Setting(
+            None,
+            "give ucrl3 its published interval, which is too tight",
+            needs="printed_interval",
+            kind=bool,
+        ),
     },
+    revised=("printed_interval",),
     flags={
         checks.DELTA: "the risk, in (0, 1)",
         checks.RADIUS_SCALE: "multiplies the confidence radii",
         ALPHA: "c-ucrl merges classes only if their samples per member are within this factor",
-        GROWTH: "an episode ends once a count has grown by this share",
+        GROWTH: "an episode ends once a count has grown by this share; for frontier 0.25",
+        frontier.LEAN: "a frontier learner's weight on what it has not seen",
     },
     takes_mdp=True,
     environment_type=MDP,
-    environment=itemgetter("env"),
-    check=lambda settings, build: jobs.check_learner(settings["env"], build(), settings["relabel"]),
+    environment=_environment,
+    check=_check,
     cell=_cell,
     simulator=SIMULATOR,
     bounds=_bounds,
     variables=_VARIABLES,
     reported=tuple(_VARIABLES),
-    plots=(family.Plot("regret"),),
+    table_columns=(*_DISCOUNTED, "time_to_solve", "unsolved"),
+    plots=(family.Plot("regret"), family.Plot("discounted_gaps")),
     notes=_notes,
-    measures={name: family.at_horizon(name) for name in _REGRETS + _MISCLUSTERING},
+    measures={name: family.at_horizon(name) for name in _REGRETS + _MISCLUSTERING + _DISCOUNTED}
+    | {"time_to_solve": attrgetter("time_to_solve")},
     measure_job=_measure_job,
     gradient_settings={"horizon": 20_000, "runs": 200},
     searches={

@@ -18,6 +18,7 @@ from jax.typing import ArrayLike
 from jaxstruct._core import checks, rows
 from jaxstruct._mdp import limits
 from jaxstruct._mdp.engine.results import Run, Trace
+from jaxstruct._mdp.episodes import refuse_episodic
 from jaxstruct._mdp.model import MDP, centred, checked_mdp
 from jaxstruct._mdp.solvers.average import solve
 from jaxstruct._mdp.solvers.discounted import exact_discount, leak, solve_discounted
@@ -75,19 +76,19 @@ def policy_gaps(mdp: MDP, run: Run) -> Array:
     """
     mdp, trace = centred(checked_mdp(mdp)), _whole_trace(run)
     checks.within_limit("the number of states", mdp.n_states, limits.POLICY_STATES)
+    refuse_episodic(mdp, "a policy's gain")
     shape = (*run.episodes.shape, *mdp.rewards.shape)
     checks.expect_shape("the run's counts", run.counts.visits, shape, "[..., S, A]")
-    gains = _gains(mdp, trace.policy.reshape(-1, mdp.n_states), trace.state.ravel())
+    gains = _gains(
+        mdp, trace.policy.reshape(-1, *trace.policy.shape[trace.state.ndim :]), trace.state.ravel()
+    )
     return jnp.maximum(solve(mdp).gain - gains, 0).reshape(trace.state.shape)
 
 
 @jax.jit
 def _gains(mdp: MDP, policies: Array, states: Array) -> Array:
     def gain(policy: Array, state: Array) -> Array:
-        chosen = policy[:, None] == jnp.arange(mdp.n_actions)
-        shares = jnp.where(
-            policy[:, None] < 0, mdp.available / mdp.available.sum(1, keepdims=True), chosen
-        )
+        shares = policy if policy.ndim == 2 else _as_probabilities(mdp, policy)
         moves = rows.densify(mdp.successors, mdp.probabilities * shares[..., None], mdp.n_states)
 
         def square(_: Array, chain: Array) -> Array:  # nothing is subtracted, so small chances last
@@ -102,6 +103,11 @@ def _gains(mdp: MDP, policies: Array, states: Array) -> Array:
         return lax.cond(row[1] < 0, lambda: checks.floats(jnp.nan), functools.partial(gain, *row))
 
     return lax.map(unless_blank, (policies, states))
+
+
+def _as_probabilities(mdp: MDP, actions: Array) -> Array:
+    uniform = mdp.available / mdp.available.sum(1, keepdims=True)
+    return jnp.where(actions[:, None] < 0, uniform, actions[:, None] == jnp.arange(mdp.n_actions))
 
 
 def mistakes(mdp: MDP, run: Run, epsilons: ArrayLike) -> Array:

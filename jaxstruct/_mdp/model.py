@@ -31,6 +31,11 @@ class MDP(SparseRows):
         reward_range: (low, high). Learners see rewards rescaled from it to [0, 1].
         bernoulli: Whether each reward is drawn as low or high, or equals its mean. Static.
         transition_rewards: [S, A, W] what each outcome pays, if that depends on the next state.
+        episode_length: The steps after which a run restarts, as set by `episodic`, or None. Static.
+        initial: [S] the distribution that such a restart draws from, or None for `start`.
+        attempt_length: If each try for the largest reward takes this many steps, as in DeepSea,
+            runs report their `time_to_solve`. Static.
+        with_endings: Private. A Gymnasium task with its real endings, which `episodic` uses.
         centred: Private. It keeps the digits of rewards that lie far from 0.
     """
 
@@ -40,6 +45,10 @@ class MDP(SparseRows):
     reward_range: Array
     bernoulli: bool = static(False)
     transition_rewards: Array | None = None
+    episode_length: int | None = static(None)
+    initial: Array | None = None
+    attempt_length: int | None = static(None)
+    with_endings: "MDP | None" = None
     centred: Centred | None = None
 
     @property
@@ -155,6 +164,8 @@ class MDP(SparseRows):
     @staticmethod
     def stack(mdps: Sequence["MDP"]) -> "MDP":
         """Stack MDPs with the same S and A for `jax.vmap`, padding their rows to one width."""
+        twins: Any = [mdp.with_endings for mdp in mdps]
+        mdps = [dataclasses.replace(mdp, with_endings=None) for mdp in mdps]
         if len({(mdp.rewards.shape, jax.tree.structure(rounded(mdp))) for mdp in mdps}) != 1:
             raise InputError("stack needs one or more MDPs with the same S, A and kind of reward")
         width, names = max(x.successors.shape[-1] for x in mdps), ("successors", "probabilities")
@@ -169,7 +180,8 @@ class MDP(SparseRows):
             own = dataclasses.replace(own, transition_rewards=paid, **lists)
             return shifted(own, offset_of(mdp) or zero)
 
-        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(padded, mdps))
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(padded, mdps))
+        return dataclasses.replace(stacked, with_endings=MDP.stack(twins) if all(twins) else None)
 
 
 def _check_rows(table: Any, available: Any) -> None:
@@ -273,7 +285,7 @@ def checked_mdp(mdp: Any) -> MDP:
     checks.expect_type("mdp", mdp, MDP, "an MDP, as from MDP.from_arrays")
     if mdp.successors.ndim != 3:
         raise InputError("mdp is a stack of MDPs; use jax.vmap")
-    names = ("probabilities", *FIELDS, "centred")
+    names = ("probabilities", *FIELDS, "initial", "centred")
     return dataclasses.replace(mdp, **{x: jax.tree.map(floats, getattr(mdp, x)) for x in names})
 
 
@@ -316,6 +328,7 @@ def is_valid(mdp: MDP) -> Array:
         & _sums_to_one(rows.total(mdp.probabilities)).all()
         & ((paid >= low) & (paid <= high)).all()
         & mdp.available.any(-1).all()
+        & (mdp.initial is None or _sums_to_one(mdp.initial.sum()) & (mdp.initial >= 0).all())
         & (low < high)
         & jnp.isfinite(high - low)
         & (mdp.start >= 0)
@@ -337,6 +350,7 @@ def mask_of(mdp: MDP) -> Array | None:
 
 def identity(mdp: MDP) -> MDP:
     """Return what to hash: the public fields alone, unless rounding has really changed them."""
+    mdp = dataclasses.replace(mdp, with_endings=None)
     if mdp.centred is None:
         return mdp
     offset, *stored = mdp.centred

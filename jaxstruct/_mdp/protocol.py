@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -39,6 +40,22 @@ class Backup:
         return self.given_best(values, values.max())
 
 
+class Discounted(PyTree):
+    """A model in which the next state's value counts for `discount` times as much."""
+
+    model: Any
+    discount: Array
+
+    def bellman(self) -> Callable[[Array], Array]:
+        inner, discount = self.model.bellman(), self.discount
+        if isinstance(inner, Backup):
+            return Backup(
+                lambda values, best: inner.given_best(discount * values, discount * best),
+                inner.block,
+            )
+        return lambda values: inner(discount * values)
+
+
 class Restricted(PyTree):
     """A model in which only the actions of an [S, A] mask can be taken."""
 
@@ -72,15 +89,17 @@ class Briefing(PyTree):
     Attributes:
         n_states: S. Static.
         n_actions: A. Static.
+        episode_length: The steps between restarts, or None if there are none. Static.
         available: [S, A] whether each action can be taken. Every learner is told this.
         classes: [S, A] the true classes; −1 for an unavailable action.
         profiles: [S, A, W] the true profile mapping, its ties broken at random.
         rewards: [S, A] the true mean rewards, rescaled to [0, 1].
-        policy: [S] an optimal policy.
+        policy: [S] an optimal policy; [stage, S] if there are restarts.
     """
 
     n_states: int = static(0)
     n_actions: int = static(0)
+    episode_length: int | None = static(None)
     available: Array | None = None
     classes: Array | None = None
     profiles: Array | None = None
@@ -91,7 +110,9 @@ class Briefing(PyTree):
 class Budget(PyTree):
     """An episode ends before a step that would overspend its pair's or its class's budget.
 
-    A budget below 1 counts as 1, so that every episode takes a step.
+    A budget below 1 counts as 1, so that every episode takes a step. Under a policy of
+    probabilities, it ends before a step that could overspend one. In an episodic MDP, it ends at
+    the first restart after one is used up.
 
     Attributes:
         classes: [S, A] integer labels below S·A.
@@ -132,7 +153,8 @@ class Plan(PyTree):
     """A learner's decision for one episode.
 
     Attributes:
-        policy: [S] the integer action to take in each state. It must be available.
+        policy: [S] the integer action to take in each state, or [S, A] float probabilities. In an
+            episodic MDP it may have a leading axis of stages. Its actions must be available.
         budget: When the episode ends.
         gain: The gain that the learner's model predicts, on the [0, 1] scale, for the trace.
         converged: False if planning hit its cap; the engine counts such episodes.
@@ -173,16 +195,32 @@ class Learner(PyTree):
         return None
 
     def plan(self, key: Array, memory: Any, counts: Counts) -> tuple[Plan, Any]:
-        """Decide the next episode from all that was seen, and return the new memory."""
+        """Decide the next episode from all that was seen, and return the new memory.
+
+        `counts.state` is the current state.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define plan(key, memory, counts)")
 
     def _check_size(self, n_states: int, n_actions: int) -> None:
         """Refuse an MDP that does not suit this learner, before any long computation."""
 
+    def _check_episodes(self, length: int | None) -> None:
+        """Refuse an episode length, or the lack of one, that does not suit this learner."""
+
     @property
     def _limits_pairs(self) -> bool:
         """False if `Budget.per_pair` is always unlimited, which makes steps cheaper."""
         return True
+
+    @property
+    def _plans_actions(self) -> bool:
+        """True if the policy is known to be [S] actions wherever there are no restarts."""
+        return False
+
+    @property
+    def _discount(self) -> Any:
+        """The discount that it is meant for, if known. Runs then report their discounted gaps."""
+        return 1
 
     @property
     def _growth(self) -> Any:
@@ -192,3 +230,56 @@ class Learner(PyTree):
     @property
     def _reads_ragged_counts(self) -> bool:
         return False
+
+
+class StepLearner(Learner):
+    """The base class of learners that decide at every step. It is used wherever a `Learner` is.
+
+    A subclass defines `init`, `act` and `observe` in place of `plan`. Its fields, `told`,
+    `is_valid` and `scales` are as for a `Learner`.
+    """
+
+    def act(self, key: Array, memory: Any, state: Array) -> Any:
+        """Return the action to take: an available one, as an integer. Each step has a new key."""
+        raise NotImplementedError(f"{type(self).__name__} must define act(key, memory, state)")
+
+    def observe(
+        self, memory: Any, state: Array, action: Array, reward: Array, next_state: Array
+    ) -> Any:
+        """Return the memory after a step. The reward is rescaled to [0, 1]."""
+        raise NotImplementedError(
+            f"{type(self).__name__} must define observe(memory, state, action, reward, next_state)"
+        )
+
+
+def first_memory(learner: StepLearner, key: Array, briefing: Briefing) -> Any:
+    """Call `init`, and fix the types of its Python numbers."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), learner.init(key, briefing))
+
+
+def checked_action(learner: StepLearner, key: Array, memory: Any, state: Array) -> Array:
+    action = learner.act(key, memory, state)
+    if (
+        isinstance(action, tuple)
+        or jnp.shape(action)
+        or not jnp.issubdtype(jnp.result_type(action), jnp.integer)
+    ):
+        raise checks.InputError(
+            f"{type(learner).__name__}.act must return one integer action, and no memory"
+        )
+    return jnp.asarray(action).astype(jnp.int32)
+
+
+def checked_memory(learner: StepLearner, memory: Any, *step: Array) -> Any:
+    """Call `observe`, and refuse a memory of another form than before."""
+    after = learner.observe(memory, *step)
+    forms = [
+        jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", x)
+        for x in (memory, after)
+    ]
+    if forms[0] != forms[1]:
+        raise checks.InputError(
+            f"{type(learner).__name__}.observe must return a memory like that of init, {forms[0]}, "
+            f"not {forms[1]}"
+        )
+    return after

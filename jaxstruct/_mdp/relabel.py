@@ -33,8 +33,23 @@ class Relabelling(PyTree):
         """The new numbers of old states."""
         return _argsort(self.states)[states]
 
+    def stages(self, table: Array) -> Array:
+        """Reorder a [..., S, A] table."""
+        return table[..., self.states[:, None], self.actions]
+
     def policy(self, policy: Array) -> Array:
-        return _argsort(self.actions)[jnp.arange(policy.size), policy[self.states]]
+        """Convert [..., S] actions, or [..., S, A] probabilities. An action of −1 stays."""
+        if jnp.issubdtype(policy.dtype, jnp.floating):
+            return self.stages(policy)
+        own = policy[..., self.states]
+        return jnp.where(own < 0, -1, _argsort(self.actions)[jnp.arange(self.states.size), own])
+
+    def _with_one_more_state(self) -> "Relabelling":
+        size, last = self.states.size, jnp.arange(self.actions.shape[1], dtype=jnp.int32)
+        return Relabelling(
+            states=jnp.append(self.states, jnp.int32(size)),
+            actions=jnp.vstack([self.actions, last]),
+        )
 
     def mdp(self, mdp: MDP) -> MDP:
         mdp, offset = centred(mdp), offset_of(mdp)
@@ -45,6 +60,8 @@ class Relabelling(PyTree):
             rewards=self.pairs(mdp.rewards),
             start=self.rename(mdp.start),
             transition_rewards=jax.tree.map(self.pairs, mdp.transition_rewards),
+            initial=None if mdp.initial is None else mdp.initial[self.states],
+            with_endings=mdp.with_endings and self._with_one_more_state().mdp(mdp.with_endings),
         )
         return shifted(renumbered, offset)
 

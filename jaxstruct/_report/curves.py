@@ -82,7 +82,7 @@ def study_figure(
     curves = [str(other) for other in data if data[other].dims[-2:] == ("run", "time")]
     if against is None and name not in curves:
         raise unknown("curve", name, curves, "; or add --against")
-    plots = [Plot(name)] if measure or against else family.plots
+    plots = [Plot(name)] if measure or against else [x for x in family.plots if x.variable in data]
     others = [dim for dim in settings if dim != against]
     places = itertools.product(*(range(data.sizes[dim]) for dim in others))
     panels = [(dict(zip(others, x, strict=True)), plot) for x in places for plot in plots]
@@ -91,8 +91,10 @@ def study_figure(
     rows = math.ceil(len(shown) / columns)
     figure = new_figure(3 + 4 * columns, 1.2 + 3.1 * rows)
     has_bounds = any(str(variable).endswith("_bound") for variable in data)
-    with_bounds = has_bounds and against is None and name in ("regret", "pseudo_regret")
     for number, (index, plot) in enumerate(shown, 1):
+        with_bounds = (
+            has_bounds and against is None and plot.variable in ("regret", "pseudo_regret")
+        )
         axes, panel = figure.add_subplot(rows, columns, number), data.isel(index)
         values = panel[plot.variable] if against is None else final.isel(index)
         if against is not None and data[against].dtype.kind in "if":

@@ -4,6 +4,7 @@ from typing import Any
 
 from tabulate import tabulate
 
+from jaxstruct._mdp.family import MDPS
 from jaxstruct._report import curves, summaries, tables
 from jaxstruct._report.report import Report, json_number, json_rows
 from jaxstruct._study.grid import TIMINGS
@@ -18,8 +19,10 @@ def _summary(data: Any) -> Any:
 
 
 def _as_json(data: Any, summary: Any) -> dict:
-    learners = json_rows(summary, ["regret", "se", *TIMINGS])
-    return {"gain": data.gain, "classes": data.classes, "learners": learners}
+    learners = json_rows(
+        summary, ["regret", "se", *TIMINGS, *(x for x in MDPS.table_columns if x in summary)]
+    )
+    return {"gain": json_number(data.gain), "classes": data.classes, "learners": learners}
 
 
 def _as_text(data: Any, summary: Any) -> str:
@@ -30,6 +33,7 @@ def _as_text(data: Any, summary: Any) -> str:
         "se": ("s.e.", ".2g" if small else usual),
         "median": ("median", usual),
         "p95": ("95th perc.", usual),
+        **{name: (name.replace("_", " "), usual) for name in MDPS.table_columns if name in summary},
         "episodes": ("episodes", ",.0f"),
         "share_left_confidence_set": ("lost true MDP", ".0%"),
         "seconds": ("seconds", ".2f"),

@@ -23,6 +23,7 @@ class Setting(NamedTuple):
     help: str = ""
     limits: tuple[int, int] | None = None  # of a whole number
     needs: str | None = None  # it matters only to the algorithms that have this parameter
+    kind: type | None = None  # of a setting whose default is None, which stored studies omit
 
 
 def common_settings(*, horizon: int, runs: int) -> dict[str, Setting]:
@@ -40,7 +41,7 @@ class Variable(NamedTuple):
     read: Callable[[Any], Any]  # from the stacked results of several runs
     axes: tuple[str, ...] = ()
     dtype: Any = None  # by default, JAX's floats
-    needs: str | None = None  # a setting that must be true for it to be recorded
+    needs: str | None = None  # if so, it is stored only where a cell `records` this
 
 
 def at_horizon(curve: str) -> Callable[[Any], Any]:
@@ -54,6 +55,7 @@ class Cell(NamedTuple):
     job: Job
     sizes: Mapping[str, int] = {}  # of the variables' axes, other than time
     constants: Mapping[str, float] = {}  # stored numbers that are the same in every run
+    records: frozenset[str] = frozenset()  # see `Variable.needs`
 
 
 class Plot(NamedTuple):
@@ -85,6 +87,7 @@ class Family:
     settings: Mapping[str, Setting]  # the other keys
     flags: Mapping[checks.Domain, str]  # the parameters that the command has flags for, with help
 
+    revised: tuple[str, ...] = ()  # parameters whose default has changed, so studies record them
     takes_mdp: bool = False  # whether a study names MDPs under the key `env`
     environment_type: type  # by which `expected` finds the family
     environment: Callable[[Settings], Any]
@@ -109,4 +112,8 @@ class Family:
         """Return the default of each setting, and of each parameter of the built-in algorithms."""
         functions = reversed(list(self.algorithms.values()))
         found = {name: x for one in functions for name, x in names.parameters(one).items()}
-        return found | {name: setting.default for name, setting in self.settings.items()}
+        return found | {
+            name: x.default
+            for name, x in self.settings.items()
+            if x.needs != name or name not in found
+        }

@@ -42,15 +42,20 @@ def peeling_level(n: ArrayLike, log_risk: Array) -> Array:
     return _ETA * (jnp.log(scales) + log_risk) / n
 
 
-def bernstein(mean: Array, n: ArrayLike, log_risk: Array) -> tuple[Array, Array]:
-    """UCRL3's interval: the q that pass both a Bernstein test and a sub-Gaussian one."""
+def bernstein(mean: Array, n: ArrayLike, log_risk: Array, printed: bool) -> tuple[Array, Array]:
+    """UCRL3's interval: the q that pass both a Bernstein test and a sub-Gaussian one.
+
+    The second uses the variance proxy of Kearns and Saul (1998). As `printed`, it uses the variance
+    for a q above both ½ and the mean, which is the side on which that is not valid.
+    """
     level, width = peeling_level(n, log_risk), laplace.radius(n, 2.0, log_risk)
 
     def plausible(q: Array) -> Array:
         variance, gap = q * (1 - q), abs(mean - q)
         odds = jnp.log((1 - q) / q)
         proxy = jnp.where(abs(odds) < 1e-3, 0.25, (0.5 - q) / odds)
-        proxy = jnp.where((q > mean) & (q >= 0.5), variance, proxy)
+        if printed:
+            proxy = jnp.where((q > mean) & (q >= 0.5), variance, proxy)
         return gap <= jnp.minimum(
             jnp.sqrt(2 * variance * level) + level / 3, width * jnp.sqrt(proxy)
         )

@@ -40,16 +40,19 @@ class Study(NamedTuple):
     runs: int | list[int]  # one count, or several to summarise at
     folder: Path  # where its files are looked for
 
-    def values(self, key: str) -> list[Any]:
-        return self.axes[key] if key in self.axes else [self.fixed[key]]
-
     def record(self) -> dict[str, Any]:
         """Return all that determines the results, in a form independent of how it was typed."""
         axes = {
             key: [value.record() if isinstance(value, Entry) else value for value in values]
             for key, values in self.axes.items()
         }
-        return {"command": "sweep", **axes, **self.fixed, "runs": self.runs}
+        entries, defaults = self.axes[self.family.subject], self.family.defaults()
+        revised = {
+            name: defaults[name]
+            for name in self.family.revised
+            if any(name in entry.parameters().keys() - entry.options.keys() for entry in entries)
+        }
+        return {"command": "sweep", **revised, **axes, **self.fixed, "runs": self.runs}
 
 
 def read_study(description: Description) -> Study:
@@ -133,7 +136,8 @@ def _listed(key: str, value: Any) -> list[Any]:
 def _value(key: str, value: Any, default: Any, family: Family) -> Any:
     """Check the type of a value. The function that it is passed to checks its range."""
     is_vector = key in _VECTORS and isinstance(value, list)
-    schema, wording = _SCHEMAS.get(list if is_vector else type(default), _ANY_SCALAR)
+    kind = (family.settings[key].kind if key in family.settings else None) or type(default)
+    schema, wording = _SCHEMAS.get(list if is_vector else kind, _ANY_SCALAR)
     try:
         msgspec.convert(value, schema)
     except msgspec.ValidationError:
@@ -143,7 +147,7 @@ def _value(key: str, value: Any, default: Any, family: Family) -> Any:
 
 
 def _with_checked_options(kind: str, entry: Entry, family: Family) -> Entry:
-    own = entry.parameters() | ({"horizon": 0} if kind == "env" else {})
+    own = entry.parameters() | ({"horizon": 0, "episode_length": 0} if kind == "env" else {})
     for key in entry.options.keys() - own.keys():
         raise names.unknown(f"option of {entry.name}", key, ["label", *own])
     options = {key: _value(key, x, own[key], family) for key, x in entry.options.items()}

@@ -1,21 +1,16 @@
 """The environments and algorithms that a study names, with their own options."""
 
-import ast
-import contextlib
 import inspect
-import pkgutil
 import re
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxstruct._core import InputError, PyTree, names
 from jaxstruct._io.environments import environment
 from jaxstruct._io.files import printable
+from jaxstruct._io.imports import imported
 from jaxstruct._mdp.envs import catalog
-
-_IMPORTED: dict[int, tuple[Any, str]] = {}  # each function, and its module's code when first named
 
 
 class Entry(NamedTuple):
@@ -70,6 +65,7 @@ def read_entry(kind: str, given: Any, known: Mapping[str, Any], folder: Path) ->
     elif callable(what):
         inner = getattr(what, "func", what)
         name, function, origin = getattr(inner, "__name__", type(inner).__name__), what, "function"
+        function = catalog.with_env_seed(what) if kind == "env" else what
     elif not isinstance(what, str):
         raise InputError(f"{kind} must be a name, not {what!r}")
     elif kind == "env":
@@ -77,7 +73,7 @@ def read_entry(kind: str, given: Any, known: Mapping[str, Any], folder: Path) ->
         function = environment(name, folder)
     elif re.fullmatch(r"\w+([.:]\w+)+", what.strip()):
         name, origin = what.strip(), "function"
-        function, code = _import(name, folder)
+        function, code = imported(name, folder)
     else:
         name, origin = names.look_up(kind, what, known), "catalog"
         function = known[name]
@@ -85,31 +81,3 @@ def read_entry(kind: str, given: Any, known: Mapping[str, Any], folder: Path) ->
     shown = ", ".join(f"{key}={value}" for key, value in options.items() if key != "horizon")
     label = str(label) if label is not None else f"{name} ({shown})" if shown else name
     return Entry(printable(name), printable(label), options, function, origin, code)
-
-
-@contextlib.contextmanager
-def _on_import_path(folder: Path) -> Iterator[None]:
-    before = list(sys.path)
-    sys.path[:0] = [str(folder.absolute()), str(Path.cwd())]
-    try:
-        yield
-    finally:
-        sys.path[:] = before
-
-
-def _import(path: str, folder: Path) -> tuple[Callable[..., Any], str]:
-    try:
-        with _on_import_path(folder):
-            found = pkgutil.resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"cannot import {path}: {error}") from None
-    if not callable(found):
-        raise InputError(f"{path} must be a class or a function, not a {type(found).__name__}")
-    module = inspect.getmodule(getattr(found, "func", found))
-    file = getattr(module, "__file__", None) or ""
-    if not file.endswith(".py") or getattr(module, "__name__", "").startswith("jaxstruct."):
-        return found, ""
-    code = ast.unparse(ast.parse(Path(file).read_bytes()))
-    if _IMPORTED.setdefault(id(found), (found, code))[1] != code:
-        raise InputError(f"{path} has changed since Python imported it; reload its module")
-    return found, code

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxstruct._core import InputError
@@ -114,8 +115,12 @@ class Expansion:
         settings = dict(point)
         if env := point.get("env"):
             options = {key: point[key] for key in env.parameters() if key in point}
-            if (name := _identity({"": env, **options})) not in self._mdps:
-                mdp = self._mdps[name] = checked_mdp(env.build(options))
+            fresh = bool(point.get("fresh_env"))
+            if (name := _identity({"": env, "fresh_env": fresh, **options})) not in self._mdps:
+                self._mdps[name] = (
+                    _drawing(env, options) if fresh else checked_mdp(env.build(options))
+                )
+                mdp = example_of(self._mdps[name])
                 self._inputs.setdefault(f"env {env.label}", []).append(
                     (identity(mdp), mdp.bernoulli)
                 )
@@ -158,3 +163,17 @@ class Expansion:
 
 def _identity(point: Settings) -> str:
     return repr(sorted((k, v.label if isinstance(v, Entry) else v) for k, v in point.items()))
+
+
+def _drawing(env: Entry, options: Settings) -> Any:
+    """Return the function from a key to an MDP of that entry."""
+    if "env_seed" not in env.parameters():
+        raise InputError(
+            f"fresh_env needs a random environment, such as garnet-20x3, not {env.label}"
+        )
+    return lambda key: env.build(options | {"env_seed": key})
+
+
+def example_of(env: Any) -> Any:
+    """Return an MDP, or one of those that a function draws."""
+    return checked_mdp(env(jax.random.key(0))) if callable(env) else env

@@ -40,7 +40,7 @@ class Grid:
         self._variables = {
             name: variable._replace(dtype=variable.dtype or jnp.result_type(float))
             for name, variable in study.family.variables.items()
-            if variable.needs is None or any(study.values(variable.needs))
+            if variable.needs is None or any(variable.needs in cell.records for cell in cells)
         }
         # A shorter axis, such as one of fewer classes, is padded.
         self._sizes = {axis: max(cell.sizes[axis] for cell in cells) for axis in cells[0].sizes}

@@ -9,11 +9,14 @@ import jax
 import numpy as np
 
 from jaxstruct._io.results import digest, labelled
+from jaxstruct._mdp.engine.truth import DrawnMDPs
 from jaxstruct._mdp.model import identity
 from jaxstruct._mdp.structure.profiles import exact_classes
 from jaxstruct._study.entries import Entry
-from jaxstruct._study.expansion import Expansion
+from jaxstruct._study.expansion import Expansion, example_of
 from jaxstruct._study.grid import Grid
+
+_LATER_KEYS = ("discount", "gap_epsilon", "episode_length", "fresh_env", "lean", "printed_interval")
 
 
 class Layout:
@@ -47,28 +50,46 @@ class Layout:
 
 
 class RegretLayout(Layout):
-    """One MDP, which has no axis, and timings."""
+    """One environment, which has no axis, and timings."""
 
     def _record(self) -> dict[str, Any]:
-        mdp = identity(self._expansion.cells[0].job.environment.mdp)
+        truth = self._expansion.cells[0].job.environment
+        self._mdp = example_of(truth.draw if isinstance(truth, DrawnMDPs) else truth.mdp)
         record = self._command_record("alpha", "relabel", "growth")
-        if record["growth"] == 1:  # the earliest files lack the key
+        # The earliest files lack the key, and a learner's own default holds unless it is given.
+        if "growth" not in self._study.fixed or (
+            record["growth"] == 1 and not self._has_own_growth()
+        ):
             del record["growth"]
+        given = self._study.record()
+        record |= {key: given[key] for key in _LATER_KEYS if key in given}
+        mdp = identity(self._mdp)
         hashed = digest(mdp, True) if mdp.bernoulli else digest(mdp)
         return record | {"env": self._study.axes["env"][0].label, "env_sha256": hashed}
 
+    def _has_own_growth(self) -> bool:
+        return any(
+            x.origin == "catalog" and x.parameters().get("growth", 1) != 1
+            for x in self._study.axes["learner"]
+        )
+
     def dataset(self, grid: Grid, bounds: dict[str, Any]) -> Any:
-        truth = self._expansion.cells[0].job.environment
         data = self._labelled(grid, grid.timings() | grid.variables() | bounds)
-        data = data.isel(env=0, drop=True)
+        data, mdp = data.isel(env=0, drop=True), self._mdp
         if data["left_confidence_set"].notnull().all():
             data["left_confidence_set"] = data["left_confidence_set"].astype(bool)
-        classes = int(np.max(np.asarray(exact_classes(truth.mdp)))) + 1
-        self.heading = (
-            f"{self.record['env']}: {truth.mdp.n_states:,} states, {truth.mdp.n_actions:,} "
-            f"actions, {classes:,} classes, gain {truth.exact_gain():.6g}; {_sizes(self.record)}"
+        gain, classes = (
+            self._expansion.cells[0].constants["gain"],
+            int(np.max(np.asarray(exact_classes(mdp)))) + 1,
         )
-        return data.assign_attrs(gain=truth.exact_gain(), classes=classes)
+        facts = f"{classes:,} classes, gain {gain:.6g}"
+        if length := mdp.episode_length:
+            facts = f"{classes:,} classes, best return {length * gain:.6g} in {length:,} steps"
+        if self.record.get("fresh_env"):
+            facts = "a fresh one for each run"
+        sizes = f"{mdp.n_states:,} states, {mdp.n_actions:,} actions"
+        self.heading = f"{self.record['env']}: {sizes}, {facts}; {_sizes(self.record)}"
+        return data.assign_attrs(gain=gain, classes=classes)
 
 
 class ColmeLayout(Layout):

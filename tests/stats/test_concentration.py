@@ -28,11 +28,12 @@ def test_interval_ends_are_the_roots_of_their_tests():
     def kl(p, q):
         return special.rel_entr([p, 1 - p], [q, 1 - q]).sum() - np.log(1 / delta) / n
 
-    def ucrl3(p, q):
-        proxy = q * (1 - q) if q > max(p, 0.5) else (0.5 - q) / np.log(1 / q - 1)
+    def ucrl3(p, q, printed=False):
+        proxy = q * (1 - q) if printed and q > max(p, 0.5) else (0.5 - q) / np.log(1 / q - 1)
         return abs(q - p) - min(np.sqrt(2 * q * (1 - q) * level) + level / 3, b * np.sqrt(proxy))
 
-    for interval, test in ((bounds.kl_interval, kl), (bounds.bernstein_interval, ucrl3)):
+    printed = [functools.partial(f, printed=True) for f in (bounds.bernstein_interval, ucrl3)]
+    for interval, test in ((bounds.kl_interval, kl), (bounds.bernstein_interval, ucrl3), printed):
         for p, lower, upper in zip(means, *jax.jit(interval)(means, n, delta), strict=True):
             excess = functools.partial(test, p)
             assert upper == pytest.approx(optimize.brentq(excess, p + 1e-9, 1 - 1e-9), abs=3e-5)

@@ -15,7 +15,10 @@ ALGORITHMS = {name: f for family in FAMILIES for name, f in family.algorithms.it
 @pytest.mark.parametrize("name", STORED)
 def test_a_built_in_algorithm_passed_from_python_keeps_its_stored_hash(name):
     """Otherwise a study that holds it could be neither resumed nor extended."""
-    assert fingerprint([names.call(ALGORITHMS[name], sigma=0.5)], "") == STORED[name]
+    assert (
+        fingerprint([names.call(ALGORITHMS[name], sigma=0.5, printed_interval=True)], "")
+        == STORED[name]
+    )
 
 
 def test_any_change_alters_the_hash():

@@ -12,7 +12,7 @@ class Trace(PyTree):
     Attributes:
         start: [E] the number of steps taken before the episode.
         state: [E] the state in which it began.
-        policy: [E, S]; −1 for `random_play`.
+        policy: [E, ...] as the learner gave it; −1 for `random_play` where nothing restarts.
         classes: [E, S, A] the learner's partition, numbered by first appearance.
         gain: [E] the optimistic gain, in the MDP's units.
         lower: [E] with `certificates`, the least gain of the policy over the confidence set.
@@ -35,16 +35,21 @@ class Run(PyTree):
 
     Attributes:
         times: [checkpoints] step counts; the last is the horizon.
-        regret: [checkpoints] t·gain minus the rewards received.
+        regret: [checkpoints] t·gain minus the rewards received. In an episodic MDP, the best return
+            from each episode's first state takes the place of the gain.
         pseudo_regret: [checkpoints] the sum of the Bellman gaps of the actions taken.
         counts: The final count table.
-        episodes: The number of episodes.
+        episodes: The number of plans that were made; 0 for a `StepLearner`.
         cap_hits: The number of episodes whose planning stopped at its cap.
         status: A `Status` value.
         left_confidence_set: Whether some episode planned with a set that lacked the true MDP.
         misclustering_ratio: [checkpoints] of the episode that took the checkpoint's step.
         misclustering_bias: [checkpoints] likewise.
         trace: The episodes, one by one.
+        discounted_gaps: [checkpoints] the sum of V*(s) − Q*(s, a) over the steps, at the discount.
+        large_gaps: [checkpoints] the number of steps at which that gap exceeded `epsilon`.
+        time_to_solve: In DeepSea, the steps until fewer than 90% of the attempts so far had missed
+            the treasure; one more than the horizon if that never happened.
     """
 
     times: Array
@@ -58,3 +63,6 @@ class Run(PyTree):
     misclustering_ratio: Array | None = None
     misclustering_bias: Array | None = None
     trace: Trace | None = None
+    discounted_gaps: Array | None = None
+    large_gaps: Array | None = None
+    time_to_solve: Array | None = None

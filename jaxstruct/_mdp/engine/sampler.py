@@ -42,6 +42,16 @@ def thresholds_of(chances: Array) -> Array:
     return jnp.where(leading, _CERTAIN, lax.cumsum(weights, chances.ndim - 1, reverse=True))
 
 
+def at(table: Array, index: Array) -> Array:
+    """Return `table[index]` for one index, in the form that XLA:CPU compiles best."""
+    return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
+
+
+def added(table: Array, index: Array, amount: Array | int) -> Array:
+    updated = at(table, index) + amount
+    return lax.dynamic_update_index_in_dim(table, updated, index, 0, allow_negative_indices=False)
+
+
 class Sampler(NamedTuple):
     """Draws an MDP's outcomes by comparing uniform uint32 words with integer thresholds."""
 
@@ -106,6 +116,30 @@ class Sampler(NamedTuple):
         if self.levels is None:
             return jnp.minimum(words, _CERTAIN - 1)
         return rows.total((words[:, None] < self.levels[:-1]).astype(jnp.uint32))
+
+    def outcome(self, pair: Array, draw: Array) -> tuple[Array, Array]:
+        """Return the entry and the next state that one of the `draws` picks for a flat pair."""
+        if self.by_rank is not None:
+            row = lax.dynamic_slice(
+                self.by_rank, (pair, draw, 0 * pair), (1, 1, 2), allow_negative_indices=False
+            )
+            return row[0, 0, 0].astype(jnp.uint32), row[0, 0, 1].astype(jnp.uint32)
+        first = entry = pair * self.slots
+        if self.slots <= rows.NARROW:
+            for slot in range(1, self.slots):
+                entry += (draw < at(self.thresholds, first + slot)).astype(jnp.uint32)
+        else:
+            entry = self.search(at, entry, draw)
+        return entry, at(self.next_states, entry)
+
+    def search(self, lookup: Callable[[Array, Array], Array], entry: Array, draw: Array) -> Array:
+        """Return the entry that a draw picks in the row that begins at `entry`, by bisection."""
+        width = self.slots
+        while width > 1:
+            half = width // 2
+            entry += jnp.where(draw < lookup(self.thresholds, entry + half), jnp.uint32(half), 0)
+            width -= half
+        return entry
 
     def total(self, term: Callable[..., Array], *tables: Array) -> Array:
         """Return [S, A] each row's sum of `term(*tables)`, which must be 0 in the padding."""

@@ -5,11 +5,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstruct._core.loops import LANES
-from jaxstruct._mdp.engine import blocks, stepping
+from jaxstruct._mdp.engine.recording import Progress, Request
 from jaxstruct._mdp.engine.results import Run
-from jaxstruct._mdp.engine.run import Progress, Request, Runner, State
+from jaxstruct._mdp.engine.run import Runner, State
+from jaxstruct._mdp.engine.step_learning import run_steps
 from jaxstruct._mdp.engine.truth import GroundTruth
-from jaxstruct._mdp.protocol import Learner
+from jaxstruct._mdp.protocol import Learner, StepLearner
 
 # Planning costs every lane the same, waiting or not, so it pays to let a queue build up.
 _ONE_IN = 3  # lanes plan once no more than one in so many can still step
@@ -17,13 +18,15 @@ _ONE_IN = 3  # lanes plan once no more than one in so many can still step
 
 def run_sequential(key: Array, truth: GroundTruth, learner: Learner, request: Request) -> Run:
     """Make a run on a CPU: a loop over episodes, and within each a scalar loop over steps."""
+    if isinstance(learner, StepLearner):
+        return run_steps(key, truth, learner, request)
     runner = Runner(key, truth, learner, request)
 
     def one_episode(state: State) -> State:
         episode, now = runner.replan(state)
         return episode, lax.while_loop(
             lambda now: runner.can_step(episode, now),
-            lambda now: runner.advance(episode, now, stepping.advance),
+            lambda now: runner.advance(episode, now, parallel=False),
             now,
         )
 
@@ -35,6 +38,8 @@ def run_parallel(key: Array, truth: GroundTruth, learner: Learner, request: Requ
 
     Each lane keeps its own time. Lanes whose episode has ended wait, and then plan together.
     """
+    if isinstance(learner, StepLearner):
+        return run_steps(key, truth, learner, request)
     runner = Runner(key, truth, learner, request)
 
     def count(flag: Array) -> Array:
@@ -52,7 +57,7 @@ def run_parallel(key: Array, truth: GroundTruth, learner: Learner, request: Requ
 
         return episode, lax.while_loop(
             few_are_waiting,
-            lambda now: runner.advance(episode, now, blocks.advance),
+            lambda now: runner.advance(episode, now, parallel=True),
             now,
         )
 

@@ -4,8 +4,10 @@ import functools
 from collections.abc import Callable
 
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxstruct._mdp.engine.jobs import make_job
+from jaxstruct._mdp.engine.recording import DEFAULT_EPSILON
 from jaxstruct._mdp.engine.results import Run
 from jaxstruct._mdp.engine.schedules import run_parallel, run_sequential
 from jaxstruct._mdp.engine.transformed import run_transformed
@@ -17,7 +19,7 @@ from jaxstruct._runtime.batch import size_in_bytes
 
 def simulate(
     key: Array,
-    mdp: MDP,
+    mdp: MDP | Callable[[Array], MDP],
     learner: Learner,
     horizon: float,
     *,
@@ -26,6 +28,8 @@ def simulate(
     misclustering: bool = False,
     trace: bool | int = False,
     certificates: bool = False,
+    discount: ArrayLike | None = None,
+    epsilon: ArrayLike = DEFAULT_EPSILON,
 ) -> Run:
     """Run `learner` in `mdp` for `horizon` steps.
 
@@ -34,6 +38,8 @@ def simulate(
     traced, the regret is NaN and `status` gives the reason.
 
     Args:
+        mdp: An MDP, or a function that JAX can trace from a key to one. Each run then has its own,
+            from `fold_in(key, 5)` of the run's key.
         checkpoints: A number of evenly spaced times to record, or the times themselves, which are
             sorted and completed with the horizon.
         coverage: Record whether the true MDP ever left the learner's confidence set.
@@ -42,19 +48,27 @@ def simulate(
             that a doubling rule can produce; a number keeps that many of the first.
         certificates: Add to the trace, which this turns on, what each episode's confidence set
             proves about its policy: see `measures.certificates`.
+        discount: Below 1, record `discounted_gaps` and `large_gaps` at this discount. By default it
+            is that of a built-in learner, unless that is traced.
+        epsilon: The gap, in the MDP's units, above which `large_gaps` counts a step.
 
     >>> import jax, jaxstruct as js
     >>> run = simulate(jax.random.key(0), js.envs.river_swim(6), js.ucrl2_l(), 1000, checkpoints=4)
     >>> run.times.tolist()
     [250, 500, 750, 1000]
     """
-    record = {"coverage": coverage, "misclustering": misclustering, "certificates": certificates}
+    record: dict = {
+        "coverage": coverage,
+        "misclustering": misclustering,
+        "certificates": certificates,
+    }
+    record |= {"discount": discount, "epsilon": epsilon}
     return SIMULATOR.run_one(make_job(key, mdp, learner, horizon, checkpoints, trace, **record))
 
 
 def simulate_many(
     key: Array,
-    mdp: MDP,
+    mdp: MDP | Callable[[Array], MDP],
     learner: Learner,
     horizon: float,
     *,
@@ -67,6 +81,8 @@ def simulate_many(
     misclustering: bool = False,
     trace: bool | int = False,
     certificates: bool = False,
+    discount: ArrayLike | None = None,
+    epsilon: ArrayLike = DEFAULT_EPSILON,
 ) -> Run:
     """Make `runs` independent runs, on every usable CPU core or vectorised on an accelerator.
 
@@ -81,7 +97,12 @@ def simulate_many(
             them all at once; "auto" is sequential on a CPU only. The counts are the same.
         progress: Called with the number of runs just finished, like a `tqdm` bar's `update`.
     """
-    record = {"coverage": coverage, "misclustering": misclustering, "certificates": certificates}
+    record: dict = {
+        "coverage": coverage,
+        "misclustering": misclustering,
+        "certificates": certificates,
+    }
+    record |= {"discount": discount, "epsilon": epsilon}
     job = make_job(key, mdp, learner, horizon, checkpoints, trace, relabel=relabel, **record)
     return SIMULATOR.run_many(job, runs, schedule, progress)
 
@@ -89,7 +110,9 @@ def simulate_many(
 SIMULATOR = Simulator(
     functools.partial(run_transformed, run_sequential),
     functools.partial(run_transformed, run_parallel),
-    result_bytes=lambda job: size_in_bytes(job.environment.mdp) + 3 * size_in_bytes(job.request),
+    result_bytes=lambda job: (
+        size_in_bytes(job.environment.mdp.successors) * 2 + 3 * size_in_bytes(job.request)
+    ),
     refusal="simulate cannot be differentiated: one run is a step function of its parameters, so "
     "autodiff would return a wrong zero; use jaxstruct.expected_regret, or jaxstruct.expected",
 )

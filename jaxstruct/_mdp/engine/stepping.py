@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstruct._core import PyTree, random, rows, static
-from jaxstruct._mdp.engine.sampler import RANKS, Sampler, Totals
+from jaxstruct._mdp.engine.sampler import RANKS, Sampler, Totals, added, at
 from jaxstruct._mdp.protocol import UNLIMITED, Budget
 
 _WINDOW = 512  # steps whose random words are drawn at once
@@ -31,17 +31,18 @@ class Trajectory(NamedTuple):
     # The [S·A·W] transition counts, any [S·A] Bernoulli successes, and then the budgets that are
     # left: [S·A] by class, and [S] for the pairs that the policy plays.
     counters: Array
+    stage_visits: Array | None = None  # [stage·S·A], if the MDP is episodic
 
     @staticmethod
     def initial(sampler: Sampler, start: Array) -> "Trajectory":
         """Return the initial state. Its budgets are zero, so the run starts by planning."""
         states, actions, _ = sampler.successors.shape
-        size = _first_budget(sampler) + states * actions + states
+        size = first_budget(sampler) + states * actions + states
         return Trajectory(jnp.int32(0), start.astype(jnp.uint32), jnp.zeros(size, jnp.int32))
 
     def totals(self, sampler: Sampler) -> Totals:
         shape, size = sampler.successors.shape, sampler.successors.size
-        paid = self.counters[size : _first_budget(sampler)]
+        paid = self.counters[size : first_budget(sampler)]
         transitions = self.counters[:size].reshape(shape)
         return Totals(self.time, transitions, paid.reshape(shape[:2]) if paid.size else None)
 
@@ -49,12 +50,12 @@ class Trajectory(NamedTuple):
         own = rows.take(budget.per_pair.ravel(), _played(sampler, actions))
         left = [jnp.clip(x, 1, UNLIMITED).astype(jnp.int32) for x in (budget.per_class, own)]
         counters = lax.dynamic_update_slice_in_dim(
-            self.counters, jnp.concatenate(left), _first_budget(sampler), 0
+            self.counters, jnp.concatenate(left), first_budget(sampler), 0
         )
         return self._replace(counters=counters)
 
 
-def _first_budget(sampler: Sampler) -> int:
+def first_budget(sampler: Sampler) -> int:
     paid = sampler.reward_thresholds
     return sampler.successors.size + (0 if paid is None else paid.size)
 
@@ -86,7 +87,7 @@ class PolicyTable(PyTree):
     @staticmethod
     def of(sampler: Sampler, actions: Array, classes: Array, limits_pairs: bool) -> "PolicyTable":
         states, n_actions, width = sampler.successors.shape
-        pairs, first = _played(sampler, actions)[:, None, None], _first_budget(sampler)
+        pairs, first = _played(sampler, actions)[:, None, None], first_budget(sampler)
         budgets = [first + rows.take(classes.astype(jnp.int32).ravel(), pairs)]
         if limits_pairs:
             budgets.append(first + states * n_actions + pairs // n_actions)
@@ -105,7 +106,7 @@ class PolicyTable(PyTree):
         )
 
     def budgets(self, state: Array) -> list[Array]:
-        row = _at(self.table, state * self.ranks)
+        row = at(self.table, state * self.ranks)
         return [row[number] for number in range(self.n_budgets)]
 
     def step(self, sampler: Sampler, lookup: Lookup, state: Array, draw: Array) -> Step:
@@ -123,10 +124,7 @@ class PolicyTable(PyTree):
                 entry += reached.astype(jnp.uint32)
                 state = jnp.where(reached, row[..., slot - width], state)
             return Step(entry, state, budgets)
-        while width > 1:  # a binary search
-            half = width // 2
-            entry += jnp.where(draw < lookup(sampler.thresholds, entry + half), jnp.uint32(half), 0)
-            width -= half
+        entry = sampler.search(lookup, entry, draw)
         return Step(entry, lookup(sampler.next_states, entry), budgets)
 
 
@@ -142,19 +140,10 @@ def increments(
     return changes
 
 
-def _at(table: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
-
-
-def _add(table: Array, index: Array, amount: Array | int) -> Array:
-    updated = _at(table, index) + amount
-    return lax.dynamic_update_index_in_dim(table, updated, index, 0, allow_negative_indices=False)
-
-
 def can_step(policy: PolicyTable, now: Trajectory, stop: Array) -> Array:
     allowed = now.time < stop
     for index in policy.budgets(now.state):
-        allowed &= _at(now.counters, index) > 0
+        allowed &= at(now.counters, index) > 0
     return allowed
 
 
@@ -175,16 +164,16 @@ def advance(
 
         def steps(now: Trajectory, count: int, sign: int = 1) -> tuple[Trajectory, list[Array]]:
             """Take steps, or with a `sign` of −1 uncount them; return the budgets they used."""
-            offset, state, counters = now
+            offset, state, counters, _ = now
             used: list[Array] = []
             own, words = (
                 lax.dynamic_slice_in_dim(x, offset, count, allow_negative_indices=False)
                 for x in (draws, reward_words)
             )
             for number in range(count):
-                step = policy.step(sampler, _at, state, own[number])
-                for index, amount in increments(sampler, _at, step, words[number]):
-                    counters = _add(counters, index, sign * amount)
+                step = policy.step(sampler, at, state, own[number])
+                for index, amount in increments(sampler, at, step, words[number]):
+                    counters = added(counters, index, sign * amount)
                 state, used = step.state, used + step.budgets
             return Trajectory(offset + count, state, counters), used
 
@@ -208,7 +197,7 @@ def _unrolled(
 
     def group(state: State) -> State:
         after, used = steps(state[0], size)
-        signs = functools.reduce(lax.bitwise_or, [_at(after.counters, index) for index in used])
+        signs = functools.reduce(lax.bitwise_or, [at(after.counters, index) for index in used])
         return after, state[0].state, signs < 0
 
     def undo(state: State) -> State:

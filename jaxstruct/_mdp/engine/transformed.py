@@ -11,19 +11,26 @@ from jaxstruct._core import random
 from jaxstruct._core.offsets import restored
 from jaxstruct._mdp import partitions
 from jaxstruct._mdp.counts import observed, shifted_counts
+from jaxstruct._mdp.engine.recording import DRAWING, RELABELLING, Request
 from jaxstruct._mdp.engine.results import Run, Trace
-from jaxstruct._mdp.engine.run import RELABELLING, Request
-from jaxstruct._mdp.engine.truth import GroundTruth
+from jaxstruct._mdp.engine.truth import DrawnMDPs, GroundTruth
 from jaxstruct._mdp.model import centred, offset_of
 from jaxstruct._mdp.protocol import Learner
 from jaxstruct._mdp.relabel import Relabelling
 
 
 def run_transformed(
-    run_one: Callable[..., Run], key: Array, truth: GroundTruth, learner: Learner, request: Request
+    run_one: Callable[..., Run],
+    key: Array,
+    truth: GroundTruth | DrawnMDPs,
+    learner: Learner,
+    request: Request,
 ) -> Run:
     """Call `run_one` in the MDP without its offset, and add that to the rewards in the result."""
-    offset, truth = offset_of(truth.mdp), dataclasses.replace(truth, mdp=centred(truth.mdp))
+    if isinstance(truth, DrawnMDPs):
+        truth = truth.truth(random.child(key, DRAWING))
+    offset, mdp = offset_of(truth.mdp), dataclasses.replace(centred(truth.mdp), with_endings=None)
+    truth = dataclasses.replace(truth, mdp=mdp)
     run = _run_relabelled(run_one, key, truth, learner, request)
     gains = {name: getattr(run.trace, name, None) for name in ("gain", "lower", "upper")}
     trace = run.trace and dataclasses.replace(run.trace, **restored(offset, gains))
@@ -36,11 +43,15 @@ def _run_relabelled(
     """Call `run_one` in a randomly renumbered MDP if the request asks for that, else as it is."""
     if not request.relabel:
         return run_one(key, truth, learner, request)
-    forth = Relabelling.draw(random.child(key, RELABELLING), *truth.gaps.shape)
-    gaps, mask, classes = jax.tree.map(forth.pairs, (truth.gaps, truth.mask, truth.classes))
-    classes = None if classes is None else partitions.renumber(classes, mask)
+    forth = Relabelling.draw(random.child(key, RELABELLING), *truth.mdp.rewards.shape)
+    by_pair = {x: getattr(truth, x) for x in ("gaps", "discounted_gaps", "mask", "classes")}
+    fields = jax.tree.map(forth.stages, by_pair)
+    if truth.classes is not None:
+        fields["classes"] = partitions.renumber(fields["classes"], fields["mask"])
+    if truth.relative_values is not None:
+        fields["relative_values"] = truth.relative_values[:, forth.states]
     moved = dataclasses.replace(
-        truth, mdp=forth.mdp(truth.mdp), gaps=gaps, mask=mask, classes=classes
+        truth, mdp=forth.mdp(truth.mdp), policy=forth.policy(truth.policy), **fields
     )
     run, back = run_one(key, moved, learner, request), forth.inverse()
     counts = observed(
@@ -57,7 +68,7 @@ def _run_relabelled(
         return dataclasses.replace(
             row,
             state=jnp.where(row.start < 0, -1, back.rename(row.state)),
-            policy=jnp.where(row.policy < 0, -1, back.policy(row.policy)),
+            policy=back.policy(row.policy),
             classes=jnp.where(row.start < 0, -1, classes),
         )
 

@@ -1,16 +1,31 @@
 """What the engine knows of the MDP, and the part of that which a learner is told."""
 
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxstruct._core import Compensated, InputError, PyTree, static
-from jaxstruct._core.checks import is_traced
+from jaxstruct._core import Compensated, InputError, PyTree, rows, static
+from jaxstruct._core.checks import is_traced, warn_if
+from jaxstruct._core.offsets import Offset
 from jaxstruct._mdp.engine.sampler import distinct_thresholds
-from jaxstruct._mdp.model import MDP, centred, is_valid, mask_of, offset_of, unit_rewards
+from jaxstruct._mdp.model import (
+    MDP,
+    centred,
+    checked_mdp,
+    is_valid,
+    mask_of,
+    offset_of,
+    unit_rewards,
+)
 from jaxstruct._mdp.protocol import Briefing, Learner
 from jaxstruct._mdp.ragged import RowSizes, row_sizes
-from jaxstruct._mdp.solvers.average import Solution, solve_with
+from jaxstruct._mdp.solvers.average import solve_with
+from jaxstruct._mdp.solvers.discounted import solve_exactly
+from jaxstruct._mdp.solvers.episodic import backward_induction
 from jaxstruct._mdp.structure.profiles import exact_classes, sort_profiles
 from jaxstruct._runtime.status import Status, raise_for
 
@@ -22,10 +37,13 @@ class GroundTruth(PyTree):
 
     mdp: MDP
     gain: Compensated  # less the MDP's offset
-    gaps: Array
+    gaps: Array  # [S, A], or [stage, S, A]
+    policy: Array
     mask: Array | None  # the available actions, unless all are known to be
     classes: Array | None
     status: Array
+    relative_values: Array | None = None  # [stage, S] less the gain for each step that is left
+    discounted_gaps: Array | None = None
     levels: Array | None = None  # the sampler's distinct thresholds
     row_sizes: RowSizes | None = static(None)
 
@@ -34,28 +52,104 @@ class GroundTruth(PyTree):
         return float(self.gain.high) + (offset.exact() if offset else 0)
 
 
+class DrawnMDPs(PyTree):
+    """Stands for the truth of a function from a key to an MDP, which each run finds for itself."""
+
+    discount: Any  # as two floats, or None
+    draw: Callable[[Array], MDP] = static(None)
+    with_classes: bool = static(False)
+
+    def truth(self, key: Array) -> GroundTruth:
+        truth = _solved(checked_mdp(self.draw(key)), self.with_classes, allows_several_gains=True)
+        return with_discount(truth, self.discount)
+
+    @property
+    def mdp(self) -> MDP:
+        """An MDP of the same shapes, with no values."""
+        return jax.eval_shape(lambda key: checked_mdp(self.draw(key)), jax.random.key(0))
+
+
 def find_truth(mdp: MDP, with_classes: bool) -> GroundTruth:
     """Solve the MDP. Raise if its regret is not defined, unless it is traced."""
-    fixed = lax.stop_gradient(mdp) if is_traced(mdp) else mdp  # a run refuses derivatives itself
-    solution, (error,) = solve_with(centred(fixed), (("gain_error", (), float),))
-    status, classes = _status(mdp, solution), exact_classes(mdp) if with_classes else None
-    raise_for(status)
+    truth = _solved(mdp, with_classes, allows_several_gains=False)
+    raise_for(truth.status)
+    if mdp.with_endings is not None and not is_traced(mdp, truth):
+        _warn_if_ending_is_optional(mdp, truth.gain.high)
+    return truth
+
+
+def _solved(mdp: MDP, with_classes: bool, allows_several_gains: bool) -> GroundTruth:
+    # A run refuses derivatives itself, with better advice than the solvers.
+    own, relative = centred(lax.stop_gradient(mdp) if is_traced(mdp) else mdp), None
+    if (length := mdp.episode_length) is not None:
+        shapes = {
+            "gain": (),
+            "gain_error": (),
+            "relative": (length, mdp.n_states),
+            "gaps": (length, *mdp.rewards.shape),
+        }
+        found = backward_induction(own, tuple((name, x, float) for name, x in shapes.items()))
+        gain, error, relative, gaps = (found[name] for name in shapes)
+        status = _status(mdp, True, True)
+    else:
+        solution, (error,) = solve_with(own, (("gain_error", (), float),))
+        gain, gaps = solution.gain, solution.gaps
+        status = _status(mdp, solution.converged, allows_several_gains or solution.constant_gain)
+    policy = gaps.argmin(-1).astype(jnp.int32)
+    if length is None and allows_several_gains:  # these add up to the regret, but can be negative
+        ahead = rows.total(own.probabilities * solution.bias[own.successors])
+        gaps = jnp.where(
+            solution.constant_gain, gaps, gain + solution.bias[:, None] - own.rewards - ahead
+        )
     return GroundTruth(
         mdp=mdp,
-        gain=Compensated(solution.gain, error),
-        gaps=solution.gaps,
+        gain=Compensated(gain, error),
+        gaps=gaps,
+        policy=policy,
         mask=mask_of(mdp),
-        classes=classes,
+        classes=exact_classes(mdp) if with_classes else None,
         status=status,
+        relative_values=relative,
         levels=distinct_thresholds(mdp),
         row_sizes=row_sizes(mdp),
     )
 
 
+def with_discount(truth: GroundTruth, discount: Offset | None) -> GroundTruth:
+    """Add the gaps at a discount, if there is one."""
+    if discount is None:
+        return truth
+    solution = solve_exactly(
+        *jax.tree.map(lambda x: lax.stop_gradient(x) if is_traced(x) else x, (truth.mdp, discount))
+    )
+    proved = solution.converged | (truth.status != Status.OK)
+    status = jnp.where(proved, truth.status, int(Status.GAIN_NOT_CONVERGED))
+    raise_for(status)
+    return dataclasses.replace(truth, discounted_gaps=solution.gaps, status=status)
+
+
+def _warn_if_ending_is_optional(mdp: MDP, gain: Array) -> None:
+    """Charge for every action that may end an episode, and see whether the gain falls."""
+    twin: Any = mdp.with_endings
+    own, may_end = (
+        centred(mdp),
+        ((twin.successors == mdp.n_states) & (twin.probabilities > 0)).any(-1)[:-1],
+    )
+    (low, high), paid = own.reward_range, own.rewards - may_end * jnp.ptp(own.reward_range)
+    charged = dataclasses.replace(
+        own, rewards=paid, reward_range=jnp.stack([2 * low - high, high]), transition_rewards=None
+    )
+    warn_if(
+        solve_with(charged, ())[0].gain >= gain,
+        "made endless, this task has an optimal policy that never ends an episode, so its regret "
+        "says little about the task; use episodic(mdp, length), or --episode-length",
+    )
+
+
 @jax.jit
-def _status(mdp: MDP, solution: Solution) -> Array:
+def _status(mdp: MDP, converged: Any, constant_gain: Any) -> Array:
     return jnp.select(
-        [~is_valid(mdp), ~solution.converged, ~solution.constant_gain],
+        [~is_valid(mdp), jnp.logical_not(converged), jnp.logical_not(constant_gain)],
         [int(Status.INVALID_MDP), int(Status.GAIN_NOT_CONVERGED), int(Status.GAIN_NOT_CONSTANT)],
         int(Status.OK),
     ).astype(jnp.int32)
@@ -70,9 +164,10 @@ def make_briefing(key: Array, truth: GroundTruth, learner: Learner) -> Briefing:
     return Briefing(
         n_states=mdp.n_states,
         n_actions=mdp.n_actions,
-        available=jnp.ones(truth.gaps.shape, bool) if truth.mask is None else truth.mask,
+        episode_length=mdp.episode_length,
+        available=jnp.ones(mdp.rewards.shape, bool) if truth.mask is None else truth.mask,
         classes=truth.classes if "classes" in told else None,
         profiles=sort_profiles(key, mdp).states if "profiles" in told else None,
         rewards=unit_rewards(mdp) if "rewards" in told else None,
-        policy=truth.gaps.argmin(-1).astype(jnp.int32) if "policy" in told else None,
+        policy=truth.policy if "policy" in told else None,
     )

@@ -1,28 +1,55 @@
 """The environments that commands and studies know by name."""
 
+import inspect
 import re
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxstruct._core import checks, limits, names
-from jaxstruct._mdp.envs import grid, gym, standard
+from jaxstruct._mdp.envs import benchmarks, grid, gym, standard
 from jaxstruct._mdp.model import MDP
+
+
+def with_env_seed(function: Callable[..., MDP]) -> Callable[..., MDP]:
+    """Replace a function's parameter `key`, if it has one, by `env_seed`: a number, or a key."""
+    if "key" not in names.parameters(function):
+        return function
+
+    def seeded(*sizes: int, env_seed: Any = 0, **options: Any) -> MDP:
+        if not isinstance(env_seed, jax.Array):
+            env_seed = jax.random.key(checks.whole_number("env_seed", env_seed, 0, limits.SEED))
+        return function(*sizes, key=env_seed, **options)
+
+    own = [
+        x
+        for x in inspect.signature(function).parameters.values()
+        if x.name != "key" and x.kind < x.VAR_KEYWORD
+    ]
+    own.append(inspect.signature(seeded).parameters["env_seed"])
+    seeded.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
+    return seeded
 
 
 def _random_mdp(
     states: int,
     actions: int,
     *,
-    env_seed: int = 0,
+    key: Any,
     n_classes: int | None = None,
     width: int = standard.RANDOM_WIDTH,
     bernoulli: bool = False,
 ) -> MDP:
-    key = jax.random.key(checks.whole_number("env_seed", env_seed, 0, limits.SEED))
     return standard.random_mdp(key, states, actions, n_classes, width=width, bernoulli=bernoulli)
+
+
+def _garnet(
+    states: int, actions: int, *, key: Any, branching: int = 3, bernoulli: bool = False
+) -> MDP:
+    return benchmarks.garnet(key, states, actions, branching, bernoulli=bernoulli)
 
 
 ENVIRONMENTS: dict[str, Callable[..., MDP]] = {
@@ -32,10 +59,15 @@ ENVIRONMENTS: dict[str, Callable[..., MDP]] = {
     "two-room-N": standard.two_room,
     "four-room": standard.four_room,
     "four-room-N": standard.four_room,
-    "random-NxN": _random_mdp,
+    "random-NxN": with_env_seed(_random_mdp),
+    "garnet-NxN": with_env_seed(_garnet),
     "hard-N": standard.hard_mdp,
+    "deep-sea-N": with_env_seed(benchmarks.deep_sea),
+    "six-arms": benchmarks.six_arms,
 }
-OTHERS = "gym:NAME, an .npz file, or a map in a .txt or .map file"
+OTHERS = (
+    "gym:NAME, an .npz file, a map in a .txt or .map file, or MODULE:NAME for your own function"
+)
 
 
 def _split(name: str) -> tuple[str, list[int]]:

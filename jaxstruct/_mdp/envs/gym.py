@@ -1,20 +1,30 @@
 """MDPs from Gymnasium's toy-text environments."""
 
-from typing import Any
+import dataclasses
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxstruct._core import InputError
+from jaxstruct._core import InputError, floats
 from jaxstruct._mdp.envs.gym_wrappers import Wrapping, wrapping_of
 from jaxstruct._mdp.model import MDP
 from jaxstruct._mdp.tables import padded
 
 
-def from_gymnasium(env: Any, *, reachable_only: bool = True) -> MDP:
+class StateMap(NamedTuple):
+    """The correspondence between an MDP's states and Gymnasium's observations."""
+
+    observations: list[Any]  # by state
+    states: dict[Any, int]  # by observation, if those are numbers
+
+
+def from_gymnasium(env: Any, *, reachable_only: bool = True, return_states: bool = False) -> Any:
     """A toy-text environment, or its name, as one endless run.
 
     An outcome that terminates pays its reward and leads to a fresh draw from the initial
     distribution. Time limits are ignored. The run starts in the first likeliest initial state.
+    `episodic` gives the task its endings back.
+
     Wrappers that map rewards, actions or observations are applied. Any other that could change a
     step is refused.
 
@@ -22,33 +32,50 @@ def from_gymnasium(env: Any, *, reachable_only: bool = True) -> MDP:
         reachable_only: Drop the states that are then never occupied, such as FrozenLake's holes,
             and number the rest in order. False keeps Gymnasium's numbers; but an optimistic learner
             never stops looking for a way into such a state, and its regret is linear.
+        return_states: Return also a map, whose `observations[state]` and `states[observation]`
+            convert between our numbers and Gymnasium's.
     """
     from scipy.sparse import coo_array, csgraph
 
     env = _made(env)
     model = getattr(env, "unwrapped", env)
-    initial = np.asarray(model.initial_state_distrib, float)
-    starts, states = np.flatnonzero(initial), initial.size
-    paid = {
-        x[2]: x[2] for s in range(states) for a in range(len(model.P[0])) for x in model.P[s][a]
-    }
-    seen = wrapping_of(env, Wrapping([*range(len(model.P[0]))], [*range(states)], paid))
-    actions, place = len(seen.actions), _places(seen.observations)
-    outcomes = [
-        (place[state], action, place[arrival], chance * share, seen.rewards[reward])
-        for state in range(states)
+    size, plain = len(model.initial_state_distrib), [*range(len(model.P[0]))]
+    paid = {x[2]: x[2] for state in range(size) for action in plain for x in model.P[state][action]}
+    seen = wrapping_of(env, Wrapping(plain, [*range(size)], paid))
+    order, actions = _order(seen.observations), len(seen.actions)
+    initial, place = np.asarray(model.initial_state_distrib, float)[order], np.argsort(order)
+    endings = [  # an ending leads to the state `size`
+        (state, action, size if ends else place[following], chance, seen.rewards[reward])
+        for state, own in enumerate(order)
         for action, taken in enumerate(seen.actions)
-        for chance, following, reward, ends in model.P[state][taken]
-        for arrival, share in (
-            zip(starts, initial[starts], strict=True) if ends else [(following, 1)]
-        )
+        for chance, following, reward, ends in model.P[own][taken]
         if chance
     ]
-    state, action, arrival, chance, reward = map(np.array, zip(*outcomes, strict=True))
-    kept, start = np.arange(states), place[initial.argmax()]
+    restarts = [(state, initial[state]) for state in np.flatnonzero(initial)]
+    endless = [
+        (state, action, arrival, chance * share, reward)
+        for state, action, following, chance, reward in endings
+        for arrival, share in (restarts if following == size else [(following, 1)])
+    ]
+    kept, start = np.arange(size), int(initial.argmax())
     if reachable_only:
-        moves = coo_array((chance, (state, arrival)), (states, states)).tocsr()
+        state, _, arrival, chance, _ = zip(
+            *endless, *((start, 0, x, 1, 0) for x, _ in restarts), strict=True
+        )
+        moves = coo_array((chance, (state, arrival)), (size, size)).tocsr()
         kept = np.sort(csgraph.breadth_first_order(moves, start, return_predecessors=False))
+    endings += [(size, action, size, 1, 0) for action in range(actions)]
+    twin = _mdp(endings, np.append(kept, size), actions, start)
+    twin = dataclasses.replace(twin, initial=floats(np.append(initial[kept], 0)))
+    mdp = dataclasses.replace(_mdp(endless, kept, actions, start), with_endings=twin)
+    observations = [seen.observations[own] for own in order[kept]]
+    states = {int(x): state for state, x in enumerate(observations) if _is_number(x)}
+    return (mdp, StateMap(observations, states)) if return_states else mdp
+
+
+def _mdp(outcomes: list[tuple], kept: np.ndarray, actions: int, start: int) -> MDP:
+    """Build the MDP of the `kept` states from (state, action, arrival, chance, reward) outcomes."""
+    state, action, arrival, chance, reward = map(np.array, zip(*outcomes, strict=True))
     used = np.isin(state, kept)
     pairs = np.searchsorted(kept, state[used]) * actions + action[used]
     columns = np.searchsorted(kept, arrival[used]), chance[used], reward[used]
@@ -58,11 +85,17 @@ def from_gymnasium(env: Any, *, reachable_only: bool = True) -> MDP:
     return MDP.from_successors(successors, probabilities, rewards, first, reward_range=bounds)
 
 
-def _places(observations: list[Any]) -> np.ndarray:
-    """Return each state's rank by what is observed in it, if that is a number."""
-    if any(isinstance(seen, dict | tuple) or np.ndim(seen) for seen in observations):
-        return np.arange(len(observations))
-    return np.argsort(np.argsort(observations))
+def _is_number(observation: Any) -> bool:
+    return not (isinstance(observation, dict | tuple) or np.ndim(observation))
+
+
+def _order(observations: list[Any]) -> np.ndarray:
+    """Return the states in the order of what is observed in them, if that is a number."""
+    return (
+        np.argsort(observations)
+        if all(map(_is_number, observations))
+        else np.arange(len(observations))
+    )
 
 
 def _made(env: Any) -> Any:

@@ -21,6 +21,8 @@ def optimal_play() -> Learner:
 
 
 class OptimalPlay(Learner):
+    _plans_actions = True
+
     def told(self) -> tuple[str, ...]:
         return ("policy",)
 
@@ -33,6 +35,7 @@ class OptimalPlay(Learner):
 
 class RandomPlay(Learner):
     _acts_at_random: ClassVar[bool] = True
+    _plans_actions = True
 
     def plan(self, key: Array, memory: None, counts: Counts) -> tuple[Plan, None]:
         return _endless_episode(counts.available.argmax(-1), counts), None

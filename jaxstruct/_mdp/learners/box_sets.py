@@ -157,7 +157,7 @@ def _around(
     )
 
 
-def ucrl3_set(estimate: Estimate, time: Array, delta: Array, scale: Array) -> BoxSet:
+def _ucrl3_set(estimate: Estimate, delta: Array, scale: Array, printed: bool) -> BoxSet:
     n = estimate.visits
     log_risk = laplace.log_risk(delta, floats(estimate.n_classes) * (3 + 3 * len(n)))
     level = intervals.peeling_level(n, log_risk)
@@ -167,11 +167,32 @@ def ucrl3_set(estimate: Estimate, time: Array, delta: Array, scale: Array) -> Bo
     )
     support = rows.total(floats(estimate.probabilities > 0))
     slack = 10 * support / laplace.samples(n.max()) ** (2 / 3)
-    return _around(estimate, intervals.bernstein, log_risk, reward_radius, scale, slack)
+    interval = functools.partial(intervals.bernstein, printed=printed)
+    return _around(estimate, interval, log_risk, reward_radius, scale, slack)
 
 
-def minimal_ucrl3_set(estimate: Estimate, time: Array, delta: Array, scale: Array) -> BoxSet:
-    return dataclasses.replace(ucrl3_set(estimate, time, delta, scale), minimal=True)
+def bernstein_set(estimate: Estimate, time: Array, delta: Array, scale: Array) -> BoxSet:
+    return _ucrl3_set(estimate, delta, scale, printed=False)
+
+
+def printed_set(estimate: Estimate, time: Array, delta: Array, scale: Array) -> BoxSet:
+    return _ucrl3_set(estimate, delta, scale, printed=True)
+
+
+def minimal_bernstein_set(estimate: Estimate, time: Array, delta: Array, scale: Array) -> BoxSet:
+    return dataclasses.replace(bernstein_set(estimate, time, delta, scale), minimal=True)
+
+
+def minimal_printed_set(estimate: Estimate, time: Array, delta: Array, scale: Array) -> BoxSet:
+    return dataclasses.replace(printed_set(estimate, time, delta, scale), minimal=True)
+
+
+UCRL3_SETS = {  # by whether the support is minimal, and whether the interval is the printed one
+    (False, False): bernstein_set,
+    (False, True): printed_set,
+    (True, False): minimal_bernstein_set,
+    (True, True): minimal_printed_set,
+}
 
 
 def ucrl2b_set(estimate: Estimate, time: Array, delta: Array, scale: Array) -> BoxSet:

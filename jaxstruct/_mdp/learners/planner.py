@@ -1,7 +1,7 @@
 """The model-based learner, which all the built-in ones that plan are instances of."""
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,10 +11,20 @@ from jaxstruct._core import checks, random, static
 from jaxstruct._mdp.counts import Counts
 from jaxstruct._mdp.learners.grouping import Grouping, NoPooling
 from jaxstruct._mdp.learners.l1_sets import RaggedL1Set
-from jaxstruct._mdp.protocol import GROWTH, Briefing, Learner, Plan, doubling, with_rewards
+from jaxstruct._mdp.learners.objectives import objective_for
+from jaxstruct._mdp.protocol import (
+    GROWTH,
+    Briefing,
+    Discounted,
+    Learner,
+    Plan,
+    doubling,
+    with_rewards,
+)
 from jaxstruct._mdp.radii import DEFAULT_DELTA
 from jaxstruct._mdp.ragged import RaggedCounts
-from jaxstruct._mdp.solvers.evi import MAX_SWEEPS, evi
+from jaxstruct._mdp.solvers.discounted import DISCOUNT
+from jaxstruct._mdp.solvers.evi import MAX_SWEEPS
 from jaxstruct._mdp.structure.pooling import Estimate
 
 
@@ -22,25 +32,33 @@ class _Memory(NamedTuple):
     rewards: Array | None  # the true means, if the learner is told them
     grouping: Any
     model: Any
-    values: Array  # those of the last episode, from which value iteration starts
+    objective: Any
 
 
 class Planner(Learner):
-    """A learner that pools its counts, builds a model from them, and plans by value iteration.
+    """A learner that pools its counts, builds a model from them, and solves that for the objective.
 
-    A subclass defines `model`. All the built-in learners that plan are Planners.
+    The objective is the MDP's: the return of an episode if it restarts, and otherwise the average
+    or discounted reward. A subclass defines `model`. All the built-in learners that plan are
+    Planners.
 
     Attributes:
         max_sweeps: The cap on value iteration in each episode.
         grouping: Decides whose samples are pooled; by default nobody's.
         growth: An episode ends once a count has grown by this share; 1 is doubling.
+        discount: Multiplies the next state's value in planning. A subclass that declares a field
+            of this name takes it over, and nothing is then discounted for it.
         known_rewards: Whether the true mean rewards replace the model's. Static.
     """
 
     max_sweeps: ArrayLike = MAX_SWEEPS
     grouping: Grouping = NoPooling()
     growth: ArrayLike = 1.0
+    discount: ArrayLike = 1.0
     known_rewards: bool = static(False)
+
+    scales: ClassVar[dict[str, str]] = {"discount": "probability"}
+    _caps_values: ClassVar[bool] = False  # at the steps that are left in an episode
 
     def with_grouping(self, grouping: Grouping) -> Self:
         """Return the same learner with another grouping.
@@ -64,28 +82,28 @@ class Planner(Learner):
         return (*self.grouping.told(), "rewards") if self.known_rewards else self.grouping.told()
 
     def is_valid(self) -> ArrayLike:
-        return GROWTH.holds(self.growth) & self.grouping.is_valid()
+        return GROWTH.holds(self.growth) & DISCOUNT.holds(self._discount) & self.grouping.is_valid()
 
     def init(self, key: Array, briefing: Briefing) -> _Memory:
         rewards = briefing.rewards if self.known_rewards else None
         pooling = self.grouping.init(random.child(key, 1), briefing)
         fixed = self.init_model(key, briefing)
-        return _Memory(rewards, pooling, fixed, jnp.zeros(briefing.n_states))
+        return _Memory(rewards, pooling, fixed, objective_for(briefing, self._caps_values))
 
     def plan(self, key: Array, memory: _Memory, counts: Counts) -> tuple[Plan, _Memory]:
-        (rewards, pooling, fixed, values), keys = memory, random.children(key, 3)
+        (rewards, pooling, fixed, objective), keys = memory, random.children(key, 3)
         time = checks.floats(counts.visits.sum(dtype=jnp.int32) + 1)
         if rewards is not None:
             counts = dataclasses.replace(counts, reward_sums=counts.visits * rewards)
         delta = getattr(self, "delta", DEFAULT_DELTA)
         estimate, pooling = self.grouping.estimate(keys[0], pooling, counts, delta)
-        model = self.model(keys[2], estimate, fixed, time)
+        model = self.model(keys[2], objective.with_prior(estimate), fixed, time)
         if rewards is not None:
             model = with_rewards(model, rewards)
         if isinstance(counts, RaggedCounts):
             model = RaggedL1Set.of(model, counts)
-        stop: dict = {"tolerance": 1 / jnp.sqrt(time), "max_sweeps": self.max_sweeps}
-        best = evi(keys[1], model, values, available=counts.mask, **stop)
+        discounted = Discounted(model=model, discount=checks.floats(self._discount))
+        best = objective.solve(keys[1], discounted, counts, time, self.max_sweeps)
         per_pair = self.grouping.per_pair
         plan = Plan(
             policy=best.policy,
@@ -94,7 +112,15 @@ class Planner(Learner):
             converged=best.converged,
             confidence=model if hasattr(model, "contains") else None,
         )
-        return plan, _Memory(rewards, pooling, fixed, best.values)
+        return plan, _Memory(rewards, pooling, fixed, best.objective)
+
+    @property
+    def _plans_actions(self) -> bool:
+        return type(self).plan is Planner.plan
+
+    @property
+    def _discount(self) -> Any:
+        return 1 if has_own_discount(self) else self.discount
 
     @property
     def _growth(self) -> Any:
@@ -104,10 +130,17 @@ class Planner(Learner):
         self.grouping._check_size(n_states, n_actions)
 
 
-def planner_fields(known_rewards: bool, growth: ArrayLike, max_sweeps: int) -> dict[str, Any]:
+def has_own_discount(planner: Planner) -> bool:
+    return planner.__dataclass_fields__["discount"] is not Planner.__dataclass_fields__["discount"]
+
+
+def planner_fields(
+    known_rewards: bool, growth: ArrayLike, max_sweeps: int, discount: ArrayLike
+) -> dict[str, Any]:
     """Check the arguments that all the named learners share."""
     return {
         "max_sweeps": jnp.int32(checks.whole_number("max_sweeps", max_sweeps, 1, 2**31 - 1)),
         "growth": GROWTH.scalar(growth),
+        "discount": DISCOUNT.scalar(discount),
         "known_rewards": bool(known_rewards),
     }

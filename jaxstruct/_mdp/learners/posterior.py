@@ -26,6 +26,7 @@ def psrl(
     known_rewards: bool = False,
     growth: ArrayLike = 1.0,
     max_sweeps: int = FEW_SWEEPS,
+    discount: ArrayLike = 1.0,
 ) -> Planner:
     """PSRL (Osband, Russo and Van Roy, 2013): each episode solves one MDP from the posterior.
 
@@ -37,7 +38,9 @@ def psrl(
         prior: The weight of each next state, by default 1 / S. Traced.
     """
     weight = None if prior is None else _PRIOR.scalar(prior)
-    return PosteriorSampling(prior=weight, **planner_fields(known_rewards, growth, max_sweeps))
+    return PosteriorSampling(
+        prior=weight, **planner_fields(known_rewards, growth, max_sweeps, discount)
+    )
 
 
 def c_psrl_known(
@@ -48,10 +51,23 @@ def c_psrl_known(
     known_rewards: bool = False,
     growth: ArrayLike = 1.0,
     max_sweeps: int = FEW_SWEEPS,
+    discount: ArrayLike = 1.0,
 ) -> Planner:
     """PSRL that draws once per class, from counts pooled as in `c_ucrl_known`."""
-    learner = psrl(prior=prior, known_rewards=known_rewards, growth=growth, max_sweeps=max_sweeps)
+    learner = psrl(
+        prior=prior,
+        known_rewards=known_rewards,
+        growth=growth,
+        max_sweeps=max_sweeps,
+        discount=discount,
+    )
     return learner.with_grouping(known_profiles(classes, profiles))
+
+
+def reward_shapes(estimate: Estimate, n: Array, mean: Array) -> tuple[Array, Array]:
+    """Return the two shapes of the Beta posterior, whose prior is worth two samples."""
+    prior = 0.5 if estimate.prior_reward is None else estimate.prior_reward
+    return 2 * prior + n * mean, 2 * (1 - prior) + n * (1 - mean)
 
 
 class SampledMDP(PyTree):
@@ -111,7 +127,7 @@ class PosteriorSampling(Planner):
         def draw(chosen: Array, frequencies: Array) -> Array:
             """Draw [pair, S + 1] a row and a mean reward for each chosen pair."""
             n, mean = visits[chosen, None], rewards[chosen, None]
-            shapes = jnp.hstack([prior + n * frequencies, 1 + n * mean, 1 + n * (1 - mean)])
+            shapes = jnp.hstack([prior + n * frequencies, *reward_shapes(estimate, n, mean)])
             positions = chosen[:, None] * (states + 2) + jnp.arange(states + 2, dtype=jnp.int32)
             logs = random.log_gamma(key, shapes, positions)
             reward = jax.nn.sigmoid(logs[:, -2:-1] - logs[:, -1:])

@@ -6,6 +6,7 @@ All take these arguments:
     growth: An episode ends once a count has grown by this share; 1 is doubling. Traced.
     known_rewards: Tell the learner the mean rewards (Remark 3).
     max_sweeps: EVI's cap in each episode.
+    discount: Multiplies the next state's value in planning. Traced.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core import checks, static
-from jaxstruct._mdp.learners.box_sets import minimal_ucrl3_set, ucrl2b_set, ucrl3_set
+from jaxstruct._mdp.learners.box_sets import UCRL3_SETS, ucrl2b_set
 from jaxstruct._mdp.learners.grouping import (
     NoPooling,
     known_classes,
@@ -69,9 +70,10 @@ def ucrl2(
     known_rewards: bool = False,
     growth: ArrayLike = 1.0,
     max_sweeps: int = MAX_SWEEPS,
+    discount: ArrayLike = 1.0,
 ) -> Planner:
     """UCRL2 (Jaksch, Ortner and Auer, 2010), with the L1 radius √(14 S ln(2At/δ) / n)."""
-    return _optimist(jaksch_set, delta, radius_scale, known_rewards, growth, max_sweeps)
+    return _optimist(jaksch_set, delta, radius_scale, known_rewards, growth, max_sweeps, discount)
 
 
 def ucrl2_l(
@@ -81,9 +83,10 @@ def ucrl2_l(
     known_rewards: bool = False,
     growth: ArrayLike = 1.0,
     max_sweeps: int = MAX_SWEEPS,
+    discount: ArrayLike = 1.0,
 ) -> Planner:
     """UCRL2-L: UCRL2 with the tighter, time-uniform Laplace radii of Asadi (2022), (3.2)."""
-    return _optimist(laplace_set, delta, radius_scale, known_rewards, growth, max_sweeps)
+    return _optimist(laplace_set, delta, radius_scale, known_rewards, growth, max_sweeps, discount)
 
 
 def c_ucrl_known(
@@ -95,6 +98,7 @@ def c_ucrl_known(
     known_rewards: bool = False,
     growth: ArrayLike = 1.0,
     max_sweeps: int = MAX_SWEEPS,
+    discount: ArrayLike = 1.0,
 ) -> Planner:
     """C-UCRL told the classes and profiles (Algorithm 7), with the pooled radius (3.6).
 
@@ -102,7 +106,9 @@ def c_ucrl_known(
         classes: [S, A] labels to use in place of the true classes; they may be wrong.
         profiles: [S, A, k] each pair's likeliest successors in order, in place of the true ones.
     """
-    learner = _optimist(laplace_set, delta, radius_scale, known_rewards, growth, max_sweeps)
+    learner = _optimist(
+        laplace_set, delta, radius_scale, known_rewards, growth, max_sweeps, discount
+    )
     return learner.with_grouping(known_profiles(classes, profiles))
 
 
@@ -116,6 +122,7 @@ def c_ucrl_classes(
     known_rewards: bool = False,
     growth: ArrayLike = 1.0,
     max_sweeps: int = MAX_SWEEPS,
+    discount: ArrayLike = 1.0,
 ) -> Planner:
     """C-UCRL told the classes only. It estimates profiles (3.8) and uses the radius (3.9).
 
@@ -129,7 +136,7 @@ def c_ucrl_classes(
     """
     grouping = known_classes(classes, highest_index_first=highest_index_first)
     rule = weighted_laplace_set if weighted else laplace_set
-    learner = _optimist(rule, delta, radius_scale, known_rewards, growth, max_sweeps)
+    learner = _optimist(rule, delta, radius_scale, known_rewards, growth, max_sweeps, discount)
     return learner.with_grouping(grouping)
 
 
@@ -146,6 +153,7 @@ def c_ucrl(
     known_rewards: bool = False,
     growth: ArrayLike = 1.0,
     max_sweeps: int = MAX_SWEEPS,
+    discount: ArrayLike = 1.0,
     printed_rule: bool = False,
     remark9: bool = True,
 ) -> Planner:
@@ -171,7 +179,7 @@ def c_ucrl(
         highest_index_first=highest_index_first,
     )
     rule = weighted_laplace_set if weighted else laplace_set
-    learner = _optimist(rule, delta, radius_scale, known_rewards, growth, max_sweeps)
+    learner = _optimist(rule, delta, radius_scale, known_rewards, growth, max_sweeps, discount)
     return learner.with_grouping(grouping)
 
 
@@ -179,10 +187,12 @@ def ucrl3(
     delta: ArrayLike = DEFAULT_DELTA,
     *,
     minimal_support: bool = False,
+    printed_interval: bool = False,
     radius_scale: ArrayLike = 1.0,
     known_rewards: bool = False,
     growth: ArrayLike = 1.0,
     max_sweeps: int = FEW_SWEEPS,
+    discount: ArrayLike = 1.0,
 ) -> Planner:
     """UCRL3 (Bourel, Maillard and Talebi, 2020). It is told nothing.
 
@@ -192,9 +202,10 @@ def ucrl3(
     Args:
         minimal_support: Leave out all but the best of them, as statisticalrl-learners 2.2507 does.
             Its plans are then not optimistic.
+        printed_interval: Use the interval as published, which is too tight above ½.
     """
-    rule = minimal_ucrl3_set if minimal_support else ucrl3_set
-    return _optimist(rule, delta, radius_scale, known_rewards, growth, max_sweeps)
+    rule = UCRL3_SETS[bool(minimal_support), bool(printed_interval)]
+    return _optimist(rule, delta, radius_scale, known_rewards, growth, max_sweeps, discount)
 
 
 def c_ucrl3_known(
@@ -202,13 +213,16 @@ def c_ucrl3_known(
     *,
     classes: Any = None,
     profiles: Any = None,
+    printed_interval: bool = False,
     radius_scale: ArrayLike = 1.0,
     known_rewards: bool = False,
     growth: ArrayLike = 1.0,
     max_sweeps: int = FEW_SWEEPS,
+    discount: ArrayLike = 1.0,
 ) -> Planner:
     """UCRL3 on counts pooled as in `c_ucrl_known`, whose arguments it takes."""
-    learner = _optimist(ucrl3_set, delta, radius_scale, known_rewards, growth, max_sweeps)
+    rule = UCRL3_SETS[False, bool(printed_interval)]
+    learner = _optimist(rule, delta, radius_scale, known_rewards, growth, max_sweeps, discount)
     return learner.with_grouping(known_profiles(classes, profiles))
 
 
@@ -219,9 +233,10 @@ def kl_ucrl(
     known_rewards: bool = False,
     growth: ArrayLike = 1.0,
     max_sweeps: int = MAX_SWEEPS,
+    discount: ArrayLike = 1.0,
 ) -> Planner:
     """KL-UCRL (Filippi, Cappé and Garivier, 2010): Kullback-Leibler balls. It is told nothing."""
-    return _optimist(kl_set, delta, radius_scale, known_rewards, growth, max_sweeps)
+    return _optimist(kl_set, delta, radius_scale, known_rewards, growth, max_sweeps, discount)
 
 
 def ucrl2b(
@@ -231,6 +246,7 @@ def ucrl2b(
     known_rewards: bool = False,
     growth: ArrayLike = 1.0,
     max_sweeps: int = MAX_SWEEPS,
+    discount: ArrayLike = 1.0,
 ) -> Planner:
     """UCRL2B (Fruit, Pirotta and Lazaric, 2020): Bernstein intervals. It is told nothing."""
-    return _optimist(ucrl2b_set, delta, radius_scale, known_rewards, growth, max_sweeps)
+    return _optimist(ucrl2b_set, delta, radius_scale, known_rewards, growth, max_sweeps, discount)

@@ -10,6 +10,7 @@ from jax import Array
 from jaxstruct._core import PyTree
 from jaxstruct._core.checks import is_traced
 from jaxstruct._core.offsets import restored
+from jaxstruct._mdp.episodes import refuse_episodic
 from jaxstruct._mdp.model import MDP, centred, checked_mdp, offset_of
 from jaxstruct._mdp.solvers import host, implicit
 from jaxstruct._runtime.lanes import not_differentiable
@@ -51,6 +52,7 @@ def solve(mdp: MDP, *, max_sweeps: int | None = None) -> Solution:
     0.5
     """
     mdp, cap = checked_mdp(mdp), host.sweep_cap(max_sweeps)
+    refuse_episodic(mdp, "solve")
     solution = (
         _differentiable(centred(mdp), cap)
         if is_traced(mdp)

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks
 from jaxstruct._core.offsets import Offset
+from jaxstruct._mdp.episodes import refuse_episodic
 from jaxstruct._mdp.model import MDP, centred, checked_mdp, offset_of, rounded
 from jaxstruct._mdp.solvers import host
 from jaxstruct._runtime.lanes import not_differentiable
@@ -58,7 +59,15 @@ def solve_discounted(
     >>> [round(value, 4) for value in solve_discounted(cycle, 0.5).values.tolist()]
     [0.6667, 1.3333]
     """
-    mdp, cap, parts = checked_mdp(mdp), host.sweep_cap(max_sweeps), exact_discount(discount)
+    return solve_exactly(checked_mdp(mdp), exact_discount(discount), tolerance, max_sweeps)
+
+
+def solve_exactly(
+    mdp: MDP, parts: Offset, tolerance: ArrayLike = 0.0, max_sweeps: int | None = None
+) -> DiscountedSolution:
+    """As `solve_discounted`, for a discount that is given as two floats."""
+    cap = host.sweep_cap(max_sweeps)
+    refuse_episodic(mdp, "a discounted value")
     tolerance, states = checks.non_negative("tolerance").scalar(tolerance), (mdp.n_states,)
     shapes: host.Shapes = (
         ("values", states, float),

@@ -82,6 +82,13 @@ def _rounding(values: Array) -> float:
     return 4 * float(jnp.finfo(values.dtype).eps)
 
 
+def best_actions(key: Array, q: Array) -> Array:
+    """Return the best of each row of [..., A] action values. Near ties are broken at random."""
+    best = rows.largest(q)[..., None]
+    tied = q >= best - jnp.maximum(1e-9, _rounding(q) * (1 + abs(best)))
+    return jnp.where(tied, random.table_bits(key, q.shape) | 1, 0).argmax(-1).astype(jnp.int32)
+
+
 def _judge(values: Array, updated: Array, tolerance: Array) -> tuple[Array, Array, Array]:
     """Return a sweep's new values, its gain, and the excess of its span over the tolerance."""
     change = updated - values
@@ -139,11 +146,8 @@ def _evi(
     blank = jnp.zeros(first.shape[::-1], values.dtype)
     start = _Sweep(values - values.max(), blank, floats(0), floats(0), jnp.int32(0))
     last, q = _iterate(bellman, start, tolerance, jnp.maximum(max_sweeps, 1))
-    best = rows.largest(q)[:, None]
-    tied = q >= best - jnp.maximum(1e-9, _rounding(values) * (1 + abs(best)))
-    noise = random.table_bits(key, q.shape) | 1
     return OptimisticSolution(
-        policy=jnp.where(tied, noise, 0).argmax(-1).astype(jnp.int32),
+        policy=best_actions(key, q),
         gain=last.gain,
         values=last.values,
         sweeps=last.sweeps,

@@ -26,6 +26,9 @@ class Estimate(PyTree):
         classes: [S, A] labels.
         n_classes: The number of classes, visited or not.
         mask: [S, A] the available actions, or None if all are. The others are pooled with none.
+        state: That of the counts.
+        prior_reward: The mean of the prior on rewards, if the objective sets one; otherwise it is
+            ½.
     """
 
     successors: Array
@@ -37,6 +40,8 @@ class Estimate(PyTree):
     classes: Array
     n_classes: Array
     mask: Array | None = None
+    state: Array | None = None
+    prior_reward: Array | None = None
 
 
 def pool(counts: Counts, classes: Any = None, profiles: Any = None) -> Estimate:
@@ -65,6 +70,7 @@ def pool(counts: Counts, classes: Any = None, profiles: Any = None) -> Estimate:
             classes=partitions.singletons(visits.shape),
             n_classes=jnp.int32(visits.size if counts.mask is None else counts.mask.sum()),
             mask=counts.mask,
+            state=counts.state,
         )
     labels, valid = partitions.labels_in_range(classes, visits.shape, counts.mask)
     states = ranked_states(profiles)
@@ -87,6 +93,7 @@ def pool(counts: Counts, classes: Any = None, profiles: Any = None) -> Estimate:
         classes=labels,
         n_classes=(sums[:, -1] > 0).sum(dtype=jnp.int32),
         mask=counts.mask,
+        state=counts.state,
     )
 
 

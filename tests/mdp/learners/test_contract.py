@@ -10,20 +10,23 @@ import pytest
 
 import jaxstruct as js
 from jaxstruct._core.names import parameters
-from jaxstruct._mdp.family import LEARNERS
+from jaxstruct._mdp import family
 from tests.helpers import KEY, assert_same, assert_same_but_for_rounding, lane
 
+LEARNERS = {name: x for name, x in family.LEARNERS.items() if name != "ucbvi"}  # it needs episodes
+STEPWISE = [name for name in LEARNERS if isinstance(LEARNERS[name](), js.StepLearner)]
 HORIZON, RUNS = 40_000, 24
 MDP = js.envs.river_swim(4, ergodic=True)
-RECORD = {"checkpoints": 4, "trace": True}
-POOLED = ("c-ucrl-known", "c-ucrl3-known", "c-psrl-known")
+TRACE = 400  # episodes, whatever the growth
+RECORD = {"checkpoints": 4, "trace": TRACE}
+POOLED = ("c-ucrl-known", "c-ucrl3-known", "c-psrl-known", "c-frontier-known")
 ORACLE_LEVELS = {"c-ucrl-classes": ("classes",), "optimal": ("policy",)}
 ORACLE_LEVELS |= dict.fromkeys(POOLED, ("classes", "profiles"))
-PLANNERS = [name for name in LEARNERS if name not in ("random", "optimal")]
-OPTIMISTS = [name for name in PLANNERS if "psrl" not in name]
+PLANNERS = [name for name in LEARNERS if name not in ("random", "optimal", *STEPWISE)]
+OPTIMISTS = [name for name in PLANNERS if "ucrl" in name]
 # Each test that compiles a program of its own skips the learners that only recombine others' parts.
 FIRST_FIVE = ["ucrl2", "ucrl2-l", "c-ucrl-known", "c-ucrl-classes", "c-ucrl"]
-DISTINCT = [*FIRST_FIVE, "kl-ucrl", "ucrl3", "c-psrl-known", "random"]
+DISTINCT = [*FIRST_FIVE, "kl-ucrl", "ucrl3", "c-psrl-known", "frontier", "imed-rl", "random"]
 
 
 def among(names):
@@ -32,8 +35,9 @@ def among(names):
 
 def simulated(name, mdp=MDP, count=RUNS, schedule="auto", **options):
     learner, coverage = LEARNERS[name](**options), name in OPTIMISTS
+    record = RECORD | {"trace": name not in STEPWISE and TRACE}
     run = js.simulate_many(
-        KEY, mdp, learner, HORIZON, runs=count, schedule=schedule, coverage=coverage, **RECORD
+        KEY, mdp, learner, HORIZON, runs=count, schedule=schedule, coverage=coverage, **record
     )
     return jax.device_get(run)  # NumPy's operations need no compilation
 
@@ -56,17 +60,17 @@ def test_the_books_balance(name):
     assert (np.diff(run.pseudo_regret, prepend=0) >= 0).all()
     assert not run.status.any()
     # An adaptive support can cycle, and a drawn MDP can be all but multichain, but seldom.
-    allowed = 0.05 if "ucrl3" in name or "psrl" in name else 0
+    allowed = 0.05 if "ucrl3" in name or "ucrl" not in name else 0
     assert run.cap_hits.sum() <= allowed * run.episodes.sum()
 
 
-@among(PLANNERS)
+@among([*PLANNERS, "optimistic-q", "imed-rl"])
 def test_it_learns(name):
     quarters = np.diff(runs(name).pseudo_regret, prepend=0).mean(0)
     assert quarters[-1] < quarters[0] / 2
 
 
-@among(LEARNERS)
+@among([name for name in LEARNERS if name not in STEPWISE and "frontier" not in name])
 def test_episodes_obey_lemma_8(name):
     run = runs(name)
     classes = 6 if name in POOLED else 8
@@ -147,7 +151,7 @@ def test_it_asks_only_for_its_oracle_level(name):
 
 @among(PLANNERS)
 def test_a_smaller_growth_makes_more_episodes(name):
-    ratio = simulated(name, count=4, growth=0.25).episodes.mean() / runs(name).episodes.mean()
+    ratio = np.divide(*(simulated(name, count=4, growth=x).episodes.mean() for x in (0.25, 1)))
     assert 2 < ratio < 4.5  # ln 2 / ln 1.25 is 3.1
 
 
@@ -157,7 +161,7 @@ def test_the_two_ends_of_the_scale():
 
 
 BAD = [("delta", 0), ("delta", 1), ("delta", [0.1, 0.2]), ("radius_scale", -1), ("max_sweeps", 0)]
-BAD += [("growth", 0), ("prior", 0)]
+BAD += [("growth", 0), ("prior", 0), ("lean", -1), ("discount", 1.5), ("exploration", 2)]
 
 
 @pytest.mark.parametrize(

@@ -226,3 +226,26 @@ def longest_time(tables: Tables, cap: int, targets: np.ndarray) -> dict:
         with np.errstate(invalid="ignore"):
             np.maximum.at(longest, own, times)
     return {"time": longest, "is_finite": problem.by_member(linked).all(1)}
+
+
+def episodic(tables: Tables, cap: int, initial: np.ndarray, length: int) -> dict:
+    """Backward induction. `relative` is the values less the best mean reward for each step left."""
+    problem, shape = tables.problem(), tables.rewards.shape
+    values, stages = np.zeros(len(problem.rewards)), []
+    for _ in range(length):
+        ahead = problem.probabilities * (values[problem.successors] - values[:, None, None])
+        q = problem.rewards + values[:, None] + ahead.sum(-1)
+        values, policy = q.max(-1), q.argmax(-1)
+        gaps = tables.gaps(q - values[:, None], policy)
+        stages.append((values.reshape(shape[:2]), tables.chosen(policy), gaps))
+    values, policy, gaps = (np.stack(own[::-1], 1) for own in zip(*stages, strict=True))
+    value = (initial * values[:, 0]).sum(-1) / initial.sum(-1, dtype=float)
+    relative = values - value[:, None, None] / length * np.arange(length, 0, -1)[:, None]
+    return {
+        "value": value,
+        "values": values,
+        "policy": policy,
+        "gaps": gaps,
+        "gain": value / length,
+        "relative": relative,
+    }

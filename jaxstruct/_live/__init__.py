@@ -1,0 +1,1 @@
+"""Runs a learner in an environment that the package does not simulate."""

@@ -1,0 +1,238 @@
+"""`Agent`, which gives any learner the interface of an environment loop."""
+
+import dataclasses
+import io
+import json
+import operator
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxstruct._core import InputError, checks, random
+from jaxstruct._core.limits import HORIZON
+from jaxstruct._io.files import write_atomically
+from jaxstruct._live.drivers import Planning, Stepping
+from jaxstruct._live.tally import Tally, as_counts
+from jaxstruct._mdp import limits
+from jaxstruct._mdp.availability import checked_mask
+from jaxstruct._mdp.counts import Counts, checked_counts
+from jaxstruct._mdp.engine.recording import BRIEFING
+from jaxstruct._mdp.engine.truth import find_truth, make_briefing
+from jaxstruct._mdp.model import MDP, checked_mdp
+from jaxstruct._mdp.protocol import Briefing, Learner, StepLearner
+from jaxstruct._mdp.rewards import checked_range
+from jaxstruct._runtime.status import Status, raise_for
+
+_FORMAT_VERSION = 1
+
+
+class Agent:
+    """A learner that acts in your own environment loop, one step at a time.
+
+    Args:
+        reward_range: The least and the greatest reward; by default that of `counts`, or (0, 1).
+        counts: Logged data to start from. A `StepLearner` observes its steps in a random order.
+        available: [S, A] the actions that can be taken; by default those of `counts`, or all.
+        episode_length: Plan for episodes of this many steps, and only between them.
+        told: An MDP from which to tell the learner what it asks for, such as the true classes.
+
+    >>> import jax, jaxstruct as js
+    >>> agent = Agent(jax.random.key(0), js.frontier(), n_states=2, n_actions=2)
+    >>> agent.observe(0, agent.act(0), 1.0, 1)
+    >>> agent.time
+    1
+    """
+
+    def __init__(
+        self,
+        key: Array,
+        learner: Learner,
+        n_states: int,
+        n_actions: int,
+        *,
+        reward_range: Any = None,
+        counts: Counts | None = None,
+        available: Any = None,
+        episode_length: int | None = None,
+        told: MDP | None = None,
+    ) -> None:
+        key = random.as_key(key)
+        states = checks.whole_number("n_states", n_states, 1, limits.STATES)
+        actions = checks.whole_number("n_actions", n_actions, 1, limits.ENTRIES)
+        limits.check_table(states, actions, 1)
+        if counts is not None:
+            checks.expect_shape(
+                "the counts", checked_counts(counts).visits, (states, actions), "[S, A]"
+            )
+            if reward_range is not None and not np.allclose(
+                reward_range, counts.reward_range, 1e-6, 0
+            ):
+                raise InputError(
+                    f"the counts have another reward_range, {counts.reward_range.tolist()}"
+                )
+            reward_range = counts.reward_range if reward_range is None else reward_range
+            available = counts.mask if available is None else available
+        self._low, self._high = map(
+            float, checked_range((0, 1) if reward_range is None else reward_range)
+        )
+        self._available = checked_mask(available, (states, actions))
+        briefing = _briefing(key, learner, self._available, episode_length, told)
+        kind: Any = Stepping if isinstance(learner, StepLearner) else Planning
+        self._driver, self._time = (
+            kind(key, learner, briefing, Tally.of(counts, states, actions)),
+            0,
+        )
+        self._identity = {
+            "learner": type(learner).__name__,
+            "parameters": [
+                np.asarray(x, np.float32).sum().item() for x in jax.tree.leaves(learner)
+            ],
+            "key": jax.random.key_data(key).tolist(),
+            "n_states": states,
+            "n_actions": actions,
+            "reward_range": [self._low, self._high],
+            "episode_length": briefing.episode_length,
+        }
+
+    @property
+    def time(self) -> int:
+        """The number of steps observed, without any logged ones."""
+        return self._time
+
+    @property
+    def counts(self) -> Counts:
+        """All that has been observed or logged."""
+        unit, span = (
+            as_counts(self._driver.tally.arrays(), jnp.asarray(self._available)),
+            self._high - self._low,
+        )
+        return dataclasses.replace(
+            unit,
+            reward_sums=unit.visits * self._low + span * unit.reward_sums,
+            reward_range=checks.floats([self._low, self._high]),
+            reward_variances=span**2 * jnp.asarray(unit.reward_variances),
+            precise_means=unit.reward_sums / jnp.maximum(unit.visits, 1),
+        )
+
+    def act(self, state: int) -> int:
+        """Return the action to take in a state. A plan that is due is made first."""
+        return self._driver.act(_index("state", state, len(self._available)), self._time)
+
+    def observe(self, state: int, action: int, reward: float, next_state: int) -> None:
+        """Learn from a step. Its action need not be the one that `act` gave."""
+        (states, actions), reward = self._available.shape, float(reward)
+        state, action = _index("state", state, states), _index("action", action, actions)
+        next_state = _index("next_state", next_state, states)
+        if not self._low <= reward <= self._high:
+            raise InputError(
+                f"the reward {reward} is outside [{self._low}, {self._high}]; state reward_range"
+            )
+        if not self._available[state, action]:
+            raise InputError(f"action {action} is not available in state {state}")
+        checks.within_limit("the number of steps", self._time + 1, HORIZON)
+        step = state, action, (reward - self._low) / (self._high - self._low), next_state
+        self._driver.tally.add(*step)
+        self._driver.observe(step, self._time)
+        self._time += 1
+
+    def _state(self) -> Any:
+        return {"time": self._time, "tally": self._driver.tally.tables, **self._driver.state}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write all that the agent has learned to a NumPy archive, which `restore` reads."""
+        header, content = {"format_version": _FORMAT_VERSION, **self._identity}, io.BytesIO()
+        arrays = {name: _plain(leaf) for name, leaf in _named_leaves(self._state()).items()}
+        np.savez(content, header=json.dumps(header), **arrays)
+        write_atomically(Path(path).expanduser(), content.getbuffer())
+
+    def restore(self, path: str | os.PathLike[str]) -> "Agent":
+        """Take up the state that an agent with the same arguments saved, and return this agent."""
+        with Path(path).expanduser().open("rb") as stream:
+            try:
+                arrays = dict(np.load(stream, allow_pickle=False))
+                header = json.loads(arrays.pop("header").item())
+            except Exception as error:  # an archive has checksums, and many ways to fail them
+                raise InputError(f"{path} is damaged, or is not a saved agent: {error}") from None
+        for name, own in {"format_version": _FORMAT_VERSION, **self._identity}.items():
+            if header.get(name) != own:
+                raise InputError(
+                    f"{path} is of another agent: {name} is {header.get(name)} there and {own} here"
+                )
+        leaves = _named_leaves(self._state())
+        if leaves.keys() != arrays.keys() or any(
+            name.startswith("['memory']") and _plain(x).shape != arrays[name].shape
+            for name, x in leaves.items()
+        ):
+            raise InputError(f"{path} is of a learner with another kind of memory")
+        state = jax.tree.unflatten(
+            jax.tree.structure(self._state()),
+            [_like(x, arrays[name]) for name, x in leaves.items()],
+        )
+        self._time, self._driver.tally, self._driver.state = (
+            state.pop("time"),
+            Tally(state.pop("tally")),
+            state,
+        )
+        return self
+
+
+def _briefing(
+    key: Array, learner: Any, available: np.ndarray, length: Any, told: MDP | None
+) -> Briefing:
+    checks.expect_type("learner", learner, Learner, "a Learner, as from frontier()")
+    length = (
+        None
+        if length is None
+        else checks.whole_number("episode_length", length, 1, limits.ENTRIES // available.size)
+    )
+    learner._check_size(*available.shape)
+    learner._check_episodes(length)
+    raise_for(Status.OK if learner.is_valid() else Status.INVALID_PARAMETER)
+    briefing = Briefing(n_states=available.shape[0], n_actions=available.shape[1])
+    if learner.told():
+        if told is None:
+            raise InputError(
+                f"this learner must be told the {' and '.join(learner.told())}; pass told=mdp"
+            )
+        checks.expect_shape(
+            "the rewards of told", checked_mdp(told).rewards, available.shape, "[S, A]"
+        )
+        briefing = make_briefing(
+            random.child(key, BRIEFING), find_truth(checked_mdp(told), True), learner
+        )
+    return dataclasses.replace(briefing, available=jnp.asarray(available), episode_length=length)
+
+
+def _index(name: str, value: Any, size: int) -> int:
+    try:
+        if 0 <= (index := operator.index(value)) < size:
+            return index
+    except TypeError:
+        pass
+    raise InputError(f"{name} must be an integer from 0 to {size - 1}, not {value!r}")
+
+
+def _named_leaves(tree: Any) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.flatten_with_path(tree)[0]}
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _plain(leaf: Any) -> Any:
+    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+
+
+def _like(leaf: Any, array: np.ndarray) -> Any:
+    """Convert a stored array to the type of the leaf that it replaces."""
+    if _is_key(leaf):
+        return jax.random.wrap_key_data(jnp.asarray(array), impl=jax.random.key_impl(leaf))
+    if isinstance(leaf, jax.Array):
+        return jnp.array(array, leaf.dtype)
+    return array if isinstance(leaf, np.ndarray) else array.item()

@@ -1,0 +1,189 @@
+"""Drives either kind of learner one step at a time, from Python numbers.
+
+A driver's `state` is a dictionary of all that changes, as pytrees of arrays.
+"""
+
+import dataclasses
+import functools
+import hashlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxstruct._core import checks, floats, random
+from jaxstruct._live.tally import Tally, as_counts
+from jaxstruct._mdp import limits
+from jaxstruct._mdp.engine import plans
+from jaxstruct._mdp.engine.recording import INIT, PLANNING, STEPPING
+from jaxstruct._mdp.protocol import (
+    Briefing,
+    Learner,
+    StepLearner,
+    checked_action,
+    checked_memory,
+    first_memory,
+)
+from jaxstruct._runtime.status import Status, raise_for
+
+Step = tuple[int, int, float, int]  # the state, the action, the reward in [0, 1], the next state
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def plan(
+    length: int | None,
+    learner: Learner,
+    key: Array,
+    number: Array,
+    memory: Any,
+    arrays: Any,
+    mask: Any,
+    state: Array,
+) -> tuple[Array, Any, Array, Any]:
+    """Return a plan's policy and budget, whether it can be played, and the new memory."""
+    counts = dataclasses.replace(as_counts(arrays, mask), state=state)
+    made, memory = learner.plan(random.child(random.child(key, PLANNING), number), memory, counts)
+    plans.check_form(made, counts.n_states, counts.n_actions, length)
+    return (
+        plans.policy_of(made, counts, learner._acts_at_random),
+        made.budget,
+        plans.is_playable(made, counts),
+        memory,
+    )
+
+
+class Planning:
+    """Follows a plan in NumPy, and calls JAX only for the next one."""
+
+    def __init__(self, key: Array, learner: Learner, briefing: Briefing, tally: Tally) -> None:
+        self._key, self._learner, self._length = key, learner, briefing.episode_length
+        self._available, self.tally = np.asarray(briefing.available), tally
+        self._seed = jax.random.key_data(random.child(key, STEPPING)).tolist()
+        blank = np.zeros(self._available.shape, np.int32)
+        self.state: dict[str, Any] = {
+            "memory": learner.init(random.child(key, INIT), briefing),
+            "plans": 0,
+            "policy": blank[:, 0],
+            "classes": blank,
+            "per_class": blank.ravel().copy(),  # the budgets that are left
+            "per_pair": blank.copy(),
+        }
+
+    def _actions(self, state: int, time: int) -> Any:
+        """Return the policy's action in a state, or its [A] probabilities."""
+        policy = self.state["policy"]
+        has_stages = policy.ndim > (2 if policy.dtype.kind == "f" else 1)
+        return policy[time % len(policy), state] if has_stages else policy[state]
+
+    def _is_due(self, state: int, time: int) -> bool:
+        own = self.state
+        if self._length is not None:
+            return not own["plans"] or (
+                time % self._length == 0 and min(own["per_class"].min(), own["per_pair"].min()) <= 0
+            )
+        actions = self._actions(state, time)
+        pairs = state, (actions > 0 if actions.ndim else actions)
+        left = np.minimum(own["per_pair"][pairs], own["per_class"][own["classes"][pairs]])
+        return bool((left.min() if actions.ndim else left) <= 0)
+
+    def _replan(self, state: int) -> None:
+        own, mask = self.state, None if self._available.all() else self._available
+        arguments = (
+            np.int32(own["plans"]),
+            own["memory"],
+            self.tally.arrays(),
+            mask,
+            np.int32(state),
+        )
+        *made, memory = plan(self._length, self._learner, self._key, *arguments)
+        policy, budget, is_playable = jax.device_get(made)
+        raise_for(Status.OK if is_playable else Status.INVALID_PLAN)
+        left = {name: np.maximum(getattr(budget, name), 1) for name in ("per_class", "per_pair")}
+        own.update(
+            left, memory=memory, plans=own["plans"] + 1, policy=policy, classes=budget.classes
+        )
+
+    def act(self, state: int, time: int) -> int:
+        if self._is_due(state, time):
+            self._replan(state)
+        if not (actions := self._actions(state, time)).ndim:
+            return int(actions)
+        # The draw depends on the time alone, so a restored agent makes the same one.
+        digest = hashlib.blake2b(repr((self._seed, time)).encode(), digest_size=6).digest()
+        edges = actions.cumsum(dtype=float)
+        return int(edges.searchsorted(edges[-1] * int.from_bytes(digest) / 2**48, "right"))
+
+    def observe(self, step: Step, time: int) -> None:
+        own, pair = self.state, step[:2]
+        own["per_pair"][pair] -= 1
+        own["per_class"][own["classes"][pair]] -= 1
+
+
+def _observe_then_act(
+    learner: StepLearner, key: Array, memory: Any, numbers: Array
+) -> tuple[Array, Any]:
+    """`numbers` holds whether there is a step to observe, that step, the state and the time."""
+    is_new, before, action, bits, arrival, state, time = numbers
+    step = before, action, floats(lax.bitcast_convert_type(bits, jnp.float32)), arrival
+    memory = lax.cond(is_new > 0, lambda: checked_memory(learner, memory, *step), lambda: memory)
+    words = jnp.stack(random.bits(key, time, 0))
+    return checked_action(learner, random.from_words(words), memory, state), memory
+
+
+@jax.jit
+def _replay(learner: StepLearner, memory: Any, steps: tuple[Array, ...]) -> Any:
+    return lax.scan(
+        lambda memory, step: (checked_memory(learner, memory, *step), None), memory, steps
+    )[0]
+
+
+class Stepping:
+    """Calls JAX once a step. An observation waits, and goes with the next request for an action."""
+
+    def __init__(self, key: Array, learner: StepLearner, briefing: Briefing, tally: Tally) -> None:
+        self._learner, self._available, self.tally = learner, np.asarray(briefing.available), tally
+        self._key = random.child(key, STEPPING)
+        memory = first_memory(learner, random.child(key, INIT), briefing)
+        if tally.tables["transitions"].any():
+            memory = _replay(learner, memory, _shuffled_steps(key, tally))
+        self.state: dict[str, Any] = {
+            "memory": jax.tree.map(jnp.copy, memory),
+            "waiting": np.zeros(7, np.int32),
+        }
+        self._call = jax.jit(
+            functools.partial(_observe_then_act, learner, self._key), donate_argnums=0
+        )
+
+    def _flush(self, state: int, time: int) -> int:
+        own = self.state
+        numbers = own["waiting"]
+        numbers[5:] = state, time
+        action, own["memory"] = self._call(own["memory"], numbers)
+        own["waiting"] = np.zeros(7, np.int32)
+        return np.asarray(action).item()
+
+    def act(self, state: int, time: int) -> int:
+        action = self._flush(state, time)
+        if not (0 <= action < self._available.shape[1] and self._available[state, action]):
+            raise_for(Status.INVALID_PLAN)
+        return action
+
+    def observe(self, step: Step, time: int) -> None:
+        if self.state["waiting"][0]:
+            self._flush(step[0], time)
+        self.state["waiting"][:5] = 1, step[0], step[1], np.float32(step[2]).view(np.int32), step[3]
+
+
+def _shuffled_steps(key: Array, tally: Tally) -> tuple[Array, ...]:
+    """Return logged steps in a random order, each with its pair's mean reward."""
+    successors, transitions, sums, _ = tally.arrays()
+    checks.within_limit(
+        "the number of logged steps for a StepLearner", int(transitions.sum()), limits.ENTRIES
+    )
+    entries = np.repeat(np.arange(transitions.size), transitions.ravel())
+    np.random.default_rng(np.asarray(jax.random.key_data(key))).shuffle(entries)
+    state, action, _ = (x.astype(np.int32) for x in np.unravel_index(entries, transitions.shape))
+    means = floats(sums[state, action] / transitions.sum(-1)[state, action])
+    return jnp.asarray(state), jnp.asarray(action), means, jnp.asarray(successors.ravel()[entries])

@@ -1,0 +1,97 @@
+"""Turns an MDP into a task of episodes of a fixed length."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstruct._core import checks
+from jaxstruct._core.checks import InputError, is_traced
+from jaxstruct._core.offsets import restored_exactly
+from jaxstruct._mdp import limits
+from jaxstruct._mdp.model import MDP, ROW_TOLERANCE, centred, checked_mdp, offset_of
+
+
+def episodic(mdp: MDP, length: int, *, start: Any = None, terminal: Any = None) -> MDP:
+    """The same MDP, restarted every `length` steps. Regret is then against the best such return.
+
+    A task from Gymnasium gets back its start distribution and its endings, which lead to one more
+    state, the last. That state is terminal.
+
+    Args:
+        start: An [S] distribution to restart from, in place of the MDP's start state.
+        terminal: An [S] mask of the states that, once entered, pay 0 until the restart.
+
+    >>> import jaxstruct as js
+    >>> episodic(js.envs.river_swim(6), 20).episode_length
+    20
+    """
+    mdp = checked_mdp(mdp)
+    own = mdp.with_endings or mdp
+    if terminal is not None:
+        own = _absorbing(own, _by_state("terminal", terminal, mdp, own) != 0)
+    length = checked_length(length, own)
+    initial = own.initial if start is None else _distribution(_by_state("start", start, mdp, own))
+    return dataclasses.replace(
+        own,
+        episode_length=length,
+        initial=initial,
+        attempt_length=mdp.attempt_length if length == mdp.attempt_length else None,
+    )
+
+
+def checked_length(length: Any, mdp: MDP) -> int:
+    length = checks.whole_number("the episode length", length, 1, limits.ENTRIES)
+    checks.within_limit(
+        "episode length × states × actions", length * mdp.rewards.size, limits.ENTRIES
+    )
+    return length
+
+
+def _by_state(name: str, value: Any, mdp: MDP, own: MDP) -> Any:
+    """Check an [S] array, and extend it to the state that `own` may have added."""
+    array = checks.numbers(name, value)
+    checks.expect_shape(name, array, (mdp.n_states,), "[S]")
+    xp: Any = jnp if is_traced(array) else np
+    return xp.pad(array, (0, own.n_states - mdp.n_states))
+
+
+def _distribution(chances: Any) -> Any:
+    if not is_traced(chances) and not (
+        (chances >= 0).all() and abs(chances.sum() - 1) <= ROW_TOLERANCE
+    ):
+        raise InputError(f"start must be probabilities that sum to 1, not to {chances.sum():.7g}")
+    return checks.floats(chances)
+
+
+def _absorbing(mdp: MDP, terminal: Any) -> MDP:
+    xp: Any = jnp if is_traced(mdp, terminal) else np
+    own, offset, stays = centred(mdp), offset_of(mdp), terminal[:, None, None]
+    paid = own.rewards if own.transition_rewards is None else own.transition_rewards
+    paid, bounds = (xp.asarray(restored_exactly(offset, x)) for x in (paid, own.reward_range))
+    if mdp.bernoulli and not is_traced(bounds) and 0 not in bounds:
+        raise InputError(
+            "with Bernoulli rewards, a terminal state needs a range that starts or ends at 0"
+        )
+    absorbing = MDP.from_successors(
+        xp.where(stays, np.arange(mdp.n_states)[:, None, None], mdp.successors),
+        mdp.probabilities,
+        xp.where(stays if paid.ndim == 3 else stays[..., 0], 0, paid),
+        mdp.start,
+        reward_range=xp.stack([xp.minimum(bounds[0], 0), xp.maximum(bounds[1], 0)]),
+        bernoulli=mdp.bernoulli,
+        available=mdp.available | stays[..., 0],
+    )
+    return dataclasses.replace(absorbing, initial=mdp.initial)
+
+
+def refuse_episodic(mdp: MDP, what: str) -> None:
+    if mdp.episode_length is not None:
+        raise InputError(f"{what} is for an MDP that never restarts; see solve_episodic")
+
+
+def start_distribution(mdp: MDP) -> Any:
+    return (
+        checks.floats(jnp.arange(mdp.n_states) == mdp.start) if mdp.initial is None else mdp.initial
+    )

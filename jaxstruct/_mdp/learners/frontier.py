@@ -1,0 +1,143 @@
+"""The frontier learner: posterior sampling over the successors that it has seen."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxstruct._core import PyTree, checks, floats, materialize, random, rows
+from jaxstruct._core.loops import lane_count
+from jaxstruct._mdp.learners.grouping import known_profiles, learned_classes
+from jaxstruct._mdp.learners.planner import Planner, planner_fields
+from jaxstruct._mdp.learners.posterior import reward_shapes
+from jaxstruct._mdp.protocol import Backup
+from jaxstruct._mdp.solvers.evi import FEW_SWEEPS
+from jaxstruct._mdp.structure.clustering import DEFAULT_ALPHA
+from jaxstruct._mdp.structure.pooling import Estimate
+
+LEAN = checks.non_negative("lean")
+_GROWTH = 0.25
+
+
+def frontier(
+    *,
+    lean: ArrayLike = 1.0,
+    known_rewards: bool = False,
+    growth: ArrayLike = _GROWTH,
+    max_sweeps: int = FEW_SWEEPS,
+    discount: ArrayLike = 1.0,
+) -> Planner:
+    """Posterior sampling over the successors seen, with the rest of a row sent to the best state.
+
+    A pair with n samples draws its seen successors' probabilities from Dirichlet(counts), and its
+    mean reward from Beta(1 + Σr, 1 + n − Σr). A share `lean` / (n + `lean`) of its row goes to the
+    best state met so far, which is worth √t more while any state has not been met.
+
+    It is told nothing, and has no proof. It is far better than `psrl` where exploring is hard,
+    somewhat worse on grids, DeepSea and random MDPs, and far worse if a state cannot be reached.
+    The other arguments are those of `ucrl2_l`.
+
+    Args:
+        lean: The weight of what has not been seen. Less is faster, and risks getting stuck. Traced.
+    """
+    fields = planner_fields(known_rewards, growth, max_sweeps, discount)
+    return Frontier(lean=LEAN.scalar(lean), **fields)
+
+
+def c_frontier_known(
+    *,
+    classes: Any = None,
+    profiles: Any = None,
+    lean: ArrayLike = 1.0,
+    known_rewards: bool = False,
+    growth: ArrayLike = _GROWTH,
+    max_sweeps: int = FEW_SWEEPS,
+    discount: ArrayLike = 1.0,
+) -> Planner:
+    """`frontier` with one draw for each class, from counts pooled as in `c_ucrl_known`."""
+    fields = planner_fields(known_rewards, growth, max_sweeps, discount)
+    return Frontier(lean=LEAN.scalar(lean), grouping=known_profiles(classes, profiles), **fields)
+
+
+def c_frontier(
+    alpha: ArrayLike = DEFAULT_ALPHA,
+    *,
+    lean: ArrayLike = 1.0,
+    known_rewards: bool = False,
+    growth: ArrayLike = _GROWTH,
+    max_sweeps: int = FEW_SWEEPS,
+    discount: ArrayLike = 1.0,
+) -> Planner:
+    """`frontier` on the classes that `approx_equivalence` finds before each episode."""
+    fields = planner_fields(known_rewards, growth, max_sweeps, discount)
+    return Frontier(lean=LEAN.scalar(lean), grouping=learned_classes(alpha), **fields)
+
+
+class LeaningMDP(PyTree):
+    """A sparse MDP in which what a row lacks of 1 goes to the best state that has been met."""
+
+    successors: Array
+    probabilities: Array
+    rewards: Array
+    is_met: Array  # [S]
+    hope: Array  # added to that state's value
+
+    def bellman(self) -> Callable[[Array], Array]:
+        leans = 1 - rows.total(self.probabilities)
+        rewards = self.rewards + leans * self.hope
+        tables = self.successors, self.probabilities, leans, rewards
+        # A CPU wants states on the last axis, so that every operation is one long vector.
+        alone = lane_count() is None and self.successors.shape[-1] <= rows.NARROW
+        successors, probabilities, leans, rewards = materialize(
+            [x.T if alone else x for x in tables]
+        )
+
+        def backup(values: Array, best: Any) -> Array:
+            top = jnp.where(self.is_met, values, -jnp.inf).max()
+            ahead = rows.total(probabilities * rows.take(values, successors), 0 if alone else -1)
+            q = rewards + leans * top + ahead
+            return q.T if alone else q
+
+        return Backup(backup, block=16)
+
+
+class Frontier(Planner):
+    scales: ClassVar[dict[str, str]] = Planner.scales | {"lean": "non_negative"}
+
+    lean: Array
+
+    @property
+    def _limits_pairs(self) -> bool:
+        return self.grouping.per_pair
+
+    def is_valid(self) -> ArrayLike:
+        return LEAN.holds(self.lean) & super().is_valid()
+
+    def model(self, key: Array, estimate: Estimate, fixed: Any, time: Array) -> LeaningMDP:
+        n, mean = floats(estimate.visits)[..., None], estimate.rewards[..., None]
+        is_seen, width = estimate.probabilities > 0, estimate.successors.shape[-1]
+        shapes = jnp.dstack(
+            [*reward_shapes(estimate, n, mean), jnp.maximum(n * estimate.probabilities, 1)]
+        )
+        # The members of a class have equal shapes and positions, and so share one draw.
+        positions = estimate.classes[..., None] * (width + 2) + jnp.arange(
+            width + 2, dtype=jnp.int32
+        )
+        draws = random.gamma(key, shapes, positions, any_small=estimate.prior_reward is not None)
+        weights = jnp.where(is_seen, draws[..., 2:], 0)
+        kept = n / (jnp.maximum(n, 1) + self.lean) * rows.total(estimate.probabilities)[..., None]
+        is_met = rows.total(estimate.own_visits) > 0
+        if estimate.state is not None:
+            is_met |= jnp.arange(is_met.size) == estimate.state
+        is_met = is_met.at[estimate.successors].max(is_seen, mode="promise_in_bounds")
+        return LeaningMDP(
+            successors=estimate.successors,
+            probabilities=kept * weights / jnp.maximum(rows.total(weights)[..., None], 1e-30),
+            rewards=jnp.where(n > 0, draws[..., :1] / (draws[..., :1] + draws[..., 1:2]), 1)[
+                ..., 0
+            ],
+            is_met=is_met,
+            hope=jnp.where(is_met.all(), 0, self._discount * jnp.sqrt(time)),
+        )

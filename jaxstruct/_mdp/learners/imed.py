@@ -1,0 +1,142 @@
+"""IMED-RL, which plays the action whose evidence of being worse is least."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxstruct._core import checks, floats
+from jaxstruct._mdp import limits
+from jaxstruct._mdp.learners.q_learning import pick
+from jaxstruct._mdp.protocol import Briefing, StepLearner
+
+_TOLERANCE = 1e-3  # of value iteration, as in its authors' code
+_NEWTON_STEPS = 8
+
+
+def imed_rl(*, max_sweeps: int = 100) -> StepLearner:
+    """IMED-RL (Pesquerel and Maillard, 2022). Its guarantee is for ergodic MDPs.
+
+    It plays each action once, and then that of least N·K + ln N. K is the least divergence from the
+    pair's empirical law of r + b(s′) to one whose mean is the state's best. The bias b is that of
+    the empirical MDP on the actions with N ≥ ln² of their state's largest N. As in its authors'
+    code, each pair starts with one sample that pays ½ and goes to a uniform state.
+
+    Args:
+        max_sweeps: The cap on value iteration after each step, which starts from the last bias.
+    """
+    return ImedRL(max_sweeps=jnp.int32(checks.whole_number("max_sweeps", max_sweeps, 1, 2**31 - 1)))
+
+
+class _Memory(NamedTuple):
+    visits: Array  # [S, A]; −1 for an unavailable action
+    moments: Array  # [S, A, 3, S] by next state: the count, and its rewards' mean and variance
+    transitions: Array  # [S, A, S] with the first sample
+    rewards: Array  # [S, A] likewise, and −∞ outside the skeleton
+    bias: Array
+
+
+class ImedRL(StepLearner):
+    max_sweeps: ArrayLike
+
+    def _check_size(self, n_states: int, n_actions: int) -> None:
+        checks.within_limit(
+            "S × A × S, the size of IMED-RL's tables,", n_states**2 * n_actions, limits.ENTRIES
+        )
+
+    def init(self, key: Array, briefing: Briefing) -> _Memory:
+        states, available = briefing.n_states, jnp.asarray(briefing.available)
+        return _Memory(
+            visits=available.astype(jnp.int32) - 1,
+            moments=jnp.zeros((*available.shape, 3, states)),
+            transitions=jnp.full((*available.shape, states), 1 / states),
+            rewards=floats(jnp.where(available, 0.5, -jnp.inf)),
+            bias=jnp.zeros(states),
+        )
+
+    def act(self, key: Array, memory: _Memory, state: Array) -> Array:
+        visits, bias = memory.visits[state], memory.bias
+        n, (chances, rewards) = floats(jnp.maximum(visits, 1)), _law(memory.moments[state])
+        outcomes = (rewards + bias).reshape(len(n), -1)
+        chances = chances.reshape(outcomes.shape)
+        means = jnp.where(visits >= 0, (chances * outcomes).sum(-1), -jnp.inf)
+        best = means.max()
+        excess = (outcomes - best) / jnp.maximum(1 + bias.max() - best, 1e-12)
+        index = n * jnp.where(means < best, divergence(chances, excess), 0) + jnp.log(n)
+        index = jnp.select([visits < 0, visits == 0], [jnp.inf, -1], index)
+        return pick(index == index.min(), jax.random.key_data(key)[0])
+
+    def observe(
+        self, memory: _Memory, state: Array, action: Array, reward: Array, next_state: Array
+    ) -> _Memory:
+        count, mean, variance = memory.moments[state, action, :, next_state]
+        share, error = 1 / (count + 1), reward - mean
+        moved = jnp.stack(
+            [count + 1, mean + share * error, (1 - share) * (variance + share * error**2)]
+        )
+        moments = memory.moments.at[state, action, :, next_state].set(moved)
+        visits = memory.visits.at[state, action].add(1)
+        (counts, means, _), own = moments[state].swapaxes(0, 1), visits[state]
+        samples = 1 + counts.sum(-1)
+        in_skeleton = own >= jnp.log(floats(own.max())) ** 2
+        paid = jnp.where(in_skeleton, (0.5 + (counts * means).sum(-1)) / samples, -jnp.inf)
+        transitions = memory.transitions.at[state].set(
+            (counts + 1 / counts.shape[1]) / samples[:, None]
+        )
+        rewards = memory.rewards.at[state].set(paid)
+
+        def sweep(now: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            updated = (rewards + (transitions * now[0]).sum(-1)).max(-1)
+            updated -= updated.min()
+            return updated, abs(updated - now[0]).max(), now[2] + 1
+
+        start = memory.bias, floats(jnp.inf), jnp.int32(0)
+        bias = lax.while_loop(
+            lambda x: (x[1] >= _TOLERANCE) & (x[2] < self.max_sweeps), sweep, start
+        )[0]
+        return _Memory(visits, moments, transitions, rewards, bias)
+
+
+def _law(moments: Array) -> tuple[Array, Array]:
+    """Return [A, 3, S] the chances and the rewards of a state's outcomes, by next state.
+
+    A transition's rewards are taken as the two values, one of them 1, that have their mean and
+    variance. That is exact for rewards that are fixed or Bernoulli. The third is the first sample.
+    """
+    counts, mean, variance = moments.swapaxes(0, 1)
+    room = jnp.maximum(1 - mean, 1e-12)
+    ones = variance / (variance + room**2)
+    weights = jnp.stack(
+        [counts * ones, counts * (1 - ones), jnp.full_like(mean, 1 / mean.shape[1])], 1
+    )
+    rewards = jnp.stack([jnp.ones_like(mean), mean - variance / room, jnp.full_like(mean, 0.5)], 1)
+    return weights / weights.sum((1, 2), keepdims=True), rewards
+
+
+def divergence(chances: Array, excess: Array) -> Array:
+    """Return the maximum over 0 ≤ λ ≤ 1 of E[ln(1 − λ·excess)] for each row; `excess` is at most 1.
+
+    Newton's method is kept within a bracket of the maximum.
+    """
+    excess = jnp.where(chances > 0, jnp.minimum(excess, 1), 0)
+
+    def improve(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        low, rate, high = state
+        ratio = excess / (1 - rate[:, None] * excess)
+        slope, bend = -(chances * ratio).sum(-1), (chances * ratio**2).sum(-1)
+        low, high = jnp.where(slope > 0, rate, low), jnp.where(slope > 0, high, rate)
+        guess = rate + slope / jnp.maximum(bend, 1e-30)
+        inside = (guess >= low) & (guess <= high)
+        return (
+            low,
+            jnp.where(
+                inside, guess, jnp.where(high == top, high - (high - low) / 16, (low + high) / 2)
+            ),
+            high,
+        )
+
+    zero, top = jnp.zeros(len(chances)), 1 - 1e-6
+    rate = lax.fori_loop(0, _NEWTON_STEPS, improve, (zero, zero, zero + top))[1]
+    return jnp.maximum((chances * jnp.log1p(-rate[:, None] * excess)).sum(-1), 0)

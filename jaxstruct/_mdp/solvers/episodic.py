@@ -1,0 +1,61 @@
+"""The best return of an episode of a fixed length, in a known MDP."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxstruct._core import InputError, PyTree
+from jaxstruct._core.offsets import between
+from jaxstruct._mdp.episodes import episodic, start_distribution
+from jaxstruct._mdp.model import MDP, centred, checked_mdp, offset_of
+from jaxstruct._mdp.solvers import host
+from jaxstruct._runtime.lanes import not_differentiable
+
+
+class EpisodicSolution(PyTree):
+    """The result of `solve_episodic`, in the MDP's reward units. Stage 0 is an episode's first.
+
+    Attributes:
+        value: The best expected return of an episode, over the start distribution.
+        values: [stage, S] the best expected reward from there to the episode's end.
+        policy: [stage, S] an optimal action.
+        gaps: [stage, S, A] the value that an action gives up; infinite if it is unavailable.
+    """
+
+    value: Array
+    values: Array
+    policy: Array
+    gaps: Array
+
+
+def solve_episodic(mdp: MDP, length: int | None = None) -> EpisodicSolution:
+    """Solve `episodic(mdp, length)` by backward induction, in double precision on the host.
+
+    `length` may be left out for an MDP that is episodic already.
+
+    >>> cycle = MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]])
+    >>> float(solve_episodic(cycle, 5).value)
+    2.0
+    """
+    mdp = checked_mdp(mdp) if length is None else episodic(mdp, length)
+    if (steps := mdp.episode_length) is None:
+        raise InputError("solve_episodic needs a length, or an MDP from episodic")
+    shapes: host.Shapes = (
+        ("value", (), float),
+        ("values", (steps, mdp.n_states), float),
+        ("policy", (steps, mdp.n_states), int),
+        ("gaps", (steps, *mdp.rewards.shape), float),
+    )
+    found, offset = backward_induction(centred(mdp), shapes), between(None, offset_of(mdp))
+    found["value"] += steps * offset
+    found["values"] += jnp.arange(steps, 0, -1)[:, None] * offset
+    return EpisodicSolution(**found)
+
+
+def backward_induction(mdp: MDP, shapes: host.Shapes) -> dict[str, Array]:
+    """Return those results of `objectives.episodic`, for an episodic MDP with no offset."""
+
+    def call(mdp: MDP) -> dict[str, Array]:
+        initial = start_distribution(mdp)
+        return host.on_host("episodic", shapes, mdp, 0, initial, length=mdp.episode_length)
+
+    return not_differentiable(call, "solve_episodic cannot be differentiated")(mdp)

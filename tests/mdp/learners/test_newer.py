@@ -1,0 +1,133 @@
+"""The frontier learner, the step learners and UCBVI, against their formulas."""
+
+import math
+
+import jax
+import numpy as np
+import pytest
+from scipy.optimize import minimize_scalar
+
+import jaxstruct as js
+from experiments.pseudo_regret import DISCOUNTED_GAPS, PSEUDO_REGRET
+from jaxstruct._mdp.family import LEARNERS
+from jaxstruct._mdp.learners import imed
+from jaxstruct._mdp.learners.q_learning import pick
+from tests.helpers import KEY
+
+BRIEFING = js.Briefing(n_states=3, n_actions=2, available=np.ones((3, 2), bool), episode_length=5)
+TABLE = np.array([[[6, 2, 0], [0, 0, 0]], [[0, 3, 0], [1, 0, 0]], [[0, 0, 0], [0, 0, 0]]])
+COUNTS = js.Counts.from_arrays(TABLE, [[4, 0], [3, 0], [0, 0]])
+
+
+def after_random_steps(learner):
+    rng = np.random.default_rng(0)
+    steps = (
+        rng.integers(3, size=400),
+        rng.integers(2, size=400),
+        rng.random(400),
+        rng.integers(3, size=400),
+    )
+    memory = jax.lax.scan(
+        lambda x, step: (learner.observe(x, *step), None), learner.init(KEY, BRIEFING), steps
+    )
+    return memory[0], zip(*steps, strict=True)
+
+
+def test_optimistic_q_learning():
+    memory, steps = after_random_steps(js.optimistic_q(0.9, bonus=0.1))
+    q, least, visits = np.full((3, 2), 10.0), np.full((3, 2), 10.0), np.zeros((3, 2))
+    for s, a, reward, following in steps:
+        visits[s, a] += 1
+        target = reward + 0.9 * least[following].max() + 0.1 * math.sqrt(10 / visits[s, a])
+        q[s, a] += 11 / (10 + visits[s, a]) * (target - q[s, a])
+        least = np.minimum(least, q)
+    np.testing.assert_allclose(memory[..., 0], least, rtol=1e-5)
+
+
+def test_q_learning():
+    learner = js.q_learning(0.9, exploration=0.3, decay=0.7)
+    (memory, steps), q, visits = after_random_steps(learner), np.zeros((3, 2)), np.zeros((3, 2))
+    for s, a, reward, following in steps:
+        visits[s, a] += 1
+        q[s, a] += (reward + 0.9 * q[following].max() - q[s, a]) / visits[s, a] ** 0.7
+    np.testing.assert_allclose(memory[..., 0], q, rtol=1e-5)
+    actions = jax.vmap(lambda key: learner.act(key, memory, 0))(jax.random.split(KEY, 10_000))
+    assert (actions != q[0].argmax()).mean() == pytest.approx(0.15, abs=0.015)
+
+
+@pytest.mark.parametrize("size", [5, 12])
+def test_ties_are_broken_uniformly(size):
+    allowed = np.arange(size) % 3 != 0
+    picked = jax.vmap(pick, (None, 0))(allowed, jax.random.bits(KEY, (20_000,)))
+    np.testing.assert_allclose(np.bincount(picked) / 20_000, allowed / allowed.sum(), atol=0.012)
+
+
+def test_imed_rls_divergence_is_the_maximum():
+    rng = np.random.default_rng(0)
+    chances, excess = rng.dirichlet([0.3] * 4, 200), 1 - 10 ** rng.uniform(-3, 1.5, (200, 4))
+    expected = [
+        -minimize_scalar(
+            lambda x, p=p, e=e: -p @ np.log1p(-x * e), bounds=(0, 1), options={"xatol": 1e-9}
+        ).fun
+        for p, e in zip(chances, excess, strict=True)
+    ]
+    np.testing.assert_allclose(imed.divergence(chances, excess), expected, rtol=0.01, atol=1e-5)
+
+
+def test_the_frontier_learners_draws():
+    learner, estimate = js.frontier(lean=2.0), js.pool(COUNTS)
+    drawn = jax.vmap(lambda key: learner.model(key, estimate, None, 16.0))(
+        jax.random.split(KEY, 4000)
+    )
+    chances, rewards = np.asarray(drawn.probabilities), np.asarray(drawn.rewards)
+    np.testing.assert_allclose(
+        chances.sum(-1), [[[0.8, 0], [0.6, 1 / 3], [0, 0]]] * 4000, atol=1e-6
+    )
+    shares = chances[:, 0, 0, 0] / 0.8  # Beta(6, 2)
+    assert [shares.mean(), shares.var()] == pytest.approx([0.75, 12 / 64 / 9], rel=0.08)
+    np.testing.assert_allclose(rewards.mean(0), [[0.5, 1], [0.8, 1 / 3], [1, 1]], atol=0.015)
+    q = learner.model(KEY, estimate, None, 16.0).bellman()(jax.numpy.array([1.0, 3.0, 99.0]))
+    assert q[0, 1] == 1 + 3 + 4  # state 2 has not been met, so the best is state 1 and √t more
+
+
+def test_the_members_of_a_class_share_a_draw():
+    mdp = js.envs.river_swim(6)
+    counts = js.Counts.from_arrays(np.round(100 * mdp.dense()).astype(int))
+    estimate = js.pool(counts, js.exact_classes(mdp), js.sort_profiles(KEY, mdp))
+    rewards = js.c_frontier_known().model(KEY, estimate, None, 1.0).rewards
+    assert len(np.unique(rewards)) == 5
+
+
+@pytest.mark.parametrize("bernstein", [False, True])
+def test_ucbvis_bonus(bernstein):
+    learner, values = js.ucbvi(0.1, bernstein=bernstein, radius_scale=0.01), np.array([1.0, 3, 2])
+    q = learner.model(KEY, js.pool(COUNTS), learner.init_model(KEY, BRIEFING), 13.0).bellman()(
+        jax.numpy.asarray(values)
+    )
+    level = math.log(5 * 6 * 13 / 0.1)
+    bonus = 7 * 5 * level / math.sqrt(8)
+    if bernstein:
+        bonus = math.sqrt(8 * level * 0.75 / 8) + 14 * 5 * level / 24 + math.sqrt(8 * 25 / 8)
+        bonus += math.sqrt(level / 16)
+    assert q[0, 0] == pytest.approx(0.5 + 1.5 + 0.01 * bonus, rel=1e-5)
+    with pytest.raises(ValueError, match="ucbvi needs episodes"):
+        js.simulate(KEY, js.envs.river_swim(4), learner, 10)
+
+
+def test_ucbvis_values_are_capped_at_the_steps_left():
+    run = js.simulate(KEY, js.episodic(js.envs.river_swim(4), 5), js.ucbvi(), 100, trace=3)
+    np.testing.assert_array_equal(run.trace.gain, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "measure", "figure"),
+    [(name, "pseudo_regret", own[0]) for name, own in PSEUDO_REGRET.items()]
+    + [(name, "discounted_gaps", own) for name, own in DISCOUNTED_GAPS.items()],
+    ids=str,
+)
+def test_the_reference_figures(name, measure, figure):
+    learner = LEARNERS[name](**{"discount": 0.99} if measure == "discounted_gaps" else {})
+    run = js.simulate_many(KEY, js.envs.river_swim(25, ergodic=True), learner, 2e5, runs=200)
+    final = getattr(run, measure)[:, -1]
+    assert abs(final.mean() - figure[0]) < 4 * math.hypot(figure[1], final.std() / 200**0.5)
