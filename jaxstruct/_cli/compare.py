@@ -29,9 +29,8 @@ def add_parser(commands: Any) -> None:
         known = ", ".join([*family.algorithms, "or MODULE:NAME for your own"])
         add("algorithms", metavar=family.subject.upper(), nargs="+", help=known)
         for name, text in _flags(family).items():
-            options.add_setting(
-                parser, name, defaults[name], text, getattr(family.settings.get(name), "kind", None)
-            )
+            own = family.settings.get(name)
+            options.add_setting(parser, name, defaults[name], text, own and own.value_type)
         if family.command == "colme":
             add("--data", type=options.path, help="your own samples: a table, a column an agent")
             add(

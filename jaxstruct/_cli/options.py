@@ -47,16 +47,17 @@ def add_setting(
         parser.add_argument(flag(name), action="store_true", default=None, help=help)
         return
     shown = ",".join(map(str, default)) if isinstance(default, list) else default
-    kind = str if isinstance(default, str | list) else float  # so that 2e5 is a whole number
+    is_text = (kind or type(default)) in (str, list)
+    kind = str if is_text else float  # so that 2e5 is a whole number
     parser.add_argument(flag(name), type=kind, help=f"{help} (default {shown})" if shown else help)
 
 
 def read_setting(family: Family, name: str, value: Any) -> Any:
     """Check a flag's value, and return it as a study would hold it."""
     setting = family.settings.get(name)
-    if setting and isinstance(setting.default, list):
+    if setting and setting.value_type is list:
         return numbers(flag(name), value)
-    if setting and (setting.kind or type(setting.default)) is int:
+    if setting and setting.value_type is int:
         return checks.whole_number(flag(name), value, *setting.limits or (0, 2**31))
     for domain in family.flags:
         if domain.name == name:

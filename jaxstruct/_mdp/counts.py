@@ -31,7 +31,7 @@ class Counts(SparseRows):
         reward_range: (low, high); always (0, 1) in the table that a learner sees.
         reward_variances: [S, A] of the rewards received. From totals alone, the most possible.
         mask: What `available` returns, or None if every action is available.
-        state: The current state, in the table that `plan` is given; otherwise None.
+        state: The current state, in the table of a run or of `plan`; otherwise None.
         precise_means: Private. The rescaled means, whose digits sums far from 0 would lose.
     """
 

@@ -25,6 +25,10 @@ class Setting(NamedTuple):
     needs: str | None = None  # it matters only to the algorithms that have this parameter
     kind: type | None = None  # of a setting whose default is None, which stored studies omit
 
+    @property
+    def value_type(self) -> type:
+        return self.kind or type(self.default)
+
 
 def common_settings(*, horizon: int, runs: int) -> dict[str, Setting]:
     return {

@@ -193,7 +193,7 @@ def test_any_optax_optimiser(optimizer):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"bounds": {"alpha": (1, 2)}}, "choose from growth, delta, radius_scale"),
+        ({"bounds": {"alpha": (1, 2)}}, "choose from growth, discount, delta, radius_scale"),
         ({"bounds": {"delta": (0, 1)}}, "finite, positive and valid"),
         ({"bounds": {"delta": (0.1, 0.2)}}, "starts at 0.05, outside"),
         ({"bounds": {"delta": (0.01, 0.2)}, "measure": "conv"}, "measure must be one of regret"),

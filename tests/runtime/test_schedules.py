@@ -173,9 +173,12 @@ def assert_stays_on_the_device(text):
 @pytest.mark.parametrize("name", LEARNERS)
 def test_mdp_programs_lower_for_cuda(name):
     record = {"coverage": "ucrl" in name, "misclustering": True}
-    text = lowered_for_cuda(lambda key: js.simulate(key, RIVER, LEARNERS[name](), 100, **record))
+    mdp, learner = js.episodic(RIVER, 9) if name == "ucbvi" else RIVER, LEARNERS[name]()
+    text = lowered_for_cuda(lambda key: js.simulate(key, mdp, learner, 100, **record))
     assert_stays_on_the_device(text)
-    assert "x32x32x" in text  # the parallel schedule's budget test, over all lanes
+    takes_single_steps = name == "ucbvi" or isinstance(learner, js.StepLearner)
+    # The parallel schedule's block of draws or its budget test, over all lanes.
+    assert ("3x64x" if takes_single_steps else "x32x32x") in text
 
 
 @pytest.mark.parametrize("variant", ["rr", "aggressive", "oracle", "local", "b-colme", "c-colme"])
