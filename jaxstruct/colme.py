@@ -1,9 +1,20 @@
-"""Collaborative mean estimation: ColME (Asadi, 2022, Chapter 4) and its graph versions."""
+"""Collaborative mean estimation: ColME (Asadi, 2022, Chapter 4), its versions, and shrinkage."""
 
-from jaxstruct._colme.algorithms import b_colme, c_colme, collaborative, local, oracle
+from jaxstruct._colme.algorithms import (
+    b_colme,
+    c_colme,
+    collaborative,
+    james_stein,
+    local,
+    mixture,
+    oracle,
+    regression,
+)
+from jaxstruct._colme.fit import fit, validate
 from jaxstruct._colme.graphs import random_regular_graph
 from jaxstruct._colme.online import init, peers, replay, step
-from jaxstruct._colme.populations import bernoulli, from_samples, gaussian
+from jaxstruct._colme.populations import bernoulli, gaussian, linear
+from jaxstruct._colme.recorded import from_samples
 from jaxstruct._colme.simulate import draw, simulate, simulate_many
 from jaxstruct._colme.strategies import restricted_round_robin, round_robin
 from jaxstruct._colme.theory import guarantees, inverse_radius
@@ -17,10 +28,13 @@ from jaxstruct._colme.weightings import (
     soft_weighting,
     weights,
 )
+from jaxstruct._report.estimates import plot
 
 __all__ = [
-    "gaussian", "bernoulli", "from_samples", "random_regular_graph",
+    "fit", "validate", "plot",
+    "gaussian", "bernoulli", "linear", "from_samples", "random_regular_graph",
     "collaborative", "local", "oracle", "b_colme", "c_colme",
+    "james_stein", "mixture", "regression",
     "simulate", "simulate_many", "draw", "init", "step", "replay", "peers",
     "View", "radius", "optimistic_distance", "optimistic_class", "soft_class",
     "round_robin", "restricted_round_robin",

@@ -7,7 +7,8 @@ from jaxstruct._bandits.arms import MOST_ARMS
 from jaxstruct._bandits.family import EXAMPLE_MEANS
 from jaxstruct._cli import options, samples
 from jaxstruct._cli.sweep import run_and_print
-from jaxstruct._colme.family import GRAPH_VARIANTS
+from jaxstruct._colme.algorithms import GRAPH_VARIANTS
+from jaxstruct._colme.fit import DEFAULT_METHOD
 from jaxstruct._core import checks, names
 from jaxstruct._families import FAMILIES
 from jaxstruct._io.edges import load_edges
@@ -27,18 +28,13 @@ def add_parser(commands: Any) -> None:
             add("env", metavar="ENV", help=", ".join([*catalog.ENVIRONMENTS, catalog.OTHERS]))
             options.add_file_options(parser)
         known = ", ".join([*family.algorithms, "or MODULE:NAME for your own"])
-        add("algorithms", metavar=family.subject.upper(), nargs="+", help=known)
+        named = add("algorithms", metavar=family.subject.upper(), nargs="+", help=known)
         for name, text in _flags(family).items():
             own = family.settings.get(name)
             options.add_setting(parser, name, defaults[name], text, own and own.value_type)
         if family.command == "colme":
-            add("--data", type=options.path, help="your own samples: a table, a column an agent")
-            add(
-                "--keep-columns",
-                action="store_true",
-                help="read every column of --data as an agent",
-            )
-            options.add_encoding(parser)
+            samples.add_flags(parser)
+            named.required = False  # --data has a default
         options.add_output(parser)
         if family.bounds:
             options.add_bounds(parser)
@@ -66,6 +62,9 @@ def _regret(args: argparse.Namespace, study: dict[str, Any]) -> None:
 
 
 def _colme(args: argparse.Namespace, study: dict[str, Any]) -> None:
+    if not (study["variant"] or args.data):
+        raise checks.InputError("name at least one VARIANT, or give --data")
+    study["variant"] = study["variant"] or [DEFAULT_METHOD]
     graph = study.keys() & {"degree", "edges"}
     if graph and not GRAPH_VARIANTS.keys() & map(names.normalize, study["variant"]):
         raise checks.InputError("--degree and --edges are for b-colme and c-colme")
@@ -78,7 +77,7 @@ def _colme(args: argparse.Namespace, study: dict[str, Any]) -> None:
     if "edges" in study and args.encoding:
         study["encoding"] = args.encoding
     unused = [
-        name for name in ("keep_columns", "encoding") if getattr(args, name) and name not in study
+        name for name in (*samples.FLAGS, "encoding") if getattr(args, name) and name not in study
     ]
     options.warn_unused(unused, "simulated agents")
     if "edges" in study and "agents" not in study:

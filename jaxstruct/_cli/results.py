@@ -8,12 +8,22 @@ from jaxstruct._core import InputError
 from jaxstruct._core.names import unknown
 from jaxstruct._io import files
 from jaxstruct._io.results import load_results, study_of
-from jaxstruct._report import bench, classes, colme, curves, gradients, regret, summaries, tables
+from jaxstruct._report import (
+    bench,
+    classes,
+    colme,
+    curves,
+    gradients,
+    regret,
+    samples,
+    summaries,
+    tables,
+)
 from jaxstruct._report.report import Report
 from jaxstruct._report.sweep import SWEEP
 
 _REPORTS = {"sweep": SWEEP, "regret": regret.REGRET, "bench": bench.BENCH}  # by command
-_REPORTS |= {"colme": colme.COLME, "samples": colme.SAMPLES, "classes": classes.CLASSES}
+_REPORTS |= {"colme": colme.COLME, "samples": samples.SAMPLES, "classes": classes.CLASSES}
 _REPORTS |= {"sensitivity": gradients.SENSITIVITY, "tune": gradients.TUNING}
 _TABLES = {".md": "markdown", ".tex": "latex", ".txt": "text", ".csv": "csv"}
 _IMAGES = ("png", "pdf", "svg")

@@ -1,26 +1,29 @@
 """The named algorithms."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxstruct._colme import limits
+from jaxstruct._colme import limits, strategies, weightings
 from jaxstruct._colme.dense import Dense
 from jaxstruct._colme.graphs import checked_edges
 from jaxstruct._colme.on_graph import Consensus, Messages
-from jaxstruct._colme.protocol import Algorithm
+from jaxstruct._colme.protocol import Algorithm, checked_sigma
+from jaxstruct._colme.regression import BOUND, POOLINGS, RIDGE, Regression
+from jaxstruct._colme.shrinkage import Shrinkage
 from jaxstruct._colme.strategies import Strategy, restricted_round_robin
 from jaxstruct._colme.view import ETA, EXPONENT
 from jaxstruct._colme.weightings import Weighting, simple_weighting
-from jaxstruct._core import checks
-from jaxstruct._core.checks import SIGMA
+from jaxstruct._core import checks, names
 
 DEFAULT_DELTA = 0.001
 
 
 def collaborative(
-    sigma: ArrayLike,
+    sigma: ArrayLike | None = None,
     delta: ArrayLike = DEFAULT_DELTA,
     *,
     strategy: Strategy = restricted_round_robin,
@@ -36,7 +39,8 @@ def collaborative(
 
     Args:
         sigma: The samples' sub-Gaussian scale: a Gaussian's standard deviation, or 0.5 for samples
-            in [0, 1].
+            in [0, 1]. One number, or one for each agent. If it is left out, it is estimated from
+            the samples so far, and δ is no longer a guarantee.
         delta: The risk.
         strategy: `(key, view, members) -> [agent]` peers; one out of range means no query.
         weighting: `(view) -> [peer, agent]` non-negative scores.
@@ -44,7 +48,8 @@ def collaborative(
         radius_scale: Multiplies every confidence radius.
         alpha: Multiplies the scores by `overlap_power`: with the default weighting, 0 is simple
             and 1 is soft.
-        temperature: Weighs peers by `soft_class` in the estimate. Queries keep the hard class.
+        temperature: Weighs peers by `soft_class` in the estimate, and relaxes the threshold of
+            `aggressive_weighting`. Queries keep the hard class.
     """
     if not (callable(strategy) and callable(weighting)):
         raise checks.InputError("strategy and weighting must be functions, like soft_weighting")
@@ -70,7 +75,7 @@ def oracle(*, eta: ArrayLike = 0.0) -> Algorithm:
 
 
 def b_colme(
-    sigma: ArrayLike,
+    sigma: ArrayLike | None = None,
     delta: ArrayLike = DEFAULT_DELTA,
     *,
     edges: Any = None,
@@ -91,7 +96,7 @@ def b_colme(
 
 
 def c_colme(
-    sigma: ArrayLike,
+    sigma: ArrayLike | None = None,
     delta: ArrayLike = DEFAULT_DELTA,
     *,
     edges: Any = None,
@@ -107,9 +112,71 @@ def c_colme(
     return Consensus(**_graph(edges), **_parameters(sigma, delta, eta, radius_scale))
 
 
-def _parameters(sigma: ArrayLike, delta: ArrayLike, eta: ArrayLike, scale: ArrayLike) -> dict:
+def james_stein(sigma: ArrayLike | None = None) -> Algorithm:
+    """Shrink every local mean towards the common mean: `mixture` with a prior of one Gaussian."""
+    return Shrinkage(sizes=(1,), **_parameters(sigma, 0.5, 0.0, 1.0))
+
+
+def mixture(sigma: ArrayLike | None = None) -> Algorithm:
+    """Empirical Bayes: each agent's posterior mean, under a prior fitted to all the local means.
+
+    Priors of 1, 2, 3, 4, 6 and 8 Gaussians are fitted by 200 rounds of EM, and averaged with
+    weights exp(−BIC / 2). Each step makes one more round, and they are fitted afresh whenever the
+    samples have grown by an eighth. Each coordinate of a vector has priors of its own.
+
+    Each estimate needs a message from every agent, where ColME asks one peer a step.
+
+    Args:
+        sigma: The samples' standard deviation: one number, or one for each agent. By default it is
+            estimated from the agent's own samples and the pooled variance, which counts as 50.
+    """
+    return Shrinkage(sizes=(1, 2, 3, 4, 6, 8), **_parameters(sigma, 0.5, 0.0, 1.0))
+
+
+def regression(
+    sigma: ArrayLike | None = None,
+    delta: ArrayLike = DEFAULT_DELTA,
+    *,
+    pooling: str = "learned",
+    ridge: ArrayLike = 1.0,
+    bound: ArrayLike | None = None,
+    radius_scale: ArrayLike = 1.0,
+) -> Algorithm:
+    """A linear model for each agent, pooled with the peers that it cannot tell from itself.
+
+    An agent keeps V = λI + Σxxᵀ and Σxy, and has the radius β of Abbasi-Yadkori, Pál and Szepesvári
+    (2011). Each step it asks its next peer for those sums. It drops the peer for good if their
+    estimates differ by more than √(β² + β′²) in the norm of (V⁻¹ + V′⁻¹)⁻¹, and otherwise adds
+    them.
+
+    Args:
+        sigma: The noise's standard deviation, as for `collaborative`.
+        pooling: "learned", or the baselines "local" and "oracle".
+        ridge: λ.
+        bound: On the norm of the coefficients; by default that of the agent's own estimate.
+    """
+    return Regression(
+        pooling=names.look_up("pooling", pooling, POOLINGS),
+        ridge=RIDGE.scalar(ridge),
+        bound=None if bound is None else BOUND.scalar(bound),
+        **_parameters(sigma, delta, 0.0, radius_scale),
+    )
+
+
+def for_features(algorithm: Algorithm) -> Algorithm:
+    """Return the algorithm for a regression. `local` and `oracle` become its baselines."""
+    if algorithm.takes_features:
+        return algorithm
+    if type(algorithm) is Algorithm or algorithm.needs_means():
+        return regression(0.0, pooling="oracle" if algorithm.needs_means() else "local")
+    raise checks.InputError("samples with features need regression(), local() or oracle()")
+
+
+def _parameters(
+    sigma: ArrayLike | None, delta: ArrayLike, eta: ArrayLike, scale: ArrayLike
+) -> dict:
     return {
-        "sigma": SIGMA.scalar(sigma),
+        "sigma": checked_sigma(sigma),
         "delta": checks.DELTA.scalar(delta),
         "eta": ETA.scalar(eta),
         "radius_scale": checks.RADIUS_SCALE.scalar(scale),
@@ -121,3 +188,18 @@ def _graph(edges: Any) -> dict:
         return {"graph": None}
     pairs = checked_edges(edges)
     return {"graph": jnp.asarray(pairs.T), "fewest_agents": int(pairs.max(initial=-1)) + 1}
+
+
+GRAPH_VARIANTS = {"b-colme": b_colme, "c-colme": c_colme}
+VARIANTS: dict[str, Callable[..., Any]] = {
+    "rr": partial(collaborative, strategy=strategies.round_robin),
+    "restricted": collaborative,
+    "soft": partial(collaborative, weighting=weightings.soft_weighting),
+    "aggressive": partial(collaborative, weighting=weightings.aggressive_weighting),
+    "eta-colme": partial(collaborative, weighting=weightings.class_uniform_weighting),
+    "local": local,
+    "oracle": oracle,
+    **GRAPH_VARIANTS,
+    "james-stein": james_stein,
+    "mixture": mixture,
+}

@@ -6,18 +6,25 @@ from typing import ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxstruct._colme import limits
-from jaxstruct._colme.protocol import Algorithm, PeerCounts, class_width, same_class
+from jaxstruct._colme import classes, limits, weightings
+from jaxstruct._colme.local import Local, of_agents
+from jaxstruct._colme.protocol import Algorithm, PeerCounts
 from jaxstruct._colme.strategies import Strategy
 from jaxstruct._colme.view import EXPONENT, View, optimistic_class, soft_class
 from jaxstruct._colme.weightings import Weighting, estimate, overlap_power
-from jaxstruct._core import checks, rows, static
-from jaxstruct._core.fusion import fold_rows
+from jaxstruct._core import checks, static
+from jaxstruct._runtime.lanes import warning_if_differentiated
+
+STEP_FUNCTION = (
+    "these estimates are step functions of delta and sigma, so autodiff gives 0; "
+    "use jaxstruct.expected, or collaborative(temperature=...)"
+)
 
 
 class Memory(NamedTuple):
     view: View
     told: Array | None  # the oracle's [peer, agent] true classes
+    answers: Array  # [agent] the number of its queries
 
     def members(self) -> Array:
         return optimistic_class(self.view) if self.told is None else self.told
@@ -32,9 +39,12 @@ class Dense(Algorithm):
     weighting: Weighting = static(None)
     oracle: bool = static(False)
 
-    def sized(self, n_agents: int) -> Algorithm:
+    def sized(self, n_agents: int, dimension: int | None) -> Algorithm:
         advice = "; use the graph versions, b-colme or c-colme"
         checks.within_limit("the number of agents", n_agents, limits.DENSE_AGENTS, advice)
+        checks.within_limit(
+            "agents² × dimension", n_agents**2 * (dimension or 1), limits.TABLE, advice
+        )
         return self
 
     def is_valid(self) -> Array:
@@ -46,37 +56,45 @@ class Dense(Algorithm):
     def needs_means(self) -> bool:
         return self.oracle
 
-    def start(self, n_agents: int, means: Array | None) -> Memory:
-        blank = jnp.zeros((n_agents, n_agents))
+    def start(self, local: Local, means: Array | None) -> Memory:
+        *coordinates, size = local.means.shape
+        blank = jnp.zeros((size, size))
         view = View(
-            means=blank,
+            means=jnp.zeros((*coordinates, size, size)),
             counts=blank,
             radii=blank + jnp.inf,
-            own_mean=blank[0],
-            own_radius=checks.floats(jnp.inf),
+            own_mean=_own_mean(local),
+            own_radius=self.radius(local.counts, local, size),
             eta=self.eta,
-            last=jnp.arange(n_agents, dtype=jnp.int32),
+            last=jnp.arange(size, dtype=jnp.int32),
+            temperature=self.temperature,
         )
-        if means is None:
-            return Memory(view, None)
-        return Memory(view, same_class(means[:, None], means, class_width(means, self.eta)))
+        told = None if means is None else classes.class_table(means, self.eta)
+        return Memory(view, told, jnp.zeros(size, jnp.int32))
 
-    def update(self, key: Array, memory: Memory, time: Array, own: Array) -> tuple[Memory, Array]:
-        agent = jnp.arange(own.size, dtype=jnp.int32)
-        view = dataclasses.replace(
-            memory.view, own_mean=own, own_radius=self.radius(time, own.size)
+    def update(
+        self, key: Array, memory: Memory, local: Local, samples: Array
+    ) -> tuple[Memory, Array]:
+        size = local.means.shape[-1]
+        agent, algorithm = jnp.arange(size, dtype=jnp.int32), self
+        is_flat = self.weighting in (
+            weightings.simple_weighting,
+            weightings.class_uniform_weighting,
         )
-        memory = memory._replace(view=_store_replies(view, agent, time))
+        if is_flat and self.alpha is None and self.temperature is None:
+            algorithm = warning_if_differentiated(self, STEP_FUNCTION)
+        radius = algorithm.radius(local.counts, local, size)
+        view = dataclasses.replace(memory.view, own_mean=_own_mean(local), own_radius=radius)
+        memory = memory._replace(view=_store_replies(view, agent, local))
 
         peer = jnp.asarray(self.strategy(key, memory.view, memory.members()))
         if peer.shape != agent.shape or not jnp.issubdtype(peer.dtype, jnp.integer):
             raise checks.InputError("a strategy must return one integer peer for each agent")
-        exists = (peer >= 0) & (peer < own.size)
+        exists = (peer >= 0) & (peer < size)
         peer = jnp.where(exists, peer, agent).astype(jnp.int32)
         last = jnp.where(peer == agent, view.last, peer)
-        memory = memory._replace(
-            view=dataclasses.replace(_store_replies(memory.view, peer, time), last=last)
-        )
+        view = dataclasses.replace(_store_replies(memory.view, peer, local), last=last)
+        memory = Memory(view, memory.told, memory.answers + (peer != agent))
         soft = self.temperature
         members = memory.members() if soft is None else soft_class(memory.view, soft)
         return memory, estimate(memory.view, members, self._score)
@@ -85,25 +103,33 @@ class Dense(Algorithm):
         scores = self.weighting(view)
         return scores if self.alpha is None else scores * overlap_power(view, self.alpha)
 
+    def messages(self, memory: Memory, time: Array, n_agents: int) -> Array:
+        return checks.floats(memory.answers).mean()
+
     def peers(self, memory: Memory) -> Array:
-        return memory.members()
+        return memory.members() & (memory.view.counts > 0)
 
     def count_peers(self, memory: Memory, means: Array, class_sizes: Array) -> PeerCounts:
-        kept = memory.members()
-        true = same_class(means[:, None], means, class_width(means, self.eta))
-        counts = (fold_rows(jnp.add, mask.astype(jnp.int32)) for mask in (kept, kept & true))
-        return PeerCounts(next(counts), next(counts), class_sizes)
+        return classes.count_peers(memory.members(), means, self.eta, class_sizes)
 
 
-def _store_replies(view: View, peer: Array, time: Array) -> View:
+def _own_mean(local: Local) -> Array:
+    return local.means[:, None] if local.means.ndim > 1 else local.means
+
+
+def _store_replies(view: View, peer: Array, local: Local) -> View:
     """Store in each agent's memory its peer's current local mean."""
-    cells = peer, jnp.arange(peer.size, dtype=jnp.int32)
+    cells = ..., peer, jnp.arange(peer.size, dtype=jnp.int32)
 
     def store(table: Array, values: Array) -> Array:
         return table.at[cells].set(
-            values, mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False
+            of_agents(values, peer),
+            mode="promise_in_bounds",
+            unique_indices=True,
+            wrap_negative_indices=False,
         )
 
-    means = store(view.means, rows.take(view.own_mean, peer))
-    counts, radii = store(view.counts, checks.floats(time)), store(view.radii, view.own_radius)
-    return dataclasses.replace(view, means=means, counts=counts, radii=radii)
+    means, counts = store(view.means, local.means), store(view.counts, checks.floats(local.counts))
+    return dataclasses.replace(
+        view, means=means, counts=counts, radii=store(view.radii, view.own_radius)
+    )

@@ -1,38 +1,30 @@
 """Describes collaborative mean estimation to studies, gradients, reports and commands."""
 
-from collections.abc import Callable
-from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxstruct._colme import algorithms, graphs, limits, populations, strategies, weightings
-from jaxstruct._colme.algorithms import collaborative
-from jaxstruct._colme.online import checked_algorithm
+from jaxstruct._colme import algorithms, graphs, limits, populations, recorded
+from jaxstruct._colme.algorithms import VARIANTS
 from jaxstruct._colme.simulate import EPSILONS, SIMULATOR, make_job
+from jaxstruct._colme.state import checked_algorithm
 from jaxstruct._colme.view import ETA
 from jaxstruct._core import checks
+from jaxstruct._core.limits import HORIZON
 from jaxstruct._runtime import CHECKPOINTS, Job, family
 from jaxstruct._runtime.family import Cell, Plot, Search, Setting, Variable
 
-GRAPH_VARIANTS = {"b-colme": algorithms.b_colme, "c-colme": algorithms.c_colme}
-VARIANTS: dict[str, Callable[..., Any]] = {
-    "rr": partial(collaborative, strategy=strategies.round_robin),
-    "restricted": collaborative,
-    "soft": partial(collaborative, weighting=weightings.soft_weighting),
-    "aggressive": partial(collaborative, weighting=weightings.aggressive_weighting),
-    "eta-colme": partial(collaborative, weighting=weightings.class_uniform_weighting),
-    "local": algorithms.local,
-    "oracle": algorithms.oracle,
-    **GRAPH_VARIANTS,
-}
 _AXES = {"error": "time", "precision": "time", "conv": "epsilon", "unsettled": "epsilon"}
 
 
 def _population(settings: family.Settings) -> populations.Population:
-    return populations.gaussian(settings["means"], settings["sigma"], n_agents=settings["agents"])
+    size, rates = settings["agents"], settings.get("rates")
+    if rates is not None:
+        rates = np.resize(checks.vector("rates", np.ravel(rates), "rates", size), size)
+    return populations.gaussian(settings["means"], settings["sigma"], n_agents=size, rates=rates)
 
 
 def _check(settings: family.Settings, build: family.Build) -> None:
@@ -42,21 +34,32 @@ def _check(settings: family.Settings, build: family.Build) -> None:
 
 def _cell(settings: family.Settings, build: family.Build, once: family.Once) -> Cell:
     population, graph = _population(settings), {}
+    given = {"sigma": None} if settings.get("estimate_sigma") else {}
     if "edges" in settings:
         graph["edges"] = settings["edges"]
         if graph["edges"] is None:
             sizes = settings["agents"], settings["degree"]
             graph["edges"] = once(graphs.random_regular_graph, *sizes, seed=settings["seed"])
     key, horizon = jax.random.key(settings["seed"]), settings["horizon"]
-    job = make_job(key, population, build(**graph), horizon, EPSILONS, settings["checkpoints"])
+    job = make_job(
+        key, population, build(**graph, **given), horizon, EPSILONS, settings["checkpoints"]
+    )
     return Cell(job, {"class": len(settings["means"]), "epsilon": len(EPSILONS)})
 
 
 def _measure_job(
     key: Any, population: Any, algorithm: Any, horizon: float, measure: str, epsilon: Any
 ) -> Job:
-    if population.levels is None:
-        raise checks.InputError("errors need the agents' true means: pass them to from_samples")
+    if measure == "held_out_error":
+        population = recorded.held_out(population)
+    elif population.levels is None:
+        raise checks.InputError(
+            "errors need the agents' true means: pass them to from_samples, or use "
+            'measure="held_out_error"'
+        )
+    elif type(population) is recorded.Recorded:  # or all runs would be one, and error bars 0
+        population.check(checks.whole_number("horizon", horizon, 1, HORIZON), checks.floats(0))
+        population = recorded.resampled(population)
     epsilons = checks.non_negative("epsilon").scalar(epsilon)
     checkpoints = CHECKPOINTS if measure == "mean_error" else 1
     return make_job(key, population, algorithm, horizon, epsilons, checkpoints)
@@ -70,6 +73,7 @@ def _variables() -> dict[str, Variable]:
     return found | {
         "conv_sd": Variable(lambda run: run.by_agent.conv.std(1, dtype=float), ("epsilon",), float),
         "class_size": Variable(attrgetter("class_sizes"), ("class",), np.int32),
+        "messages": Variable(attrgetter("messages")),
     }
 
 
@@ -84,6 +88,12 @@ COLME = family.Family(
         "agents": Setting(200, "how many, unless --edges names them", (1, limits.AGENTS)),
         "means": Setting([0.2, 0.4, 0.8], "the classes' means, of which each agent draws one"),
         "sigma": Setting(0.5, "the samples' standard deviation"),
+        "rates": Setting(
+            None,
+            "chances of a sample at a step, like 1,0.1, which the agents take in turn",
+            kind=list,
+        ),
+        "estimate_sigma": Setting(None, "do not tell the agents sigma", needs="sigma", kind=bool),
         "degree": Setting(graphs.DEFAULT_DEGREE, "of the agents' random graph", needs="edges"),
         "edges": Setting("", "a graph as a file, two agent numbers a line, from 0", needs="edges"),
         "encoding": Setting(None, needs="edges", kind=str),
@@ -100,13 +110,14 @@ COLME = family.Family(
     simulator=SIMULATOR,
     variables=_variables(),
     coordinates={"epsilon": list(EPSILONS)},
-    reported=tuple(_AXES),
-    table_columns=tuple(f"conv_{epsilon}" for epsilon in EPSILONS),
+    reported=(*_AXES, "messages"),
+    table_columns=(*(f"conv_{epsilon}" for epsilon in EPSILONS), "messages"),
     plots=(Plot("precision", "Class estimation"), Plot("error", "Mean estimation", log=True)),
     measures={
         "conv": lambda run: run.overall.conv[0],
         "error": family.at_horizon("overall.error"),
-        "mean_error": lambda run: run.overall.error.mean(),
+        "mean_error": lambda run: jnp.nanmean(run.overall.error),
+        "held_out_error": attrgetter("held_out_error"),
     },
     measure_job=_measure_job,
     gradient_settings={"horizon": None, "runs": 10}

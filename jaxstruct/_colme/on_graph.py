@@ -6,19 +6,27 @@ Directed quantities are [2, E, ...]: side i of edge e is what agent `ends[i, e]`
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxstruct._colme import limits
+from jaxstruct._colme.classes import same_class
+from jaxstruct._colme.dense import STEP_FUNCTION
 from jaxstruct._colme.graphs import random_regular_graph
-from jaxstruct._colme.protocol import Algorithm, PeerCounts, class_width, same_class
+from jaxstruct._colme.local import Local, of_agents
+from jaxstruct._colme.protocol import Algorithm, PeerCounts
 from jaxstruct._core import checks, materialize, rows, static
+from jaxstruct._core.limits import HORIZON
+from jaxstruct._runtime.lanes import warning_if_differentiated
 
 
 class Memory(NamedTuple):
     alive: Array  # [E] whether the edge is still uncut
-    previous: Array  # [agent] the local means of the last step
-    own: Any  # whatever else the algorithm keeps
+    uses: Array  # [E] the steps at which it was
+    means: Array  # the local means of the last step
+    counts: Array  # and their numbers of samples
+    own: Any  # whatever else the algorithm keeps, for each coordinate
 
 
 class OnGraph(Algorithm):
@@ -30,9 +38,13 @@ class OnGraph(Algorithm):
         assert self.graph is not None
         return self.graph
 
-    def sized(self, n_agents: int) -> Algorithm:
+    def sized(self, n_agents: int, dimension: int | None) -> Algorithm:
         if self.graph is None:
-            return dataclasses.replace(self, graph=jnp.asarray(random_regular_graph(n_agents).T))
+            drawn = dataclasses.replace(self, graph=jnp.asarray(random_regular_graph(n_agents).T))
+            return drawn.sized(n_agents, dimension)
+        checks.within_limit(
+            "edges × dimension", self.ends.shape[1] * (dimension or 1), limits.EDGES
+        )
         if self.fewest_agents > n_agents:
             raise checks.InputError(
                 f"an edge names agent {self.fewest_agents - 1}, but the {n_agents:,} agents are "
@@ -40,27 +52,52 @@ class OnGraph(Algorithm):
             )
         return self
 
-    def start(self, n_agents: int, means: Array | None) -> Memory:
-        alive = jnp.ones(self.ends.shape[1], bool)
-        return Memory(alive, jnp.zeros(n_agents), self.blank(n_agents))
+    def start(self, local: Local, means: Array | None) -> Memory:
+        *coordinates, size = local.means.shape
+        own = jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (*coordinates, *x.shape)), self.blank(size)
+        )
+        unused = jnp.zeros(self.ends.shape[1], jnp.int32)
+        return Memory(unused == 0, unused, local.means, local.counts, own)
 
-    def update(self, key: Array, memory: Memory, time: Array, own: Array) -> tuple[Memory, Array]:
-        events = max(1, self.ends.shape[1])
-        allowed = self.radius(time, events) + self.radius(time - 1, events) + self.eta
-        heard = rows.take(memory.previous, self.ends[::-1])
-        close = abs(rows.take(own, self.ends) - heard) <= allowed
+    def update(
+        self, key: Array, memory: Memory, local: Local, samples: Array
+    ) -> tuple[Memory, Array]:
+        events, algorithm = (
+            max(1, self.ends.shape[1]),
+            warning_if_differentiated(self, STEP_FUNCTION),
+        )
+        now, before = (algorithm.radius(n, local, events) for n in (local.counts, memory.counts))
+        allowed = of_agents(now, self.ends) + of_agents(before, self.ends[::-1]) + self.eta
+        heard = of_agents(memory.means, self.ends[::-1])
+        close = abs(of_agents(local.means, self.ends) - heard) <= allowed
+        close = close.all(0) if local.means.ndim > 1 else close
         alive = materialize(memory.alive & close[0] & close[1])
-        kept, estimates = self.combine(memory, alive, heard, time, own)
-        return Memory(alive, own, kept), estimates
+
+        def combine(kept: Any, heard: Array, own: Array) -> tuple[Any, Array]:
+            return self.combine(memory._replace(own=kept), alive, heard, local.counts, own)
+
+        each = jax.vmap(combine) if local.means.ndim > 1 else combine
+        kept, estimates = each(memory.own, heard, local.means)
+        return Memory(alive, memory.uses + alive, local.means, local.counts, kept), estimates
+
+    def messages(self, memory: Memory, time: Array, n_agents: int) -> Array:
+        return 2 * checks.floats(memory.uses).sum() / n_agents
 
     def blank(self, n_agents: int) -> Any:
         raise NotImplementedError
 
     def combine(
-        self, memory: Memory, alive: Array, heard: Array, time: Array, own: Array
+        self, memory: Memory, alive: Array, heard: Array, n: Array, own: Array
     ) -> tuple[Any, Array]:
         """The algorithm's own memory and the estimates, given this step's surviving edges."""
         raise NotImplementedError
+
+    def in_use(self, alive: Array, memory: Memory) -> Array:
+        """Leave out the edges of agents with no sample, which would join any two classes."""
+        if not memory.counts.ndim:
+            return alive
+        return alive & (rows.take(memory.counts, self.ends) > 0).all(0)
 
     def inflow(self, received: Array, n_agents: int) -> Array:
         """Sum [2, E, ...] over each agent's edges."""
@@ -77,9 +114,9 @@ class OnGraph(Algorithm):
 
     def count_peers(self, memory: Memory, means: Array, class_sizes: Array) -> PeerCounts:
         own = rows.take(means, self.ends)
-        true = same_class(own[::-1], own, class_width(means, self.eta))
+        true = same_class(means, self.eta, own[::-1], own)
         kinds = memory.alive, memory.alive & true, true
-        return PeerCounts(*(1 + self.degrees(edges, means.size) for edges in kinds))
+        return PeerCounts(*(1 + self.degrees(edges, len(means)) for edges in kinds))
 
 
 class Messages(OnGraph):
@@ -87,25 +124,27 @@ class Messages(OnGraph):
 
     depth: int = static(4)
 
-    def sized(self, n_agents: int) -> Algorithm:
-        sized: Any = super().sized(n_agents)
-        checks.within_limit("edges × depth", sized.ends.shape[1] * self.depth, 4 * limits.EDGES)
+    def sized(self, n_agents: int, dimension: int | None) -> Algorithm:
+        sized: Any = super().sized(n_agents, dimension)
+        size = sized.ends.shape[1] * self.depth * (dimension or 1)
+        checks.within_limit("edges × depth × dimension", size, 4 * limits.EDGES)
         return sized
 
     def blank(self, n_agents: int) -> Array:
         return jnp.zeros((*self.ends.shape, self.depth - 1, 2))
 
     def combine(
-        self, memory: Memory, alive: Array, heard: Array, time: Array, own: Array
+        self, memory: Memory, alive: Array, heard: Array, n: Array, own: Array
     ) -> tuple[Array, Array]:
-        live = alive[:, None, None]
+        live = self.in_use(alive, memory)[:, None, None]
         old = jnp.where(live, memory.own, 0)
         # A sender passes on all that it received, except what came over this same edge.
         relayed = (rows.take(self.inflow(old, own.size), self.ends) - old)[::-1]
-        direct = checks.floats(time - 1) * jnp.stack([heard, jnp.ones_like(heard)], -1)
+        behind = checks.floats(of_agents(memory.counts, self.ends[::-1]))
+        direct = behind[..., None] * jnp.stack([heard, jnp.ones_like(heard)], -1)
         new = jnp.concatenate([direct[:, :, None], relayed], axis=2)
         sums, counts = self.inflow(rows.total(jnp.where(live, new, 0).mT), own.size).T
-        return new[:, :, :-1], own + (sums - counts * own) / (time + counts)
+        return new[:, :, :-1], own + (sums - counts * own) / jnp.maximum(n + counts, 1)
 
 
 class Consensus(OnGraph):
@@ -115,11 +154,15 @@ class Consensus(OnGraph):
         return jnp.zeros(n_agents), jnp.full(n_agents, -1, jnp.int32)
 
     def combine(
-        self, memory: Memory, alive: Array, heard: Array, time: Array, own: Array
+        self, memory: Memory, alive: Array, heard: Array, n: Array, own: Array
     ) -> tuple[tuple[Array, Array], Array]:
         estimates, age = memory.own
+        is_cut = memory.alive & ~alive
+        alive = self.in_use(alive, memory)
+        if n.ndim:
+            age = jnp.where(memory.counts > 0, age, -1)
         signal = jnp.where(
-            alive, rows.take(age, self.ends[::-1]) + 1, jnp.where(memory.alive, -1, time)
+            alive, rows.take(age, self.ends[::-1]) + 1, jnp.where(is_cut, -1, HORIZON)
         )
         age = 1 + age.at[self.ends].min(
             signal, mode="promise_in_bounds", wrap_negative_indices=False

@@ -1,4 +1,4 @@
-"""Populations: the agents' true means, and where their samples come from."""
+"""Simulated populations: the agents' true means, and where their samples come from."""
 
 from typing import Any
 
@@ -9,176 +9,194 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._colme import limits
+from jaxstruct._colme.protocol import checked_sigma, expect_by_agent
+from jaxstruct._colme.sample_checks import checked_dimension, refuse_unresolvable, resolvable
 from jaxstruct._core import PyTree, checks, random, static
 from jaxstruct._core.checks import MEANS, SIGMA
-from jaxstruct._core.offsets import Offset, find_offset, less
+from jaxstruct._core.offsets import Offset, find_offset, find_offsets
 
-_SAMPLES_FOR_OFFSET = 100_000
+RATES = checks.in_unit_interval("rates")
 
 
 class Population(PyTree):
     """Agents and their sample streams.
 
     Attributes:
-        levels: [class] the distinct means, or None if they are unknown.
+        levels: [class] or [class, d] the distinct means, or None if they are unknown.
         labels: [agent] each agent's class, or None if every run draws them.
         n_agents: Static.
         offset: If the samples lie far from 0, what was taken from them and from `levels`.
+        rates: Each agent's chance of a sample at a step, or None if it is certain.
+        dimension: d, if the means are vectors. Static.
+        has_features: Whether a sample is d features and a response. Static.
     """
 
     levels: Array | None
     labels: Array | None
     n_agents: int = static(0)
     offset: Offset | None = None
+    rates: Array | None = None
+    dimension: int | None = static(None)
+    has_features: bool = static(False)
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.rates is not None
+
+    @property
+    def width(self) -> int:
+        """The numbers in one sample."""
+        return (self.dimension or 1) + self.has_features
 
     def draw_labels(self, key: Array) -> Array | None:
         if self.levels is None or self.labels is not None:
             return self.labels
-        return (random.bits(key, jnp.arange(self.n_agents), 0)[0] % self.levels.size).astype(
-            jnp.int32
-        )
+        words = random.bits(key, jnp.arange(self.n_agents), 0)[0]
+        return (words % len(self.levels)).astype(jnp.int32)
 
     def sample(self, key: Array, means: Any, time: Array) -> Array:
-        """[agent] the samples of step `time`, counted from 0."""
+        """[agent, ...] the samples of step `time`, counted from 0; NaN where none arrives."""
+        values = self.values(key, means, time)
+        if self.rates is None:
+            return values
+        return jnp.where(self.arrivals(key, time, self.rates), values.T, jnp.nan).T
+
+    def arrivals(self, key: Array, time: Array, rates: Any) -> Array:
+        return random.bernoulli(random.bits(key, time, jnp.arange(self.n_agents))[1], rates) > 0
+
+    def words(self, key: Array, time: Array, *shape: int) -> Array:
+        """Return [agent, *shape] random words for a step."""
+        positions = jnp.arange(self.n_agents * int(np.prod(shape))).reshape(self.n_agents, *shape)
+        return random.bits(key, time, positions)[0]
+
+    def values(self, key: Array, means: Any, time: Array) -> Array:
         raise NotImplementedError
 
+    def held_out_error(self, key: Array, estimates: Array) -> Array | None:
+        return None
+
     def is_valid(self) -> ArrayLike:
-        return self.levels is None or MEANS.holds(self.levels).all()
+        valid = self.levels is None or MEANS.holds(self.levels).all()
+        return valid & (self.rates is None or RATES.holds(self.rates).all())
 
     def check(self, horizon: int, sigma: Array) -> None:
         """Refuse samples that are too few for `horizon`, or too large to resolve `sigma`."""
 
 
-def _words(key: Array, time: Array, n_agents: int) -> Array:
-    return random.bits(key, time, jnp.arange(n_agents))[0]
-
-
 class Gaussian(Population):
     sigma: Array
 
-    def sample(self, key: Array, means: Array, time: Array) -> Array:
-        return means + random.normal(_words(key, time, self.n_agents), self.sigma)
+    def values(self, key: Array, means: Array, time: Array) -> Array:
+        return means + random.normal(self.words(key, time, *means.shape[1:]).T, self.sigma).T
 
     def is_valid(self) -> ArrayLike:
-        assert self.levels is not None
-        return SIGMA.holds(self.sigma) & resolvable(self.levels, self.sigma).all()
+        resolves = resolvable(self.levels, self.sigma.min()).all()
+        return SIGMA.holds(self.sigma).all() & resolves & super().is_valid()
 
     def check(self, horizon: int, sigma: Array) -> None:
         if not checks.is_traced(self.levels, sigma):
             refuse_unresolvable(np.asarray(self.levels), np.asarray(sigma))
 
 
+class Linear(Gaussian):
+    def values(self, key: Array, means: Array, time: Array) -> Array:
+        draws = random.normal(self.words(key, time, self.width))
+        return draws.at[:, -1].set((draws[:, :-1] * means).sum(1) + self.sigma * draws[:, -1])
+
+
 class Bernoulli(Population):
-    def sample(self, key: Array, means: Array, time: Array) -> Array:
-        return random.bernoulli(_words(key, time, self.n_agents), means)
+    def values(self, key: Array, means: Array, time: Array) -> Array:
+        return random.bernoulli(self.words(key, time, *means.shape[1:]), means)
 
     def is_valid(self) -> ArrayLike:
-        return checks.BERNOULLI_MEANS.holds(self.levels).all()
+        return checks.BERNOULLI_MEANS.holds(self.levels).all() & super().is_valid()
 
 
-class Recorded(Population):
-    samples: Array
-
-    def sample(self, key: Array, means: Any, time: Array) -> Array:
-        return self.samples[time]
-
-    def check(self, horizon: int, sigma: Array) -> None:
-        if horizon > len(self.samples):
-            raise checks.InputError(
-                f"the horizon is {horizon:,}, past the {len(self.samples):,} recorded steps"
-            )
-        if not checks.is_traced(self.samples, sigma):
-            used = np.asarray(self.samples)[:horizon]
-            # The baselines assume no sigma, so the samples' own spread stands in for it.
-            refuse_unresolvable(
-                used, np.asarray(sigma if sigma > 0 else np.ptp(used, axis=0).max())
-            )
-
-
-def resolvable(values: Any, sigma: Any) -> Any:
-    """Whether values are finite, and their rounding is below a thousandth of σ."""
-    rounding = float(jnp.finfo(jnp.result_type(float)).eps) * abs(values)
-    return (rounding <= 1e-3 * sigma) | ((sigma == 0) & (rounding < np.inf))
-
-
-def refuse_unresolvable(values: np.ndarray, sigma: np.ndarray) -> None:
-    if not resolvable(largest := abs(values).max(), sigma):
-        dtype = jnp.result_type(float)
-        advice = "; enable x64 (JAX_ENABLE_X64=1)" if dtype == jnp.float32 else ""
-        raise checks.InputError(
-            f"a spread of {largest:.3g} is too large for {dtype} to resolve sigma = {sigma:.3g}"
-            + advice
-        )
-
-
-def refuse_missing(samples: np.ndarray, first_step: int = 1) -> None:
-    """Name the first entry of [time, agent] samples that is not a finite number."""
-    bad = ~(abs(samples) <= np.finfo(jnp.result_type(float)).max)
-    if bad.any():
-        row, agent = checks.first(bad)
-        raise checks.InputError(
-            f"the sample of agent {agent} at step {first_step + row} is {samples[row, agent]} "
-            "(agents count from 0, steps from 1)"
-        )
-
-
-def _classes(
+def classes_of(
     means: Any, n_agents: int | None, domain: checks.Domain, offset: Offset | None = None
 ) -> dict:
-    means = checks.vector("means", means, "means", limits.AGENTS)
-    size = means.size if n_agents is None else n_agents
+    """Return the fields of a population that its means determine."""
+    means, dimension = checks.numbers("means", means), None
+    if means.ndim == 2:
+        dimension = checked_dimension(means.shape[1])
+    checks.vector("means", means[:, 0] if dimension else means, "means", limits.AGENTS)
+    size = len(means) if n_agents is None else n_agents
     size = checks.whole_number("n_agents", size, 1, limits.AGENTS)
     if offset is not None:
         means = (
             means - offset.high if checks.is_traced(means) else means.astype(float) - offset.exact()
         )
-    levels, labels = domain.check(means), np.arange(means.size)
-    if n_agents is not None:
-        return {"levels": levels, "labels": None, "n_agents": size}
-    if not checks.is_traced(means):
-        distinct, labels = np.unique(means, return_inverse=True)
-        levels = checks.floats(distinct)
-    return {"levels": levels, "labels": jnp.asarray(labels, jnp.int32), "n_agents": size}
+    levels, labels = domain.check(means), None
+    if n_agents is None:
+        numbers = np.arange(size)
+        if not checks.is_traced(means):
+            distinct, numbers = np.unique(means, return_inverse=True, axis=0 if dimension else None)
+            levels = checks.floats(distinct)
+        labels = jnp.asarray(numbers, jnp.int32).ravel()
+    if dimension:
+        checks.within_limit("the number of distinct vectors", len(levels), limits.DENSE_AGENTS)
+    return {"levels": levels, "labels": labels, "n_agents": size, "dimension": dimension}
 
 
-def gaussian(means: Any, sigma: ArrayLike, *, n_agents: int | None = None) -> Population:
-    """Gaussian samples with standard deviation `sigma`.
-
-    `means` has one entry per agent. With `n_agents` it has one per class, and in each run every
-    agent draws its class uniformly.
-    """
-    sigma = SIGMA.scalar(sigma)
-    offset = find_offset(checks.numbers("means", means), sigma)
-    population = Gaussian(sigma=sigma, offset=offset, **_classes(means, n_agents, MEANS, offset))
-    population.check(1, population.sigma)
+def _checked(population: Population) -> Population:
+    for name in ("rates", "sigma"):
+        expect_by_agent(name, getattr(population, name, None), population.n_agents)
     return population
 
 
-def bernoulli(means: Any, *, n_agents: int | None = None) -> Population:
+def _rates(rates: Any) -> Array | None:
+    return None if rates is None else RATES.check(rates)
+
+
+def _sigma(sigma: Any) -> Array:
+    if (checked := checked_sigma(sigma)) is None:
+        raise checks.InputError("a simulated population needs its sigma")
+    return checked
+
+
+def gaussian(
+    means: Any, sigma: ArrayLike, *, n_agents: int | None = None, rates: Any = None
+) -> Population:
+    """Gaussian samples with standard deviation `sigma`: one number, or one for each agent.
+
+    `means` has one entry per agent: a number, or a vector. With `n_agents` it has one per class,
+    and in each run every agent draws its class uniformly.
+
+    Args:
+        rates: The chance that a sample arrives at a step: one number, or one for each agent.
+    """
+    sigma, means = _sigma(sigma), checks.numbers("means", means)
+    offset = (find_offsets if means.ndim == 2 else find_offset)(means, sigma.min())
+    fields = classes_of(means, n_agents, MEANS, offset)
+    population = _checked(Gaussian(sigma=sigma, offset=offset, rates=_rates(rates), **fields))
+    population.check(1, sigma.min())
+    return population
+
+
+def bernoulli(means: Any, *, n_agents: int | None = None, rates: Any = None) -> Population:
     """Samples that are 0 or 1, for which σ is 0.5. The arguments are as in `gaussian`."""
-    return Bernoulli(**_classes(means, n_agents, checks.BERNOULLI_MEANS))
+    fields = classes_of(means, n_agents, checks.BERNOULLI_MEANS)
+    return _checked(Bernoulli(rates=_rates(rates), **fields))
 
 
-def from_samples(samples: Any, *, means: Any = None) -> Population:
-    """Replay a [time, agent] array. Errors and precision need the agents' true `means`."""
-    table = checks.numbers("samples", samples)
-    checks.expect_shape("samples", table, (None, None), "[time, agent]")
-    checks.whole_number("the number of steps in samples", len(table), 1, limits.SAMPLES)
-    checks.within_limit("the number of samples", table.size, limits.SAMPLES)
-    size = checks.whole_number("the number of agents", table.shape[1], 1, limits.AGENTS)
-    if not checks.is_traced(table):
-        refuse_missing(table)
-    offset = find_offset(table[: 1 + _SAMPLES_FOR_OFFSET // size])
-    classes: dict = {"levels": None, "labels": None, "n_agents": size}
-    if means is not None:
-        checks.expect_shape("means", checks.numbers("means", means), (size,), "[agent]")
-        classes = _classes(means, None, MEANS, offset)
-    return Recorded(samples=less(offset, table), offset=offset, **classes)
+def linear(
+    coefficients: Any, sigma: ArrayLike, *, n_agents: int | None = None, rates: Any = None
+) -> Population:
+    """Standard Gaussian features x, and responses x·θ plus Gaussian noise, for `regression`.
+
+    `coefficients` holds a vector θ for each agent or class, as `means` does in `gaussian`.
+    """
+    coefficients = checks.numbers("coefficients", coefficients)
+    checks.expect_shape("coefficients", coefficients, (None, None), "[agent or class, feature]")
+    fields: dict = classes_of(coefficients, n_agents, MEANS) | {"sigma": _sigma(sigma)}
+    population = _checked(Linear(rates=_rates(rates), has_features=True, **fields))
+    population.check(1, fields["sigma"].min())
+    return population
 
 
 def checked_population(population: Any) -> Population:
     """Check an argument, and bring one built under the other x64 setting to this one."""
-    example = "a result of gaussian, bernoulli or from_samples"
+    example = "a result of gaussian, bernoulli, linear or from_samples"
     checks.expect_type("population", population, Population, example)
     return in_default_precision(population)
 

@@ -1,14 +1,17 @@
 """The interface that every estimation algorithm provides."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxstruct._colme.local import Local, moderated_variances, root
 from jaxstruct._colme.view import ETA, radius
 from jaxstruct._core import PyTree, checks
 from jaxstruct._core.checks import SIGMA
+
+_FEW_DEGREES = 10  # of freedom, below which an estimate of σ may be far too low
 
 
 class PeerCounts(NamedTuple):
@@ -20,60 +23,83 @@ class PeerCounts(NamedTuple):
 
 
 class Algorithm(PyTree):
-    """The base class. Its own methods are those of the Local baseline."""
+    """The base class. Its own methods are those of the Local baseline.
 
-    sigma: Array
+    `sigma` is one number, one for each agent, or None if it is to be estimated.
+    """
+
+    sigma: Array | None
     delta: Array
     eta: Array
     radius_scale: Array
 
-    def sized(self, n_agents: int) -> "Algorithm":
-        """Check the number of agents, and fill in what depends on it. Runs outside `jit`."""
+    has_prior: ClassVar[bool] = False  # if so, an agent with no sample has an estimate
+    takes_features: ClassVar[bool] = False  # if so, they are a sample's first coordinates
+
+    def sized(self, n_agents: int, dimension: int | None) -> "Algorithm":
+        """Check the sizes, and fill in what depends on them. Runs outside `jit`."""
         return self
 
     def is_valid(self) -> Array:
-        radii = SIGMA.holds(self.sigma) & checks.RADIUS_SCALE.holds(self.radius_scale)
-        return radii & checks.DELTA.holds(self.delta) & ETA.holds(self.eta)
+        valid = checks.RADIUS_SCALE.holds(self.radius_scale) & checks.DELTA.holds(self.delta)
+        return valid & ETA.holds(self.eta) & SIGMA.holds(self.resolution)
 
-    def radius(self, n: ArrayLike, events: int) -> Array:
-        sigma = self.radius_scale * self.sigma
-        return radius(n, sigma=sigma, delta=self.delta, n_agents=events)
+    @property
+    def resolution(self) -> Array:
+        """The least σ that rounding must not hide; 0 if none is known, and NaN if one is bad."""
+        if self.sigma is None:
+            return checks.floats(0)
+        return jnp.where(SIGMA.holds(self.sigma), self.sigma, jnp.nan).min()
+
+    def sigmas(self, local: Local) -> Array:
+        """Return σ, or each agent's estimate of it, which for vectors is the largest."""
+        if self.sigma is not None:
+            return self.sigma
+        variances = moderated_variances(local.squares, local.freedom)
+        has_samples = jnp.broadcast_to(local.counts > 0, local.means.shape)
+        between = jnp.nan_to_num(local.means.var(-1, where=has_samples, keepdims=True))
+        variances += jnp.where(local.freedom.sum() < _FEW_DEGREES, between, 0)
+        return root(jnp.atleast_2d(variances).max(0))
+
+    def radius(self, n: ArrayLike, local: Local, events: int) -> Array:
+        """Return each agent's radius at n samples. Each coordinate is tested at δ / d."""
+        sigma, coordinates = (
+            self.radius_scale * self.sigmas(local),
+            len(jnp.atleast_2d(local.means)),
+        )
+        return radius(n, sigma=sigma, delta=self.delta, n_agents=events * coordinates)
 
     def needs_means(self) -> bool:
         return False
 
-    def start(self, n_agents: int, means: Array | None) -> Any:
+    def start(self, local: Local, means: Array | None) -> Any:
         """The memory before any sample. `means` is None unless `needs_means`."""
         return None
 
-    def update(self, key: Array, memory: Any, time: Array, own: Array) -> tuple[Any, Array]:
-        """The memory and the estimates, once the local means `own` hold `time` samples."""
-        return memory, own
+    def update(self, key: Array, memory: Any, local: Local, samples: Array) -> tuple[Any, Array]:
+        """The memory and the estimates, once `local` includes this step's samples."""
+        return memory, local.means
+
+    def messages(self, memory: Any, time: Array, n_agents: int) -> Array:
+        """The number of messages that an agent has received, on average."""
+        return checks.floats(0)
 
     def peers(self, memory: Any) -> Array:
-        raise checks.InputError("the local baseline has no peers")
+        raise checks.InputError("only ColME and its versions have peers")
 
     def count_peers(self, memory: Any, means: Array, class_sizes: Array) -> PeerCounts:
         alone = jnp.ones_like(class_sizes)
         return PeerCounts(alone, alone, class_sizes)
 
 
-def class_width(means: Array, eta: Array) -> Array:
-    """Return the largest true gap within a class: η, with room for rounding unless it is 0."""
-    return jnp.where(eta > 0, eta + 2 * jnp.finfo(means.dtype).eps * abs(means).max(), 0)
+def checked_sigma(sigma: Any) -> Array | None:
+    if sigma is None:
+        return None
+    if (array := SIGMA.check(sigma)).ndim > 1:
+        raise checks.InputError("sigma must be one number, or one for each agent")
+    return array
 
 
-def same_class(peer_means: Array, own_means: Array, within: Array) -> Array:
-    """Return whether peers are in an agent's true class (Definitions 21 and 26)."""
-    return (peer_means >= own_means - within) & (peer_means <= own_means + within)
-
-
-def class_targets(means: Array, eta: Array) -> tuple[Array, Array]:
-    """Return the mean (4.15) and size of each agent's true class, with no [agent, agent] table."""
-    ordered, within = jnp.sort(means), class_width(means, eta)
-    first = jnp.searchsorted(ordered, means - within, side="left")
-    end = jnp.searchsorted(ordered, means + within, side="right")
-    centre, size = ordered[ordered.size // 2], (end - first).astype(jnp.int32)
-    sums = jnp.cumulative_sum(ordered - centre, include_initial=True)
-    mixed = centre + (sums[end] - sums[first]) / size
-    return jnp.where(ordered[first] == ordered[end - 1], means, mixed), size
+def expect_by_agent(name: str, value: Any, n_agents: int) -> None:
+    if value is not None and value.ndim:
+        checks.expect_shape(name, value, (n_agents,), "[agent]")

@@ -12,7 +12,8 @@ class Measures(PyTree):
     settled by the horizon H counts as H + 1.
 
     Attributes:
-        error: [..., checkpoints] (4.13), from the class mean (4.15).
+        error: [..., checkpoints] (4.13), from the class mean (4.15); for vectors, the Euclidean
+            distance. Agents that have no estimate yet are left out.
         precision: [..., checkpoints] (4.12).
         conv: [..., epsilons] (4.14): one more than the last step with an error above ε.
         unsettled: [..., epsilons] the share of agents still above ε at the horizon.
@@ -27,12 +28,14 @@ class Measures(PyTree):
 
 
 class Run(PyTree):
-    """The result of `simulate`. All that follows `status` is None if the means are unknown.
+    """The result of `simulate`. All from `means` on is None if the means are unknown.
 
     Attributes:
         times: [checkpoints] step counts; the last is the horizon.
-        estimates: [agent] at the horizon.
+        estimates: [agent] or [agent, d], at the horizon.
         status: A `Status` value; unless OK, estimates and measures are NaN.
+        messages: The number that an agent received, on average.
+        held_out_error: Only under that measure of `expected`; otherwise None.
         means: [agent] this run's true means.
         class_means: [class] the distinct means.
         class_sizes: [class]. An empty class has 0 for every measure.
@@ -44,6 +47,8 @@ class Run(PyTree):
     times: Array
     estimates: Array
     status: Array
+    messages: Array | None = None
+    held_out_error: Array | None = None
     means: Array | None = None
     class_means: Array | None = None
     class_sizes: Array | None = None

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxstruct._colme import online
+from jaxstruct._colme import state as online
+from jaxstruct._colme.classes import class_targets
 from jaxstruct._colme.populations import Population
-from jaxstruct._colme.protocol import Algorithm, class_targets
+from jaxstruct._colme.protocol import Algorithm
 from jaxstruct._colme.results import Measures, Run
 from jaxstruct._core import PyTree, floats, random, static
 from jaxstruct._core.loops import lane_count
@@ -37,7 +38,9 @@ def true_means(key: Array, population: Population) -> tuple[Array | None, Array 
 def run_once(key: Array, population: Population, algorithm: Algorithm, request: Request) -> Run:
     labels, means = true_means(key, population)
     sample_key, size = random.child(key, online.SAMPLES), population.n_agents
-    start = online.begin(key, algorithm, size, means)
+    start = online.begin(
+        key, algorithm, size, population.dimension, means, is_ragged=population.is_ragged
+    )
     status = jnp.where(population.is_valid(), start.status, int(Status.INVALID_SAMPLES))
     start = dataclasses.replace(start, status=status)
 
@@ -45,21 +48,27 @@ def run_once(key: Array, population: Population, algorithm: Algorithm, request: 
         return online.advance(state, population.sample(sample_key, means, state.time))
 
     def result(end: online.State, **measures: Any) -> Run:
+        measures["held_out_error"] = population.held_out_error(sample_key, end.estimates)
+        measures["messages"] = jnp.where(end.status == Status.OK, end.messages, jnp.nan)
         return Run(times=request.times, estimates=end.estimates, status=end.status, **measures)
 
     if labels is None or means is None or population.levels is None:
         return result(lax.while_loop(lambda state: state.time < request.times[-1], advance, start))
 
-    targets, true_sizes = class_targets(means, algorithm.eta)
-    members = jnp.zeros(population.levels.size, jnp.int32).at[labels].add(1)
+    targets, true_sizes = class_targets(population.levels, labels, algorithm.eta)
+    members = jnp.zeros(len(population.levels), jnp.int32).at[labels].add(1)
 
     def by_class(values: Array) -> Array:
         sums = sum_by_label(values, labels, members.size)
         return (sums.T / jnp.maximum(members, 1)).T
 
+    def errors(state: online.State) -> Array:
+        gaps = state.estimates - targets
+        return abs(gaps) if gaps.ndim == 1 else jnp.linalg.norm(gaps, axis=1)
+
     def measured_step(now: _Progress) -> _Progress:
         state, last_wrong = advance(now.state), now.last_wrong
-        far = abs(state.estimates - targets) > request.epsilons[:, None]
+        far = ~(errors(state) <= request.epsilons[:, None])
         if request.class_time:
             kept, right, possible = algorithm.count_peers(state.memory, means, true_sizes)
             last_wrong = jnp.where((kept == right) & (right == possible), last_wrong, state.time)
@@ -70,8 +79,9 @@ def run_once(key: Array, population: Population, algorithm: Algorithm, request: 
     ) -> tuple[tuple[_Progress, Array], Array]:
         now = lax.while_loop(lambda now: now.state.time < stop, measured_step, carry[0])
         kept, right, _ = algorithm.count_peers(now.state.memory, means, true_sizes)
-        latest = jnp.stack([abs(now.state.estimates - targets), floats(right) / floats(kept)], 1)
-        return (now, latest), by_class(latest)
+        latest = jnp.stack([errors(now.state), floats(right) / floats(kept)], 1)
+        is_known = ~jnp.isnan(latest[:, :1])  # an agent with no estimate yet has no error
+        return (now, latest), by_class(jnp.hstack([jnp.nan_to_num(latest), floats(is_known)]))
 
     never = jnp.zeros((request.epsilons.size, size), jnp.int32)
     first = _Progress(start, never, jnp.zeros(size, jnp.int32)), jnp.zeros((size, 2))
@@ -88,6 +98,9 @@ def run_once(key: Array, population: Population, algorithm: Algorithm, request: 
         jax.tree.map(by_class, each), error=curves[..., 0].T, precision=curves[..., 1].T
     )
     overall = jax.tree.map(lambda x: (x.T * members).sum(-1) / size, classes)
+    known = jnp.where(members > 0, curves[..., 2], 1)
+    classes = dataclasses.replace(classes, error=classes.error / known.T)
+    overall = dataclasses.replace(overall, error=overall.error / ((known * members).sum(-1) / size))
     overall, classes, each = jax.tree.map(
         lambda x: jnp.where(end.status == Status.OK, x, jnp.nan), (overall, classes, each)
     )

@@ -9,11 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxstruct._colme import limits, online
+from jaxstruct._colme import limits
+from jaxstruct._colme.algorithms import for_features
 from jaxstruct._colme.populations import Population, checked_population
 from jaxstruct._colme.protocol import Algorithm
+from jaxstruct._colme.recorded import Recorded
 from jaxstruct._colme.results import Run
 from jaxstruct._colme.run import Request, run_once, true_means
+from jaxstruct._colme.sample_checks import warn_if_contradicted
+from jaxstruct._colme.state import SAMPLES, checked_algorithm
 from jaxstruct._core import checks, random
 from jaxstruct._core.limits import HORIZON
 from jaxstruct._core.offsets import restored_exactly
@@ -61,6 +65,11 @@ def simulate_many(
 ) -> Run:
     """`simulate` for the keys `jax.random.fold_in(key, i)`, batched like `js.simulate_many`."""
     job = make_job(key, population, algorithm, horizon, epsilons, checkpoints, class_time)
+    checks.warn_if(
+        type(population) is Recorded and runs > 1,
+        "every run replays the same samples, so their spread is no error bar; "
+        "use from_samples(..., resample=True)",
+    )
     return _restored(job, SIMULATOR.run_many(job, runs, schedule, progress))
 
 
@@ -70,19 +79,24 @@ def _restored(job: Job, run: Run) -> Run:
     return dataclasses.replace(run, **{x: restored_exactly(offset, getattr(run, x)) for x in names})
 
 
-def draw(key: Array, population: Population, horizon: float) -> tuple[Array | None, Array]:
-    """The [agent] true means and the [time, agent] samples that `simulate` uses with this key."""
+def draw(key: Array, population: Population, horizon: float) -> tuple[Array | None, Any]:
+    """The [agent] true means and the [time, agent] samples that `simulate` uses with this key.
+
+    The samples of a regression are a pair: the features and the responses.
+    """
     key, population = random.as_key(key), checked_population(population)
     steps = checks.whole_number("horizon", horizon, 1, HORIZON)
-    checks.within_limit("the number of samples", steps * population.n_agents, limits.SAMPLES)
+    checks.within_limit(
+        "the number of samples", steps * population.n_agents * population.width, limits.SAMPLES
+    )
     population.check(steps, checks.floats(0))
     means, samples = (restored_exactly(population.offset, x) for x in _draw(key, population, steps))
-    return means, samples
+    return means, (samples[..., :-1], samples[..., -1]) if population.has_features else samples
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _draw(key: Array, population: Population, steps: int) -> tuple[Array | None, Array]:
-    means, sample_key = true_means(key, population)[1], random.child(key, online.SAMPLES)
+    means, sample_key = true_means(key, population)[1], random.child(key, SAMPLES)
     return means, jax.vmap(lambda time: population.sample(sample_key, means, time))(
         jnp.arange(steps)
     )
@@ -99,10 +113,16 @@ def make_job(
 ) -> Job:
     key, population = random.as_key(key), checked_population(population)
     steps = checks.whole_number("horizon", horizon, 1, HORIZON)
-    algorithm = online.checked_algorithm(
-        algorithm, population.n_agents, population.levels is not None
-    )
-    population.check(steps, algorithm.sigma)
+    if population.has_features and isinstance(algorithm, Algorithm):
+        algorithm = for_features(algorithm)
+    elif getattr(algorithm, "takes_features", False):
+        raise checks.InputError("a regression needs linear(), or from_samples with features")
+    has_means = population.levels is not None
+    algorithm = checked_algorithm(algorithm, population.n_agents, has_means, population.dimension)
+    population.check(steps, algorithm.resolution)
+    if isinstance(population, Recorded) and not checks.is_traced(population, algorithm):
+        with jax.ensure_compile_time_eval():
+            warn_if_contradicted(algorithm, *population.moments())
     request = Request(
         times=checkpoint_times(checkpoints, steps),
         epsilons=checks.non_negative("epsilons").check(epsilons).ravel(),
@@ -113,8 +133,8 @@ def make_job(
 
 def _result_bytes(job: Job) -> int:
     _, population, _, request = job
-    classes = 0 if population.levels is None else population.levels.size
-    per_agent = 4 + 2 * request.epsilons.size
+    classes = 0 if population.levels is None else len(population.levels)
+    per_agent = 2 + 2 * population.width + 2 * request.epsilons.size
     return 4 * (2 * classes * request.times.size + population.n_agents * per_agent)
 
 

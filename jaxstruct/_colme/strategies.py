@@ -24,9 +24,14 @@ def round_robin(key: Array, view: View, members: Array) -> Array:
 
 def restricted_round_robin(key: Array, view: View, members: Array) -> Array:
     """As `round_robin`, but skipping the peers outside the agent's class."""
-    size = view.last.size
+    return next_member(view.last, members)
+
+
+def next_member(last: Array, members: Array) -> Array:
+    """Return the first of each agent's `members` after `last`, or itself if it has no other."""
+    size = last.size
     agent = jnp.arange(size, dtype=jnp.int32)
     peer = agent[:, None]
-    turn = jnp.where(peer > view.last, peer, peer + size)
+    turn = jnp.where(peer > last, peer, peer + size)
     first = fold_rows(jnp.minimum, jnp.where(members & (peer != agent), turn, agent + 2 * size))
     return first % size

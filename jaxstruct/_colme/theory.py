@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._colme import limits
-from jaxstruct._colme.protocol import class_width, same_class
+from jaxstruct._colme.classes import class_table
 from jaxstruct._colme.view import ETA, radius
 from jaxstruct._core import PyTree, checks
 from jaxstruct._core.checks import MEANS, SIGMA
@@ -73,7 +73,7 @@ def guarantees(
 def _guarantees(means: Array, sigma: Array, delta: Array, epsilon: Array, eta: Array) -> Guarantees:
     others = means.size - 1
     setting: dict = {"sigma": sigma, "delta": delta, "n_agents": means.size}
-    inside = same_class(means[:, None], means, class_width(means, eta))
+    inside = class_table(means, eta)
     margin = jnp.where(inside, jnp.inf, abs(means[:, None] - means) - ETA.or_nan(eta))
     samples = inverse_radius(jnp.where(inside, margin.min(0), margin) / 4, **setting)
     hardest = samples.diagonal()

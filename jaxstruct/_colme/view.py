@@ -27,16 +27,17 @@ class View(PyTree):
     """The agents' memories. Tables are [peer, agent], so they broadcast against [agent] vectors.
 
     An agent is its own peer, always up to date. A peer never queried has count 0, mean 0 and an
-    infinite radius.
+    infinite radius. For vectors, `means` is [d, peer, agent] and `own_mean` is [d, 1, agent].
 
     Attributes:
         means: [peer, agent] the local mean that the peer last reported.
         counts: [peer, agent] the number of samples behind it, as floats.
         radii: [peer, agent] its confidence radius.
         own_mean: [agent] each agent's local mean.
-        own_radius: The radius of every local mean.
+        own_radius: The radius of each local mean: [agent], or one number if all are equal.
         eta: The largest gap within a class.
         last: [agent] the peer that each agent last queried; itself before any query.
+        temperature: That of the algorithm, if it has one.
     """
 
     means: Array
@@ -46,11 +47,18 @@ class View(PyTree):
     own_radius: Array
     eta: Array
     last: Array
+    temperature: Array | None = None
+
+
+def gaps(view: View) -> Array:
+    """[peer, agent] the distance between two means; for vectors, in the farthest coordinate."""
+    gap = abs(view.means - view.own_mean)
+    return gap.max(0) if gap.ndim > 2 else gap
 
 
 def optimistic_distance(view: View) -> Array:
     """[peer, agent] (4.2): the gap between two means, less both radii."""
-    return abs(view.means - view.own_mean) - (view.own_radius + view.radii)
+    return gaps(view) - (view.own_radius + view.radii)
 
 
 def optimistic_class(view: View) -> Array:
@@ -60,6 +68,6 @@ def optimistic_class(view: View) -> Array:
 
 def soft_class(view: View, temperature: ArrayLike) -> Array:
     """[peer, agent] σ((η − distance) / temperature): `optimistic_class` made smooth."""
-    heard = view.radii < jnp.inf  # an infinite distance would make gradients NaN
+    heard = view.radii + view.own_radius < jnp.inf  # or gradients would be NaN
     margin = view.eta - jnp.where(heard, optimistic_distance(view), 0)
     return jnp.where(heard, jax.nn.sigmoid(margin / checks.TEMPERATURE.or_nan(temperature)), 1)

@@ -6,15 +6,21 @@ the peers that are outside the class or were never queried, and normalise the re
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxstruct._colme.view import EXPONENT, View
+from jaxstruct._colme.view import EXPONENT, View, gaps
 from jaxstruct._core import floats
 from jaxstruct._core.fusion import fold_rows
+from jaxstruct._runtime.lanes import not_differentiable
 
 Weighting = Callable[[View], Array]
+_JUMPS = (
+    "aggressive weights jump at their threshold, which autodiff would miss; relax it with "
+    "collaborative(temperature=...), or use jaxstruct.expected"
+)
 
 
 def simple_weighting(view: View) -> Array:
@@ -24,8 +30,9 @@ def simple_weighting(view: View) -> Array:
 
 def _overlap(view: View) -> tuple[Array, Array]:
     """The length of the two intervals' intersection, and of their union."""
-    both, shorter = view.own_radius + view.radii, 2 * jnp.minimum(view.own_radius, view.radii)
-    shared = jnp.clip(both - abs(view.means - view.own_mean), 0, shorter)
+    own = jnp.where(view.own_radius < jnp.inf, view.own_radius, 0)  # 0 with no sample, not NaN
+    both, shorter = own + view.radii, 2 * jnp.minimum(own, view.radii)
+    shared = jnp.clip(both - gaps(view), 0, shorter)
     return shared, 2 * both - shared
 
 
@@ -51,9 +58,15 @@ def soft_weighting(view: View) -> Array:
 
 
 def aggressive_weighting(view: View) -> Array:
-    """As `soft_weighting`, but 0 unless the intersection is longer than the smaller radius."""
-    decisive = _overlap(view)[0] > jnp.minimum(view.own_radius, view.radii)
-    return jnp.where(decisive, soft_weighting(view), 0)
+    """As `soft_weighting`, but 0 unless the intersection is longer than the smaller radius.
+
+    It can be differentiated only at a temperature, which turns that test into a sigmoid.
+    """
+    shared, smaller = _overlap(view)[0], jnp.minimum(view.own_radius, view.radii)
+    if view.temperature is None:
+        decisive = not_differentiable(lambda x, y: floats(x > y), _JUMPS)(shared, smaller)
+        return jnp.where(decisive > 0, soft_weighting(view), 0)
+    return jax.nn.sigmoid((shared - smaller) / view.temperature) * soft_weighting(view)
 
 
 def class_uniform_weighting(view: View) -> Array:
@@ -78,6 +91,9 @@ def weights(view: View, members: Array, weighting: Weighting) -> Array:
 def estimate(view: View, members: Array, weighting: Weighting) -> Array:
     """Each agent's estimate: the mean of its peers' means under `weights`."""
     scores = _scores(view, members, weighting)
+    if view.means.ndim > 2:
+        total, pulls = scores.sum(0), (scores * (view.means - view.own_mean)).sum(1)
+        return view.own_mean[:, 0] + pulls / jnp.where(total == 0, 1, total)
     # The result is a correction to the agent's own mean, so that rounding is relative to the gaps.
     # XLA:CPU makes one pass over the tables for each sum; as one complex sum, the two share it.
     sums = fold_rows(jnp.add, lax.complex(scores, scores * (view.means - view.own_mean)))

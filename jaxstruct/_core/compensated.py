@@ -13,7 +13,7 @@ class Compensated(NamedTuple):
     low: Array
 
     @staticmethod
-    def zeros(size: int) -> "Compensated":
+    def zeros(size: int | tuple[int, ...]) -> "Compensated":
         return Compensated(jnp.zeros(size), jnp.zeros(size))
 
     def plus(self, change: Array) -> "Compensated":

@@ -19,12 +19,14 @@ class Offset(NamedTuple):
     low: Array
 
     @staticmethod
-    def of(value: float) -> "Offset":
+    def of(value: Any) -> "Offset":
         high = np.asarray(value, jnp.result_type(float))
-        return Offset(floats(high), floats(value - float(high)))
+        return Offset(floats(high), floats(value - high.astype(float)))
 
-    def exact(self) -> float:
-        return float(self.high) + float(self.low)
+    def exact(self) -> Any:
+        """Return a Python float, or a NumPy array if this is the offset of a vector."""
+        total = np.asarray(self.high, float) + np.asarray(self.low, float)
+        return total if total.ndim else float(total)
 
     def subtracted_from(self, values: Any) -> Array:
         """Subtract in double precision, unless the values have been rounded by tracing."""
@@ -74,6 +76,12 @@ def find_offset(values: Any, scale: Any = 0.0, default_scale: float = 0.0) -> Of
     return Offset.of(offset) if (abs(finite - offset) <= 2 * abs(finite)).all() else None
 
 
+def find_offsets(vectors: Any, scale: Any = 0.0) -> Offset | None:
+    """As `find_offset`, for each coordinate on the last axis."""
+    found = [find_offset(vectors[..., index], scale) for index in range(vectors.shape[-1])]
+    return Offset.of(np.array([x.exact() if x else 0 for x in found])) if any(found) else None
+
+
 def restored(offset: Offset | None, tree: Any) -> Any:
     """Add an offset, if there is one, to every array of a pytree."""
     return tree if offset is None else jax.tree.map(offset.added_to, tree)
@@ -90,7 +98,8 @@ def restored_exactly(offset: Offset | None, values: Any) -> Any:
     if offset is None or values is None or is_traced(offset, values):
         return restored(offset, values)
     own = np.asarray(values, float)
-    if np.finfo(values.dtype).eps * abs(offset.exact()) <= 1e-4 * abs(own).max(initial=0):
+    largest = np.nanmax(abs(own), initial=0)
+    if np.finfo(values.dtype).eps * np.max(abs(offset.exact())) <= 1e-4 * largest:
         return offset.added_to(own)
     return own + offset.exact()
 

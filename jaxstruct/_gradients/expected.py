@@ -14,6 +14,12 @@ from jaxstruct._gradients.parameters import Parameter, named, parameters_of, val
 from jaxstruct._gradients.problems import Problem, make_problem, mean_and_error, scores
 from jaxstruct._mdp.model import MDP
 from jaxstruct._mdp.protocol import Learner
+from jaxstruct._runtime.lanes import not_differentiable
+
+_FIRST_ORDER_ONLY = (
+    "an expected result has first derivatives only, and those of sensitivity have none; for a "
+    "curvature, subtract the derivatives that sensitivity gives at two values, with one key"
+)
 
 
 class Sensitivity(PyTree):
@@ -53,9 +59,9 @@ def expected(
         learner: A learner, a `colme` algorithm or a bandit policy.
         measure: In an MDP, "regret" (the default), "pseudo_regret", "misclustering_ratio" or
             "misclustering_bias", at the horizon; and where a run has them, "discounted_gaps",
-            "large_gaps" or "time_to_solve". For ColME, "conv" (the default), the final "error", or
-            the "mean_error" over 100 checkpoints. For a bandit, "regret" (the default),
-            "pseudo_regret" or "simple_regret".
+            "large_gaps" or "time_to_solve". For ColME, "conv" (the default), the final "error", the
+            "mean_error" over 100 checkpoints, or for recorded samples the "held_out_error". For a
+            bandit, "regret" (the default), "pseudo_regret" or "simple_regret".
         epsilon: The ε of "conv" or "large_gaps".
         tail: Average only this share of the runs, the worst.
         width: Smaller means less bias and more noise.
@@ -106,7 +112,8 @@ def central_differences(problem: Problem, algorithm: Any, varied: list[Parameter
         factors.append(factor)
         first += value.size
 
-    results = scores(problem, algorithm, varied, table)
+    measured = not_differentiable(lambda x, y, z: scores(x, y, varied, z), _FIRST_ORDER_ONLY)
+    results = measured(problem, algorithm, table)
     value, value_se = mean_and_error(results[0])
     rise, rise_se = mean_and_error(results[2::2] - results[1::2])
     slope, slope_se = rise * jnp.concatenate(factors), rise_se * abs(jnp.concatenate(factors))

@@ -1,16 +1,14 @@
 """Tables of logged transitions."""
 
 import re
-import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxstruct._core import checks
 from jaxstruct._core.names import nearest
-from jaxstruct._io.files import printable
-from jaxstruct._io.tables import MISSING, Row, Table, column_key
+from jaxstruct._io.labels import numbered, refuse_missing
+from jaxstruct._io.tables import Row, Table, column_key
 from jaxstruct._mdp import limits
 from jaxstruct._mdp.counts import Counts
 from jaxstruct._mdp.rewards import checked_range
@@ -30,6 +28,8 @@ COLUMNS = {
 _ENDING = ["terminated", "terminal terminals terminations isterminal", "done dones"]
 _FLAGS = {"1": True, "true": True, "t": True, "yes": True}
 _FLAGS |= {"0": False, "false": False, "f": False, "no": False}
+_ENDING_ADVICE = "remove the row, mark an episode's end in a column named terminated"
+_MOST_LABELS = 2 * limits.CLUSTERED_PAIRS
 END = "(terminated)"  # the state that a transition which ends its episode leads to
 
 
@@ -63,7 +63,7 @@ def load_log(
         ends = _flags(file, lines, file.header[index], cells)
         following = [END if end else cell for end, cell in zip(ends, following, strict=True)]
     for index, cells in ((wanted[0], state), (wanted[1], action), (wanted[3], following)):
-        _refuse_missing(file, lines, file.header[index], cells, exact_labels)
+        refuse_missing(file, lines, file.header[index], cells, exact_labels, _ENDING_ADVICE)
     rewards = file.numbers(lines, [file.header[wanted[2]]], [reward])[:, 0]
     if (outside := (rewards < bounds[0]) | (rewards > bounds[1])).any():
         raise file.error(
@@ -71,8 +71,8 @@ def load_log(
             f"the reward {reward[outside.argmax()]} is outside {bounds.tolist()}; state the range "
             "that rewards can take with --reward-range LOW HIGH",
         )
-    states, numbers = _numbered(file, lines * 2, state + following, exact_labels)
-    actions, chosen = _numbered(file, lines, action, exact_labels)
+    states, numbers = numbered(file, lines * 2, state + following, exact_labels, _MOST_LABELS)
+    actions, chosen = numbered(file, lines, action, exact_labels, _MOST_LABELS)
     clustering.check_size(len(states), len(actions))
     shape, (here, there) = (len(states), len(actions), len(states)), numbers.reshape(2, -1)
     transitions, sums = np.zeros(shape, np.int32), np.zeros(shape[:2])
@@ -104,45 +104,3 @@ def _flags(file: Table, lines: list[int], name: str, cells: list[str]) -> list[b
                 lines[cells.index(cell)], f"{cell[:40]!r} under {name!r} is not true or false"
             )
     return [bool(meanings[cell]) for cell in cells]
-
-
-def _refuse_missing(
-    file: Table, lines: list[int], name: str, cells: list[str], exact: bool
-) -> None:
-    file.refuse_empty(lines, name, cells)
-    if not exact and (missing := MISSING.intersection(cells)):
-        row = min(map(cells.index, missing))
-        raise file.error(
-            lines[row],
-            f"{cells[row]!r} under {name!r} looks like a missing value; remove the row, mark an "
-            "episode's end in a column named terminated, or pass --exact-labels if it is a label",
-        )
-
-
-def _numbered(
-    file: Table, lines: list[int], cells: list[str], exact: bool
-) -> tuple[list[str], np.ndarray]:
-    """Return the distinct labels in natural order, and each cell's index among them."""
-    # A table library writes the whole number 3 as 3.0 in a column that once held a gap.
-    names = {
-        cell: printable(cell if exact else re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", cell))
-        for cell in dict.fromkeys(cells)
-    }
-    checks.within_limit("the number of labels", len(names), 2 * limits.CLUSTERED_PAIRS)
-    spellings: dict[str, str] = {}
-    for cell, name in names.items():
-        bare = unicodedata.normalize("NFKC", name).casefold().rstrip(". ")
-        if (first := spellings.setdefault(bare, name)) != name and not exact:
-            raise file.error(
-                lines[cells.index(cell)],
-                f"{name!r} and {first!r} differ only in letter case or form; spell them alike, "
-                "or pass --exact-labels if they are distinct",
-            )
-
-    def natural(label: str) -> tuple[list, str]:
-        parts = re.split(r"([0-9]{1,18})", label.casefold())
-        return [int(part) if i % 2 else part for i, part in enumerate(parts)], label
-
-    labels = sorted(set(names.values()), key=natural)
-    place = {label: index for index, label in enumerate(labels)}
-    return labels, np.array([place[names[cell]] for cell in cells])

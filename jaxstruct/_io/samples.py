@@ -1,4 +1,4 @@
-"""Tables of logged samples, with a column for each agent."""
+"""Tables of logged samples, with a column for each agent or a row for each sample."""
 
 import collections
 import warnings
@@ -6,7 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxstruct._colme import limits
+from jaxstruct._core.names import nearest
 from jaxstruct._io.files import printable
+from jaxstruct._io.labels import numbered, refuse_missing
 from jaxstruct._io.tables import MISSING, NUMBER, Row, Table, column_key
 
 _TIMES = ("", "time", "step", "timestep", "timestamp", "date", "index", "unnamed_0")
@@ -30,7 +33,8 @@ def _find_header(rows: list[Row]) -> int:
         if any(_is_number(cell) or cell in MISSING for cell in cells):
             break
         above_line, above = rows[index - 1]
-        if line > above_line + 1 or above[0].startswith("#") or width == 1:
+        is_title = width == 1 or len(above) < len(cells)  # since gaps make the data look narrow
+        if line > above_line + 1 or above[0].startswith("#") or is_title:
             header = index
     return header
 
@@ -56,7 +60,44 @@ def load_samples(
             raise file.error(
                 line, f"two agents are named {name!r}" if name else "a column has no name"
             )
-    return names, file.numbers(lines, names, [columns[index] for index in kept])
+    return names, file.numbers(lines, names, [columns[index] for index in kept], gaps=True)
+
+
+def load_long(
+    path: Path, agent: list[str], value: str, encoding: str | None, exact_labels: bool
+) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """Return the agents' names, and each row's agent and sample. Several columns may name one."""
+    wanted = [*agent, value]
+
+    def find_header(rows: list[Row]) -> int:
+        named = [sum(bool(_places(cells, name)) for name in wanted) for _, cells in rows]
+        return named.index(max(named))
+
+    file = Table(path, encoding, find_header)
+    for name in wanted:
+        if (count := len(_places(file.header, name))) != 1:
+            close = None if count else nearest(name, file.header)
+            cause = f"the header has {count} columns named {name!r}"
+            raise file.error(
+                file.header_line, cause + (f"; did you mean {close!r}?" if close else "")
+            )
+    lines, (*parts, cells) = file.columns([_places(file.header, name)[0] for name in wanted])
+    labels, codes = [], []
+    for name, part in zip(agent, parts, strict=True):
+        refuse_missing(file, lines, name, part, exact_labels, "remove the row")
+        own, numbers = numbered(file, lines, part, exact_labels, limits.AGENTS)
+        labels.append(own)
+        codes.append(numbers)
+    distinct, owners = np.unique(codes, axis=1, return_inverse=True)
+    names = [", ".join(own[i] for own, i in zip(labels, row, strict=True)) for row in distinct.T]
+    return names, owners.ravel(), file.numbers(lines, [value], [cells], gaps=True)[:, 0]
+
+
+def _places(header: list[str], name: str) -> list[int]:
+    """Return the columns of that name, or else those that differ only in case or spacing."""
+    exact = [index for index, heading in enumerate(header) if heading == name]
+    key = column_key(name)
+    return exact or [i for i, heading in enumerate(header) if key and column_key(heading) == key]
 
 
 def _is_time(file: Table, index: int, name: str, cells: list[str]) -> bool:
@@ -97,6 +138,6 @@ def _refuse_long_format(file: Table, header: list[str], columns: list[list[str]]
             raise file.error(
                 file.header_line,
                 f"the column {name!r} repeats labels, so this looks like a long table with a row "
-                f"for each sample; pivot it to a column for each agent, remove that column, or "
+                f"for each sample; name its columns with --agent and --value, remove that one, or "
                 + _KEEP,
             )

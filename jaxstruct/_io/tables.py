@@ -127,16 +127,24 @@ class Table:
         if "" in cells:
             raise self.error(lines[cells.index("")], f"there is no value under {name!r}")
 
-    def numbers(self, lines: list[int], names: list[str], columns: list[list[str]]) -> np.ndarray:
-        """Parse cells as [row, column] numbers. A comma is a decimal mark only if unambiguous."""
+    def numbers(
+        self, lines: list[int], names: list[str], columns: list[list[str]], gaps: bool = False
+    ) -> np.ndarray:
+        """Parse cells as [row, column] numbers. A comma is a decimal mark only if unambiguous.
+
+        With `gaps`, a cell that is empty or marked as missing gives NaN.
+        """
         commas = self.separator != "," and (
             any("," in x and not _MAY_BE_THOUSANDS.fullmatch(x) for cells in columns for x in cells)
             and not any("." in x for cells in columns for x in cells)
         )
-        table = np.empty((len(lines), len(columns)))
+        table = np.full((len(lines), len(columns)), np.nan)
         for index, (name, cells) in enumerate(zip(names, columns, strict=True)):
-            self.refuse_empty(lines, name, cells)
+            if not gaps:
+                self.refuse_empty(lines, name, cells)
             for row, cell in enumerate(cells):
+                if gaps and (not cell or cell in MISSING):
+                    continue
                 text = (cell.replace(",", ".") if commas else cell).replace("−", "-")
                 if not (NUMBER.fullmatch(text) and math.isfinite(value := float(text))):
                     raise self.error(

@@ -1,5 +1,6 @@
 """Make `jax.vmap` of a loop-heavy function use the schedule that suits the device."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -66,6 +67,18 @@ def lanewise(
         return result, jax.tree.map(lambda _: True, result)
 
     return jax.jit(not_differentiable(one_lane, refusal))
+
+
+def warning_if_differentiated(value: Any, message: str) -> Any:
+    """Return `value`, and give a `RuntimeWarning` when a derivative is taken through it."""
+    guarded = jax.custom_jvp(lambda x: x)
+
+    @guarded.defjvp
+    def warn(primals: Any, tangents: Any) -> Any:
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return primals[0], tangents[0]
+
+    return guarded(value)
 
 
 def not_differentiable(function: Callable[..., Any], refusal: str) -> Callable[..., Any]:

@@ -36,7 +36,7 @@ _REASONS = {
         "unavailable"
     ),
     Status.INVALID_SAMPLES: (
-        "a sample is not finite, or is too far from the others for the precision in use at this "
+        "a sample is infinite, or is too far from the others for the precision in use at this "
         "sigma; enable jax_enable_x64"
     ),
 }

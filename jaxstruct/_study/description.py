@@ -20,7 +20,7 @@ from jaxstruct._study.entries import Entry, normalize_keys, read_entry
 Description = str | os.PathLike[str] | Mapping[str, Any]
 
 _MOST_CELLS = 100_000
-_VECTORS = ("means", "reward_range", "checkpoints")  # one value of these is itself a list
+_VECTORS = ("means", "rates", "reward_range", "checkpoints")  # one value of these is itself a list
 _NUMBER: Any = int | Annotated[float, msgspec.Meta(ge=-sys.float_info.max)]  # not NaN
 # A value must be of the same kind as its default: by the default's type, the schema and its name.
 _SCHEMAS = {

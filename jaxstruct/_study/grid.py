@@ -99,7 +99,7 @@ class Grid:
             for lanes, results in Batch(work, runs.size).chunks(range(x, x + 1) for x in runs):
                 again = self._variables[main].read(results)[0]
                 before = self._arrays[main][number, lanes.start]
-                same += np.allclose(again, before, rtol=0, atol=1e-3 * abs(before).max())
+                same += np.allclose(again, before, 0, 1e-3 * np.nanmax(abs(before)), equal_nan=True)
             if 2 * same <= runs.size:
                 cause = changed(name, is_code=True)
                 raise InputError(

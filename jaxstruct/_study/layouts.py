@@ -97,6 +97,9 @@ class ColmeLayout(Layout):
 
     def _record(self) -> dict[str, Any]:
         record = self._command_record("agents", "means", "sigma", "eta")
+        record |= {
+            x: self._study.fixed[x] for x in ("rates", "estimate_sigma") if x in self._study.fixed
+        }
         graphs = [getattr(cell.job.algorithm, "graph", None) for cell in self._expansion.cells]
         drawn = next((graph.T for graph in graphs if graph is not None), None)
         from_file = self._expansion.digests.get(f"edges {self._study.fixed['edges']}")

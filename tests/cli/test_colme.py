@@ -74,3 +74,15 @@ def test_format_1_opens():
 )
 def test_bad_input_gets_one_line(refusal, words, cause):
     assert cause in refusal("colme", *words.split())
+
+
+def test_arrival_rates_an_unknown_sigma_and_messages(cli):
+    found = json.loads(
+        cli("colme", "james-stein", *SMALL, "--rates", "1,0.2", "--estimate-sigma", "--json").out
+    )
+    population = colme.gaussian([0.2, 0.4, 0.8], 0.5, n_agents=12, rates=[1, 0.2] * 6)
+    runs = colme.simulate_many(jax.random.key(0), population, colme.james_stein(), 300, runs=3)
+    assert found["variants"]["james-stein"]["final_error"] == pytest.approx(
+        runs.overall.error[:, -1].mean()
+    )
+    assert found["messages"] == {"james-stein": 300 * 11}

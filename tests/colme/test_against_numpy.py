@@ -46,12 +46,14 @@ def test_steps_and_measures(x64, variant, eta):
     else:
         steps = literal.colme(samples, variant, SIGMA, DELTA, eta, MEANS)
     state, errors, kept = colme.init(algorithm, 9, means=MEANS), [], []
-    for row, (estimates, classes) in zip(samples, steps, strict=True):
+    for row, (estimates, classes, heard) in zip(samples, steps, strict=True):
         state = colme.step(state, row)
         np.testing.assert_allclose(state.estimates, estimates, atol=1e-10)
         kept.append([[b in peers for peers in classes] for b in range(9)])
         peers = np.asarray(colme.peers(state))
-        np.testing.assert_array_equal(mask(peers) if on_graph else peers, kept[-1])
+        np.testing.assert_array_equal(
+            mask(peers) if on_graph else peers, np.array(kept[-1]) & heard
+        )
         errors.append(abs(estimates - targets))
     errors, kept = np.array(errors), np.array(kept)
 

@@ -150,13 +150,13 @@ def test_a_local_mean_does_not_drift_in_float32():
     )
 
 
-def test_missing_samples_are_named_or_flagged():
+def test_infinite_samples_are_named_or_flagged():
     samples = np.zeros((5, 3))
-    samples[3, 2] = np.nan
-    with pytest.raises(ValueError, match="agent 2 at step 4 is nan"):
+    samples[3, 2] = np.inf
+    with pytest.raises(ValueError, match="agent 2 at step 4 is inf"):
         colme.from_samples(samples)
     state = colme.step(colme.init(colme.local(), 3), samples[0])
-    with pytest.raises(ValueError, match="agent 2 at step 2 is nan"):
+    with pytest.raises(ValueError, match="agent 2 at step 2 is inf"):
         colme.step(state, samples[3])
     flagged = colme.step(jax.jit(colme.step)(state, samples[3]), samples[0])
     assert flagged.status == js.Status.INVALID_SAMPLES

@@ -160,3 +160,18 @@ def test_colmes_exponent_and_temperature_have_the_hard_limits():
     )
     errors = [abs(estimates(temperature=t) - simple).max() for t in (0.3, 0.01, 1e-8)]
     assert errors[0] > errors[1] > 1e-9 > errors[2]
+
+
+def test_a_threshold_is_relaxed_or_named():
+    def final(delta, **options):
+        return estimates(delta=delta, **options)[-1, 0]
+
+    aggressive = {"weighting": colme.aggressive_weighting}
+    with pytest.raises(TypeError, match="temperature"):
+        jax.grad(final)(0.1, **aggressive)
+    with pytest.warns(RuntimeWarning, match="step functions"):
+        jax.eval_shape(jax.grad(final), 0.1)
+    assert (
+        abs(check_derivatives(lambda x: final(x[0], temperature=0.1, **aggressive), [0.1])) > 1e-4
+    )
+    assert final(0.1, temperature=1e-9, **aggressive) == pytest.approx(final(0.1, **aggressive))

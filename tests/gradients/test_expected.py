@@ -203,3 +203,11 @@ def test_any_optax_optimiser(optimizer):
 def test_bad_tuning_calls_name_the_cause(options, cause):
     with pytest.raises(ValueError, match=cause):
         js.tune(KEY, RIVER, js.ucrl2_l(), 10, **options)
+
+
+def test_a_second_derivative_is_refused_with_advice_that_leads_somewhere():
+    def regret(delta):
+        return js.expected(KEY, js.bandits.gaussian([0, 1]), js.bandits.ucb(delta), 9, runs=2)
+
+    with pytest.raises(TypeError, match="first derivatives only"):
+        jax.eval_shape(jax.grad(jax.grad(regret)), 0.1)

@@ -97,12 +97,16 @@ def test_bad_logs_name_the_cause(refusal, tmp_path, content, cause):
 @pytest.mark.parametrize(
     ("content", "flags", "cause"),
     [
-        (SAMPLES, "rr", "--data needs --sigma"),
+        ("ann,bob\n1,2\n", "rr", "sigma cannot be estimated"),
+        (SAMPLES, "--agent ann", "--agent and --value go together"),
+        (SAMPLES, "--agent an --value bob", "did you mean 'ann'"),
+        ("who,x\nann,1\nNA,2\n", "--agent who --value x", "line 3: 'NA' under 'who'"),
+        ("who,x\nann,1\nAnn,2\n", "--agent who --value x", "differ only in letter case"),
         (SAMPLES, "oracle --sigma 1", "true means"),
         (SAMPLES, "rr --sigma 1 --horizon 5", "--horizon is for simulated agents"),
         ("0.5,1\n2,3\n", "rr --sigma 1", "must name the agents"),
         ("ann,ann\n2,3\n", "rr --sigma 1", "two agents are named 'ann'"),
-        (SAMPLES + "3\n", "rr --sigma 1", "line 4: there is no value under 'bob'"),
+        (SAMPLES + "3,x\n", "rr --sigma 1", "line 4: 'x' under 'bob' is not a number"),
         ("t,who,x\n1,ann,2\n1,bob,3\n2,ann,4\n", "rr --sigma 1", "'who' repeats labels"),
         ("agent,x\n1,0.5\n2,0.3\n1,0.4\n", "rr --sigma 1", "looks like a long table"),
         ("plot,value\n1,0.5\n2,0.3\n1,0.4\n", "rr --sigma 1", "looks like a long table"),

@@ -1,6 +1,6 @@
 """Algorithm 9 of Asadi (2022) and the graph algorithms, agent by agent.
 
-Each yields, step by step, the estimates and each agent's set of peers.
+Each yields, step by step, the estimates and each agent's set of peers, and whom it has heard from.
 """
 
 import math
@@ -15,47 +15,50 @@ def beta(n, sigma, gamma):
 
 
 def colme(samples, variant, sigma, delta, eta=0.0, true_means=None):
-    size = samples.shape[1]
-    x, n, last = np.zeros((size, size)), np.zeros((size, size), int), list(range(size))
+    """Samples may be vectors or NaN, and sigma one for each agent."""
+    size, events = samples.shape[1], 8 * samples[0].size
+    x, n = np.zeros((size, *samples.shape[1:])), np.zeros((size, size), int)
+    last, sigma = list(range(size)), np.broadcast_to(sigma, size)
 
     def radius(a, peer):
-        return beta(n[a, peer], sigma, delta / (8 * size))
+        return beta(n[a, peer], sigma[peer], delta / events)
+
+    def gap(a, b):
+        return np.max(abs(x[a, a] - x[a, b]))
 
     def class_of(a):
         if variant == "oracle":
             return {b for b in range(size) if abs(true_means[a] - true_means[b]) <= eta}
-        return {
-            b for b in range(size) if abs(x[a, a] - x[a, b]) - radius(a, a) - radius(a, b) <= eta
-        }
+        return {b for b in range(size) if gap(a, b) - radius(a, a) - radius(a, b) <= eta}
 
     def weight(a, b):
         if n[a, b] == 0:
             return 0
         if variant not in ("soft", "aggressive"):
             return 1 if variant == "eta-colme" else n[a, b]
-        lows = x[a, a] - radius(a, a), x[a, b] - radius(a, b)
-        highs = x[a, a] + radius(a, a), x[a, b] + radius(a, b)
+        lows = -radius(a, a), gap(a, b) - radius(a, b)
+        highs = radius(a, a), gap(a, b) + radius(a, b)
         shared = max(0, min(highs) - max(lows))
         if variant == "aggressive" and shared <= min(radius(a, a), radius(a, b)):
             return 0
         return n[a, b] * shared / (max(highs) - min(lows))
 
-    for t, row in enumerate(samples, 1):
-        for a in range(size):
-            x[a, a], n[a, a] = x[a, a] * (t - 1) / t + row[a] / t, t
+    def estimate(a, peers):
+        if n[a, a] == 0:
+            return x[a, a] * np.nan
+        return np.average([x[a, b] for b in peers], 0, [weight(a, b) for b in peers])
+
+    for row in samples:
+        for a in (a for a in range(size) if not np.isnan(row[a]).any()):
+            n[a, a] += 1
+            x[a, a] += (row[a] - x[a, a]) / n[a, a]
         for a in range(size):
             allowed = set(range(size)) if variant == "rr" else class_of(a)
             cycle = [(last[a] + i) % size for i in range(1, size + 1)]
             for b in [b for b in cycle if b in allowed and b != a][:1]:
-                x[a, b], n[a, b], last[a] = x[b, b], t, b
+                x[a, b], n[a, b], last[a] = x[b, b], n[b, b], b
         classes = [class_of(a) for a in range(size)]
-        yield (
-            [
-                np.average([x[a, b] for b in peers], weights=[weight(a, b) for b in peers])
-                for a, peers in enumerate(classes)
-            ],
-            classes,
-        )
+        yield [estimate(a, peers) for a, peers in enumerate(classes)], classes, n.T > 0
 
 
 def on_graph(samples, variant, edges, sigma, delta, depth=4):
@@ -94,4 +97,4 @@ def on_graph(samples, variant, edges, sigma, delta, depth=4):
             memory = np.array(k) / (np.array(k) + 1) * [bool(peers) for peers in near]
             y = (1 - memory) * now + memory * (mixing @ y)
         before = now
-        yield y, [peers | {a} for a, peers in enumerate(near)]
+        yield y, [peers | {a} for a, peers in enumerate(near)], True

@@ -111,7 +111,6 @@ def test_mean_estimation(shift, scale):
 def test_masked_entries_are_refused(wrap):
     table = wrap(np.ma.masked_equal([[0.5, 0.5], [0.5, 9]], 9))
     for read in (
-        colme.from_samples,
         js.known_classes,
         lambda rewards: js.MDP.from_arrays(np.full((2, 2, 2), 0.5), rewards),
     ):

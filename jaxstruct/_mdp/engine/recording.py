@@ -150,7 +150,9 @@ class Recorder:
             fields["time_to_solve"] = jnp.where(status == Status.OK, time, jnp.nan)
         return Run(
             times=self._request.times,
-            counts=dataclasses.replace(counts, mask=mdp.available, state=now.trajectory.state.astype(jnp.int32)),
+            counts=dataclasses.replace(
+                counts, mask=mdp.available, state=now.trajectory.state.astype(jnp.int32)
+            ),
             status=status,
             left_confidence_set=lost_truth,
             **dict(zip(self._names, curves, strict=True)),

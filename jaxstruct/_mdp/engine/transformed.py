@@ -61,7 +61,9 @@ def _run_relabelled(
         run.counts.reward_range,
         jax.tree.map(back.pairs, run.counts.reward_variances),
     )
-    counts = dataclasses.replace(counts, mask=truth.mdp.available, state=back.rename(run.counts.state))
+    counts = dataclasses.replace(
+        counts, mask=truth.mdp.available, state=jax.tree.map(back.rename, run.counts.state)
+    )
 
     def restore(row: Trace) -> Trace:
         classes = partitions.renumber(back.pairs(row.classes), truth.mask)

@@ -1,0 +1,117 @@
+"""Checks a user's samples: their form, their size beside σ, and whether they bear σ out."""
+
+import warnings
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstruct._colme import limits
+from jaxstruct._colme.protocol import Algorithm
+from jaxstruct._core import checks
+from jaxstruct._core.offsets import Offset, find_offset, find_offsets
+
+_SAMPLES_FOR_OFFSET = 100_000
+_RISK = 1e-4  # of a warning about a σ that is right
+
+
+def checked_dimension(dimension: Any) -> int:
+    return checks.whole_number("the dimension", dimension, 1, limits.DIMENSION)
+
+
+def with_gaps(name: str, value: Any) -> Any:
+    """Return an array of numbers, with NaN for every masked entry."""
+    if isinstance(value, list | tuple) and any(map(np.ma.isMaskedArray, value)):
+        value = np.ma.stack(value)
+    if np.ma.isMaskedArray(value) and value.dtype.kind in "biuf":
+        value = np.ma.filled(value.astype(float), np.nan)
+    return checks.numbers(name, value)
+
+
+def joined(samples: Any, features: Any) -> Any:
+    """Return the samples, which follow their features on the last axis if there are any."""
+    samples = with_gaps("samples", samples)
+    if features is None:
+        return samples
+    features = with_gaps("features", features)
+    if features.shape[:-1] != samples.shape:
+        raise checks.InputError(
+            f"features must have the shape of the samples, {list(samples.shape)}, and one more "
+            f"axis, not {list(features.shape)}"
+        )
+    xp: Any = jnp if checks.is_traced(samples, features) else np
+    return xp.concatenate([features, samples[..., None]], -1)
+
+
+def offset_of(samples: Any, sigma: Any = 0.0) -> Offset | None:
+    """Find an offset from the first of some [time, agent, ...] samples."""
+    if checks.is_traced(samples):
+        return None
+    first = np.isfinite(samples).reshape(len(samples), -1).any(1).argmax()
+    early = samples[first : first + 1 + _SAMPLES_FOR_OFFSET // samples.shape[1]]
+    if samples.ndim == 3:
+        return find_offsets(early, sigma)
+    return find_offset(early, sigma, 1e-9 * np.nanmax(abs(early.astype(float)), initial=0))
+
+
+def resolvable(values: Any, sigma: Any) -> Any:
+    """Whether values are finite, and their rounding is below a thousandth of σ."""
+    rounding = float(jnp.finfo(jnp.result_type(float)).eps) * abs(values)
+    return (rounding <= 1e-3 * sigma) | ((sigma == 0) & (rounding < np.inf))
+
+
+def refuse_unresolvable(values: np.ndarray, sigma: np.ndarray) -> None:
+    if not resolvable(largest := np.nanmax(abs(values), initial=0), sigma):
+        dtype = jnp.result_type(float)
+        advice = "; enable x64 (JAX_ENABLE_X64=1)" if dtype == jnp.float32 else ""
+        raise checks.InputError(
+            f"a spread of {largest:.3g} is too large for {dtype} to resolve sigma = {sigma:.3g}"
+            + advice
+        )
+
+
+def own_range(samples: np.ndarray) -> np.ndarray:
+    """Return the widest range of one agent's samples, which stands in for an unknown σ."""
+    return np.nanmax(np.fmax.reduce(samples) - np.fmin.reduce(samples), initial=0)
+
+
+def refuse_infinite(samples: np.ndarray, first_step: int = 1) -> None:
+    """Name the first entry of [time, agent, ...] samples that no float can hold."""
+    bad = abs(samples) > np.finfo(jnp.result_type(float)).max
+    if bad.any():
+        row, agent, *_ = checks.first(bad)
+        raise checks.InputError(
+            f"the sample of agent {agent} at step {first_step + row} is {samples[row, agent]} "
+            "(agents count from 0, steps from 1); mark a missing sample with NaN"
+        )
+
+
+def warn_if_contradicted(
+    algorithm: Algorithm, squares: Any, freedom: Any, agents: Any = None
+) -> None:
+    """Warn if sums of squared deviations make the algorithm's σ both unlikely and far off."""
+    from scipy.special import chdtr, chdtrc
+
+    if algorithm.takes_features or not algorithm.resolution > 0:
+        return
+    sigma, squares = np.asarray(algorithm.sigma, float), np.atleast_2d(np.asarray(squares, float))
+    scores, freedom = (squares / sigma**2).sum(0), len(squares) * np.asarray(freedom, float)
+    if not (total := freedom.sum()):
+        return
+    ratios, ratio = np.sqrt(scores / freedom.clip(1)), np.sqrt(scores.sum() / total)
+    lowest = 0.8 if algorithm.has_prior else 0.25  # ColME needs only a bound
+    is_high = ratio > 1.2 and chdtrc(total, scores.sum()) < _RISK
+    is_odd = (ratios > 2) & (chdtrc(freedom.clip(1), scores) < _RISK / scores.size)
+    if is_high or (ratio < lowest and chdtr(total, scores.sum()) < _RISK):
+        whose = "the samples'"
+    elif is_odd.any():
+        worst = int((ratios * is_odd).argmax())
+        whose, ratio = f"agent {worst if agents is None else agents[worst]}'s", ratios[worst]
+    else:
+        return
+    warnings.warn(
+        f"the data contradict sigma: {whose} standard deviation is {ratio:.3g} times as large; "
+        "leave sigma out to have it estimated",
+        RuntimeWarning,
+        stacklevel=3,
+    )

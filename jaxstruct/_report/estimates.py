@@ -1,0 +1,35 @@
+"""Draws estimates against local means."""
+
+from typing import Any
+
+from jaxstruct._core import InputError
+from jaxstruct._report.report import new_figure
+
+_NAMED, _MOST = 12, 2000  # agents that are labelled; agents that are drawn
+
+
+def plot(fitted: Any) -> Any:
+    """Draw a result of `fit`: each estimate and its interval, against the agent's own mean."""
+    if not {"estimate", "low", "high", "local_mean"} <= set(getattr(fitted, "columns", ())):
+        raise InputError("plot needs a result of fit")
+    figure = new_figure(6, 5)
+    draw(figure.subplots(), fitted, fitted.attrs.get("method", ""), fitted.attrs.get("confidence"))
+    return figure
+
+
+def draw(axes: Any, fitted: Any, title: str, confidence: float | None) -> None:
+    table = fitted.dropna(subset="local_mean").sort_values("local_mean")
+    shown = table.iloc[:: -(-len(table) // _MOST)]
+    x, label = shown["local_mean"], f"{confidence:.0%} interval" if confidence else "interval"
+    axes.plot(x.iloc[[0, -1]], x.iloc[[0, -1]], ":", color="black", label="no collaboration")
+    if "low" in shown:  # the earliest stored results have no intervals
+        axes.vlines(x, shown["low"], shown["high"], color="C0", alpha=0.35, lw=1, label=label)
+    axes.plot(x, shown["estimate"], "o", color="C0", ms=3, label="estimate")
+    for name, row in shown.iterrows() if len(shown) <= _NAMED else ():
+        place = {"xytext": (4, 3), "textcoords": "offset points", "fontsize": 8}
+        axes.annotate(str(name), (row["local_mean"], row["estimate"]), parse_math=False, **place)
+    sizes = f", {len(shown):,} of {len(table):,} agents" if len(shown) < len(table) else ""
+    axes.set_title(title + sizes, parse_math=False)
+    axes.set(xlabel="the agent's own mean", ylabel="estimate")
+    axes.legend(frameon=False)
+    axes.grid(alpha=0.3)

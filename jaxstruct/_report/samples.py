@@ -1,0 +1,80 @@
+"""The report of the `colme` command on a user's own samples. Early files lack some variables."""
+
+import math
+from typing import Any
+
+from jaxstruct._colme.fit import CONFIDENCE
+from jaxstruct._io.results import study_of
+from jaxstruct._report import estimates, tables
+from jaxstruct._report.report import Report, json_number, new_figure
+
+_PEERS_SHOWN, _ROWS_SHOWN = 12, 1000
+_COLUMNS = ("estimate", "local_mean", "peers", "low", "high", "samples")
+_HELD_OUT = ("error", "difference", "low", "high")
+
+
+def _named_peers(data: Any) -> list[list[str]]:
+    if "is_peer" not in data:
+        return [[]] * data["estimate"].size
+    rows = data["is_peer"].values.reshape(-1, data.sizes["peer"])
+    return [data["peer"].values[row].tolist() for row in rows]
+
+
+def _summary(data: Any, most: int | None = None) -> Any:
+    table = data[[x for x in _COLUMNS if x in data]].to_dataframe(["variant", "agent"])
+    if "is_peer" in data:
+        table["peers"] = [tables.abridged(peers, most, ", ") for peers in _named_peers(data)]
+    return table[[x for x in _COLUMNS if x in table]]
+
+
+def _held_out(data: Any) -> Any:
+    table = data[[*(f"held_out_{x}" for x in _HELD_OUT), "messages"]].to_dataframe()
+    return table.rename(columns=lambda name: name.removeprefix("held_out_"))
+
+
+def _as_text(data: Any, summary: Any) -> str:
+    order = ["estimate", "low", "high", "local_mean", "samples", "peers"]
+    table = _summary(data, _PEERS_SHOWN).filter(order)
+    text = tables.plain(table.head(_ROWS_SHOWN), "text", digits=6)
+    if len(table) > _ROWS_SHOWN:
+        text += f"\n... and {len(table) - _ROWS_SHOWN:,} more rows, which --out or --json gives"
+    if "held_out_error" not in data:
+        return text
+    errors = _held_out(data)
+    local = errors["error"].iloc[0] - errors["difference"].iloc[0]
+    return (
+        f"{text}\n\nOn held-out samples, the local means have a squared error of {local:.4g}. "
+        f"A difference from that\nbelow 0 is a gain; all intervals are at {CONFIDENCE:.0%}.\n\n"
+        + tables.plain(errors, "text")
+    )
+
+
+def _as_json(data: Any, summary: Any) -> dict:
+    found: dict[str, dict] = {}
+    rows = summary[["estimate", "low", "high"]].itertuples()
+    for ((variant, agent), *numbers), peers in zip(rows, _named_peers(data), strict=True):
+        estimate, low, high = map(json_number, numbers)
+        found.setdefault(variant, {})[agent] = {
+            "estimate": estimate,
+            "peers": peers,
+            "low": low,
+            "high": high,
+        }
+    checked = _held_out(data).to_dict("index") if "held_out_error" in data else {}
+    return {"variants": found, "held_out": checked}
+
+
+def _figure(data: Any) -> Any:
+    table, count = _summary(data.drop_vars("is_peer", errors="ignore")), data.sizes["variant"]
+    columns = min(count, 3)
+    rows = math.ceil(count / columns)
+    figure = new_figure(1.5 + 4 * columns, 0.7 + 4 * rows)
+    for number, name in enumerate(data["variant"].values, 1):
+        estimates.draw(
+            figure.add_subplot(rows, columns, number), table.loc[name], str(name), CONFIDENCE
+        )
+    figure.suptitle(study_of(data)["data"], parse_math=False)
+    return figure
+
+
+SAMPLES = Report("estimates.png", _figure, _as_text, _as_json, _summary)
