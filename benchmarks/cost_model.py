@@ -30,7 +30,7 @@ COMPARED_RUNS = 8
 _WHILE_LOOP = lax.while_loop
 
 
-def scalar_block(length: int, key: Any, sampler: Any, policy: Any, now: Any, stop: Any) -> Any:
+def scalar_block(key: Any, sampler: Any, policy: Any, now: Any, stop: Any, length: int) -> Any:
     """Take the same steps as a block, with the scalar loop, which a CPU runs far faster."""
 
     @jax.custom_batching.sequential_vmap
@@ -49,7 +49,7 @@ def model(name: str, runs: int) -> list[str]:
 
     counted = min(runs, COUNTED_RUNS)
     with mock.patch.object(blocks, "lane_count", return_value=runs):
-        with mock.patch.object(blocks, "advance", partial(scalar_block, blocks.block_length(25))):
+        with mock.patch.object(blocks, "advance", scalar_block):
             batch = partial(_run_vectorised, work.lane, counted, work.shared, 0, counted)
             _, iterations = count_iterations(batch)
         parallel, sequential = (

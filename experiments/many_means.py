@@ -50,7 +50,7 @@ def from_thesis(n: int, rng: np.random.Generator) -> Draw:
 
 
 def as_table(samples: list[np.ndarray]) -> pandas.DataFrame:
-    return pandas.DataFrame(samples).T
+    return pandas.DataFrame(map(pandas.Series, samples)).T
 
 
 def scores(draw: Callable[[np.random.Generator], Draw], draws: int) -> pandas.DataFrame:

@@ -2,7 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from jaxstruct import bandits, colme, concentration, envs, lower_bounds, measures, radii, theory
+from jaxstruct import (
+    bandits,
+    colme,
+    concentration,
+    envs,
+    lower_bounds,
+    measures,
+    radii,
+    teams,
+    theory,
+)
 from jaxstruct._gradients.expected import expected, expected_regret, sensitivity
 from jaxstruct._gradients.tuning import tune
 from jaxstruct._live.agent import Agent
@@ -75,5 +85,6 @@ __all__ = [
     "pool", "Estimate", "confidence_set", "L1Set", "evi", "OptimisticSolution",
     "sort_profiles", "Profiles", "similar", "exact_classes", "approx_equivalence", "misclustering",
     "expected", "expected_regret", "sensitivity", "tune", "soft_equivalence", "soft_pool",
-    "bandits", "colme", "concentration", "envs", "lower_bounds", "measures", "radii", "theory",
+    "bandits", "colme", "concentration", "envs", "lower_bounds", "measures", "radii", "teams",
+    "theory",
 ]  # fmt: skip

@@ -31,7 +31,12 @@ def add_parser(commands: Any) -> None:
         named = add("algorithms", metavar=family.subject.upper(), nargs="+", help=known)
         for name, text in _flags(family).items():
             own = family.settings.get(name)
-            options.add_setting(parser, name, defaults[name], text, own and own.value_type)
+            if own and own.is_listable:
+                options.add_setting(
+                    parser, name, defaults[name], f"{text}; or a list like a,b", str
+                )
+            else:
+                options.add_setting(parser, name, defaults[name], text, own and own.value_type)
         if family.command == "colme":
             samples.add_flags(parser)
             named.required = False  # --data has a default

@@ -55,6 +55,14 @@ def add_setting(
 def read_setting(family: Family, name: str, value: Any) -> Any:
     """Check a flag's value, and return it as a study would hold it."""
     setting = family.settings.get(name)
+    if setting and setting.is_listable and isinstance(value, str):
+        is_text = setting.value_type is str
+        each = (
+            [names.normalize(x) for x in value.split(",")]
+            if is_text
+            else [read_setting(family, name, x) for x in numbers(flag(name), value)]
+        )
+        return each if len(each) > 1 else each[0]
     if setting and setting.value_type is list:
         return numbers(flag(name), value)
     if setting and setting.value_type is int:

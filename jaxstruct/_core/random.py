@@ -19,7 +19,7 @@ from jaxstruct._core.fusion import materialize
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
 
-def _threefry(words: Array, first: ArrayLike, second: ArrayLike) -> tuple[Array, Array]:
+def threefry(words: Array, first: ArrayLike, second: ArrayLike) -> tuple[Array, Array]:
     schedule = (words[0], words[1], words[0] ^ words[1] ^ jnp.uint32(0x1BD11BDA))
     x = jnp.asarray(first).astype(jnp.uint32) + schedule[0]
     y = jnp.asarray(second).astype(jnp.uint32) + schedule[1]
@@ -44,7 +44,7 @@ def as_key(key: Any) -> Array:
     words = jax.random.key_data(key)
     if words.shape != (2,):
         words = jnp.resize(words, (4,))
-        words = jnp.stack(_threefry(words[:2], words[2], words[3]))
+        words = jnp.stack(threefry(words[:2], words[2], words[3]))
     return from_words(words)
 
 
@@ -55,7 +55,7 @@ def from_words(words: Array) -> Array:
 @jax.jit
 def bits(key: Array, first: ArrayLike, second: ArrayLike) -> tuple[Array, Array]:
     """Return two independent uint32 words for each position (first, second), which broadcast."""
-    return _threefry(jax.random.key_data(key), first, second)
+    return threefry(jax.random.key_data(key), first, second)
 
 
 def child(key: Array, index: ArrayLike) -> Array:

@@ -218,6 +218,11 @@ class Learner(PyTree):
         return False
 
     @property
+    def _plans_alike(self) -> bool:
+        """True if equal counts give equal plans, but for ties. A team may then plan once."""
+        return False
+
+    @property
     def _discount(self) -> Any:
         """The discount that it is meant for, if known. Runs then report their discounted gaps."""
         return 1

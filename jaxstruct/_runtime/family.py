@@ -24,6 +24,7 @@ class Setting(NamedTuple):
     limits: tuple[int, int] | None = None  # of a whole number
     needs: str | None = None  # it matters only to the algorithms that have this parameter
     kind: type | None = None  # of a setting whose default is None, which stored studies omit
+    is_listable: bool = False  # whether its flag takes several values, like 1,2,4
 
     @property
     def value_type(self) -> type:
@@ -93,8 +94,12 @@ class Family:
 
     revised: tuple[str, ...] = ()  # parameters whose default has changed, so studies record them
     takes_mdp: bool = False  # whether a study names MDPs under the key `env`
+    takes_stacks: bool = False  # whether one of those may be a stack of MDPs
     environment_type: type  # by which `expected` finds the family
     environment: Callable[[Settings], Any]
+    algorithm: Callable[[Settings, Any], Any] = lambda settings, built: (
+        built
+    )  # as `expected` takes it
     check: Callable[[Settings, Build], object] = lambda *_: None  # quick; precedes every `cell`
     cell: Callable[[Settings, Build, Once], Cell]
     simulator: Simulator
@@ -105,6 +110,7 @@ class Family:
     reported: tuple[str, ...]  # the variables that summaries describe, the main one first
     table_columns: tuple[str, ...] = ()  # the other means that a printed table shows
     plots: tuple[Plot, ...]  # the panels that are drawn for each setting
+    line_axis: str | None = None  # a setting whose values are drawn as lines, not as panels
     notes: Callable[[Any, list[str]], list[str]] = lambda data, algorithms: []  # below a table
 
     measures: Mapping[str, Callable[[Any], Any]]  # what `expected` averages, the default first

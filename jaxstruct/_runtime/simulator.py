@@ -99,8 +99,13 @@ class Simulator:
 
 @functools.cache  # so that JAX sees the same function again, and reuses its compiled program
 def _seeded(run: Callable[..., Any]) -> Lane:
-    """Run i of a job uses child i of the job's key."""
-    return jax.jit(lambda index, job: run(random.child(job.key, index), *job[1:]))
+    """Run i of a job uses child i of the job's key, and its own part of the request, if any."""
+
+    def lane(index: Array, job: Job) -> Any:
+        own = job.request.of_run(index) if hasattr(job.request, "of_run") else job.request
+        return run(random.child(job.key, index), job.environment, job.algorithm, own)
+
+    return jax.jit(lane)
 
 
 def _differ(leaves: Sequence[Any]) -> bool:

@@ -18,6 +18,7 @@ class Status(enum.IntEnum):
     GAIN_NOT_CONSTANT = 4
     INVALID_PLAN = 5
     INVALID_SAMPLES = 6
+    INVALID_RESUME = 7
 
 
 _REASONS = {
@@ -39,6 +40,7 @@ _REASONS = {
         "a sample is infinite, or is too far from the others for the precision in use at this "
         "sigma; enable jax_enable_x64"
     ),
+    Status.INVALID_RESUME: "resume is from a run with another key or another MDP",
 }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -22,11 +23,16 @@ def checkpoint_times(checkpoints: Checkpoints, horizon: float) -> Array:
     times = checks.numbers("checkpoints", checkpoints)
     if times.ndim == 0:
         count = min(checks.whole_number("checkpoints", times, 1, limits.CHECKPOINTS), steps)
-        return jnp.asarray(np.arange(1, count + 1, dtype=np.int64) * steps // count, jnp.int32)
+        return _known(np.arange(1, count + 1, dtype=np.int64) * steps // count)
     checks.within_limit("the number of checkpoints", times.size, limits.CHECKPOINTS)
     bad = ~((times >= 1) & (times <= steps) & (times == np.floor(times)))
     if bad.any():
         raise checks.InputError(
             f"checkpoints must be whole numbers from 1 to the horizon, not {times[bad][0]}"
         )
-    return jnp.asarray(np.union1d(times.astype(np.int64), [steps]), jnp.int32)
+    return _known(np.union1d(times.astype(np.int64), [steps]))
+
+
+def _known(times: np.ndarray) -> Array:
+    with jax.ensure_compile_time_eval():  # so that they can be read under `jit`
+        return jnp.asarray(times, jnp.int32)

@@ -82,7 +82,11 @@ def _checked(description: Mapping[str, Any], folder: Path) -> Study:
     for entry in (entry for entries in axes.values() for entry in entries):
         defaults |= entry.parameters() | own
     for key in sorted(given.keys() - {*defaults, *kinds}):
-        raise names.unknown("key", key, [*kinds, *sorted(defaults)])
+        others = [x for x in FAMILIES if key in x.settings and x.takes_mdp == family.takes_mdp]
+        hint = "".join(
+            f"; for {x.name}, write {x.subject} in place of {family.subject}" for x in others
+        )
+        raise names.unknown("key", key, [*kinds, *sorted(defaults)], hint)
     if kinds[0] not in given:
         raise InputError('the study needs an env, as in env = "riverswim-6"')
     for kind in kinds:

@@ -20,6 +20,7 @@ from jaxstruct._study.description import Study
 from jaxstruct._study.entries import Entry
 from jaxstruct._study.fingerprints import fingerprint
 from jaxstruct._study.programs import program_hash, tracer
+from jaxstruct._teams.types import unstacked
 
 _FILE_READERS = {"edges": load_edges}  # by the key that names the file
 
@@ -117,12 +118,11 @@ class Expansion:
             options = {key: point[key] for key in env.parameters() if key in point}
             fresh = bool(point.get("fresh_env"))
             if (name := _identity({"": env, "fresh_env": fresh, **options})) not in self._mdps:
-                self._mdps[name] = (
-                    _drawing(env, options) if fresh else checked_mdp(env.build(options))
-                )
-                mdp = example_of(self._mdps[name])
-                self._inputs.setdefault(f"env {env.label}", []).append(
-                    (identity(mdp), mdp.bernoulli)
+                built = self._mdps[name] = _drawing(env, options) if fresh else env.build(options)
+                example = built(jax.random.key(0)) if fresh else built
+                mdps = unstacked(example) if self._family.takes_stacks else [checked_mdp(example)]
+                self._inputs.setdefault(f"env {env.label}", []).extend(
+                    (identity(x), x.bernoulli) for x in mdps
                 )
             settings["env"] = self._mdps[name]
         for key in _FILE_READERS.keys() & self._family.settings.keys() & point.keys():

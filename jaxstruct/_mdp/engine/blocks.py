@@ -9,7 +9,7 @@ from jaxstruct._core.loops import lane_count
 from jaxstruct._mdp.engine.sampler import Sampler
 from jaxstruct._mdp.engine.stepping import PolicyTable, Step, Trajectory, increments
 
-_SHORTEST, _LONGEST = 16, 4096  # steps in a block
+_SHORTEST, LONGEST = 16, 4096  # steps in a block
 _CHAIN = 8  # dependent lookups in one kernel; each one more doubles XLA's compile time
 _GROUP = 32  # steps that the budget test compares with each other
 # A longer block takes each step from every state. This many such steps, over all lanes, should
@@ -17,22 +17,20 @@ _GROUP = 32  # steps that the budget test compares with each other
 _WORK = 2**26
 
 
-def block_length(states: int) -> int:
+def block_length(states: int, longest: int = LONGEST) -> int:
     """Return the steps in a block: many for a narrow batch or a small MDP, and otherwise few."""
     affordable = _WORK // (states * (lane_count() or 1))
     return (
-        min(_LONGEST, 1 << affordable.bit_length() - 1)
-        if affordable >= 4 * _SHORTEST
-        else _SHORTEST
+        min(longest, 1 << affordable.bit_length() - 1) if affordable >= 4 * _SHORTEST else _SHORTEST
     )
 
 
 def advance(
-    key: Array, sampler: Sampler, policy: PolicyTable, now: Trajectory, stop: Array
+    key: Array, sampler: Sampler, policy: PolicyTable, now: Trajectory, stop: Array, block: int
 ) -> Trajectory:
-    """As `stepping.advance`, with the same random words, but for at most one block of steps."""
+    """As `stepping.advance`, with the same random words, but for one `block` of steps at most."""
     states = len(sampler.successors)
-    offset = jnp.arange(block_length(states), dtype=jnp.int32)
+    offset = jnp.arange(block, dtype=jnp.int32)
     state_words, reward_words = random.bits(key, now.time + offset, 0)
     draws = materialize(sampler.draws(state_words))
 

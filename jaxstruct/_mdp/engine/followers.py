@@ -19,8 +19,11 @@ _WINDOW, _BLOCK = 256, 64  # steps drawn at once on a CPU; steps for each round 
 class Stationary:
     """Follows one action for each state, in an MDP that never restarts."""
 
-    def __init__(self, environment: Environment, learner: Learner) -> None:
+    def __init__(
+        self, environment: Environment, learner: Learner, block: int | None = None
+    ) -> None:
         self._key, self._sampler, self._learner = environment.key, environment.sampler, learner
+        self._block = block or blocks.block_length(environment.mdp.n_states)
         self.initial = environment.initial
 
     def begin(self, actions: Array, budget: Budget, now: Trajectory) -> tuple[Any, Trajectory]:
@@ -33,9 +36,9 @@ class Stationary:
         return stepping.can_step(policy, now, stop)
 
     def advance(self, policy: Any, now: Trajectory, stop: Array, parallel: bool) -> Trajectory:
-        return (blocks if parallel else stepping).advance(
-            self._key, self._sampler, policy, now, stop
-        )
+        if parallel:
+            return blocks.advance(self._key, self._sampler, policy, now, stop, self._block)
+        return stepping.advance(self._key, self._sampler, policy, now, stop)
 
 
 class _Tables(NamedTuple):

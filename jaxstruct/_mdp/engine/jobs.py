@@ -34,7 +34,7 @@ def make_job(
     discount: Any = None,
     epsilon: Any = DEFAULT_EPSILON,
     once: Callable[..., Any] = operator.call,
-    **record: bool,
+    **record: Any,
 ) -> Job:
     """`record` holds the true-or-false fields of the `Request`. `once` may cache a solution."""
     key, times = random.as_key(key), checkpoint_times(checkpoints, horizon)

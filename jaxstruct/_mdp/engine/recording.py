@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstruct._core import PyTree, floats, random, static
-from jaxstruct._mdp.engine.results import Run
+from jaxstruct._mdp.engine import legs
+from jaxstruct._mdp.engine.results import Run, Snapshot, Trace
 from jaxstruct._mdp.engine.sampler import Sampler
 from jaxstruct._mdp.engine.single_steps import Environment
 from jaxstruct._mdp.engine.stepping import Trajectory
@@ -32,6 +33,14 @@ class Request(PyTree):
     certificates: bool = static(False)
     relabel: bool = static(False)
     coverage_as_float: bool = static(False)  # so that a learner without a set can have NaN
+    leg: legs.Leg | None = None  # if so, the run returns its state
+
+    @property
+    def end(self) -> Array:
+        return self.times[-1] if self.leg is None else self.leg.until
+
+    def of_run(self, number: Array) -> "Request":
+        return dataclasses.replace(self, leg=self.leg and self.leg.of_run(number))
 
 
 class Progress(NamedTuple):
@@ -54,10 +63,12 @@ class Recorder:
         learner: Learner,
         request: Request,
         joins_rows: bool = False,
+        sampler: Sampler | None = None,
     ) -> None:
+        """`key` may be the `keys` of another recorder, and `sampler` its sampler."""
         self._truth, self._learner, self._request, mdp = truth, learner, request, truth.mdp
-        self.keys = list(random.children(key, 4))
-        self.sampler = Sampler.of(mdp, joins_rows, truth.row_sizes, truth.levels)
+        self.keys = list(key if key.ndim else random.children(key, 4))
+        self.sampler = sampler or Sampler.of(mdp, joins_rows, truth.row_sizes, truth.levels)
         self.environment = Environment(self.keys[STEPPING], mdp, self.sampler)
         self._rewards, self._gaps = self._masked(mdp.rewards), self._masked(truth.gaps)
         self._names = ["regret", "pseudo_regret"]
@@ -86,12 +97,44 @@ class Recorder:
             trajectory, jnp.int32(0), curves, None if attempt is None else jnp.int32(attempt)
         )
 
+    def resumed(
+        self, own: Any, status: Array, now: Progress, trace: Trace | None = None
+    ) -> tuple[Any, ...]:
+        """Return those parts of a fresh run as they are at the start of the request's leg."""
+        leg = self._request.leg
+        if leg is None or leg.start is None:
+            return own, status, now, trace
+        tree = own, status, now.trajectory, now.next_test
+        tree, curves, trace, is_same = legs.restored(
+            leg.start, self._stamp(), tree, now.curves, trace
+        )
+        passed = (self._request.times <= leg.start.time).sum(dtype=jnp.int32)
+        return (
+            tree[0],
+            legs.status_after(tree[1], status, is_same),
+            Progress(tree[2], passed, curves, tree[3]),
+            trace,
+        )
+
+    def snapshot(
+        self, time: Array, own: Any, status: Array, now: Progress, trace: Trace | None = None
+    ) -> Snapshot | None:
+        if self._request.leg is None:
+            return None
+        tree = own, status, now.trajectory, now.next_test
+        return legs.snapshot(self._stamp(), time, tree, now.curves, trace)
+
+    def _stamp(self) -> Array:
+        return legs.stamp_of(self.keys[STEPPING], self._truth.mdp)
+
     def _checkpoint(self, now: Progress) -> Array:
         times = self._request.times
         return times[jnp.minimum(now.checkpoint, times.size - 1)]
 
     def next_stop(self, now: Progress) -> Array:
         stop = self._checkpoint(now)
+        if self._request.leg is not None:
+            stop = jnp.minimum(stop, self._request.end)
         if now.next_test is None:
             return stop
         return jnp.where(now.next_test > 0, jnp.minimum(stop, now.next_test), stop)
@@ -101,7 +144,7 @@ class Recorder:
         reached = after.time == self._checkpoint(before)
         row = lax.cond(
             reached,
-            lambda: jnp.stack([*self._measure(after), *more]),
+            lambda: jnp.stack([*self.measure(after), *more]),
             lambda: jnp.zeros_like(before.curves[0]),
         )
         curves, test = before.curves.at[before.checkpoint].set(row, mode="drop"), before.next_test
@@ -109,7 +152,7 @@ class Recorder:
             test = lax.cond(after.time == test, lambda: self._test(after), lambda: before.next_test)
         return Progress(after, before.checkpoint + reached, curves, test)
 
-    def _measure(self, now: Trajectory) -> list[Array]:
+    def measure(self, now: Trajectory) -> list[Array]:
         truth, totals = self._truth, now.totals(self.sampler)
         visits = totals.visits(self.sampler)
         regret = totals.regret(self.sampler, self._rewards, truth.mdp.reward_range, truth.gain)

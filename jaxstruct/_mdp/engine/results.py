@@ -2,7 +2,7 @@
 
 from jax import Array
 
-from jaxstruct._core import PyTree
+from jaxstruct._core import PyTree, static
 from jaxstruct._mdp.counts import Counts
 
 
@@ -30,6 +30,17 @@ class Trace(PyTree):
     certificate: Array | None = None
 
 
+class Snapshot(PyTree):
+    """All that changes during a run, as plain arrays."""
+
+    time: Array
+    stamp: Array  # a hash of the key and the MDP
+    arrays: list[Array]
+    curves: Array  # [checkpoints, curve]
+    trace: Trace | None
+    times: tuple[int, ...] = static(())  # the checkpoints, once a user has it
+
+
 class Run(PyTree):
     """The result of `simulate`, in the MDP's reward units. What was not requested is None.
 
@@ -50,6 +61,9 @@ class Run(PyTree):
         large_gaps: [checkpoints] the number of steps at which that gap exceeded `epsilon`.
         time_to_solve: In DeepSea, the steps until fewer than 90% of the attempts so far had missed
             the treasure; one more than the horizon if that never happened.
+        policy: The last policy, in the form of a row of `Trace.policy`; None for a `StepLearner`.
+        classes: [S, A] the last partition, likewise.
+        state: With `resumable=True`, what `resume=` goes on from. Its fields are private.
     """
 
     times: Array
@@ -66,3 +80,6 @@ class Run(PyTree):
     discounted_gaps: Array | None = None
     large_gaps: Array | None = None
     time_to_solve: Array | None = None
+    policy: Array | None = None
+    classes: Array | None = None
+    state: Snapshot | None = None

@@ -36,6 +36,7 @@ class Episode(NamedTuple):
     status: Array
     lost_truth: Array | None  # 1 once a confidence set has lacked the MDP; NaN without a set
     trace: Trace | None
+    last: tuple[Array, Array]  # the policy and the classes, as the learner gave them
 
 
 State = tuple[Episode, Progress]
@@ -54,6 +55,9 @@ class Runner:
         if not (is_endless and learner._plans_actions):
             form = jax.eval_shape(self._first_policy)
             self._blank = jnp.zeros(form.shape, form.dtype)
+        self._policy_type = (
+            jnp.int32 if jnp.issubdtype(self._blank.dtype, jnp.integer) else jnp.result_type(float)
+        )
         is_stationary = is_endless and self._blank.ndim == 1
         if request.certificates and not is_stationary:
             raise InputError(
@@ -96,8 +100,19 @@ class Runner:
             status=self._recorder.first_status(),
             lost_truth=floats(0) if request.coverage else None,
             trace=self._blank_trace() if request.trace_length else None,
+            last=(self._blank.astype(self._policy_type), labels),
         )
-        return episode, self._recorder.start(trajectory)
+        own, status, now, trace = self._recorder.resumed(
+            *self._parts((episode, self._recorder.start(trajectory)))
+        )
+        return own._replace(status=status, trace=trace), now
+
+    @staticmethod
+    def _parts(state: State) -> tuple[Any, ...]:
+        """Split a state into the parts that the recorder keeps between legs."""
+        episode, now = state
+        blank: dict = {"status": None, "trace": None}
+        return episode._replace(**blank), episode.status, now, episode.trace
 
     def is_running(self, state: State) -> Array:
         return state[1].trajectory.time < self._end(state[0])
@@ -106,11 +121,14 @@ class Runner:
         return self._follower.can_step(episode.policy, now.trajectory, self._end(episode))
 
     def _end(self, episode: Episode) -> Array:
-        return jnp.where(episode.status == Status.OK, self._request.times[-1], 0)
+        return jnp.where(episode.status == Status.OK, self._request.end, 0)
 
     def replan(self, before: State, idle: Array | None = None) -> State:
         """Begin the next episode. An `idle` lane's plan is discarded, so it plans on no data."""
-        ((_, memory, measures, number, cap_hits, status, lost, trace), now), mdp = before, self._mdp
+        ((_, memory, measures, number, cap_hits, status, lost, trace, _), now), mdp = (
+            before,
+            self._mdp,
+        )
         sampler = self._recorder.sampler
         totals, state = now.trajectory.totals(sampler), now.trajectory.state
         seen = totals if idle is None else jax.tree.map(lambda x: jnp.where(idle, 0, x), totals)
@@ -132,19 +150,19 @@ class Runner:
             row = self._trace_row(plan, totals.time, state.astype(jnp.int32))
             trace = jax.tree.map(lambda rows, x: rows.at[number].set(x, mode="drop"), trace, row)
         cap_hits += jnp.logical_not(plan.converged)
-        episode = Episode(policy, memory, measures, number + 1, cap_hits, status, lost, trace)
+        last = plan.policy.astype(self._policy_type), plan.budget.classes.astype(jnp.int32)
+        episode = Episode(policy, memory, measures, number + 1, cap_hits, status, lost, trace, last)
         return episode, now._replace(trajectory=trajectory)
 
     def _blank_trace(self) -> Trace:
         def rows(fill: float, shape: tuple[int, ...] = (), dtype: Any = float) -> Array:
             return jnp.full((self._request.trace_length, *shape), fill, dtype)
 
-        is_actions = jnp.issubdtype(self._blank.dtype, jnp.integer)
         names = ("lower", "upper", "certificate") if self._request.certificates else ()
         return Trace(
             start=rows(-1, (), jnp.int32),
             state=rows(-1, (), jnp.int32),
-            policy=rows(-1, self._blank.shape, jnp.int32 if is_actions else float),
+            policy=rows(-1, self._blank.shape, self._policy_type),
             classes=rows(-1, self._unit.shape, jnp.int32),
             **dict.fromkeys(("gain", *names), rows(jnp.nan)),
         )
@@ -156,9 +174,7 @@ class Runner:
             lower, upper = certify(plan, mask, (floats(time) + 1) ** -0.5)
             gains |= {"lower": low + (high - low) * lower, "upper": low + (high - low) * upper}
             gains["certificate"] = (high - low) * (upper - lower)
-        policy = plan.policy.astype(
-            jnp.int32 if jnp.issubdtype(plan.policy.dtype, jnp.integer) else float
-        )
+        policy = plan.policy.astype(self._policy_type)
         return Trace(
             start=time,
             state=state,
@@ -175,5 +191,13 @@ class Runner:
 
     def finish(self, state: State) -> Run:
         episode, now = state
-        fields = {"episodes": episode.number, "cap_hits": episode.cap_hits, "trace": episode.trace}
+        fields: dict = {
+            "episodes": episode.number,
+            "cap_hits": episode.cap_hits,
+            "trace": episode.trace,
+        }
+        policy, classes = episode.last
+        fields["policy"] = jnp.full_like(policy, -1) if self._joins_rows else policy
+        fields["classes"] = partitions.renumber(classes, self._truth.mask)
+        fields["state"] = self._recorder.snapshot(now.trajectory.time, *self._parts(state))
         return self._recorder.finish(now, episode.status, episode.lost_truth, **fields)

@@ -168,7 +168,7 @@ class Totals(NamedTuple):
 
         With `ragged`, a sampler that splits its rows gives `RaggedCounts`.
         """
-        sums, variances = self._reward_moments(sampler, rewards, reward_range)
+        sums, variances = self.reward_moments(sampler, rewards, reward_range)
         split, tables = sampler.split, (sampler.successors, self.transitions)
         if split is None:
             return observed(*tables, sums, reward_range, variances)
@@ -192,7 +192,7 @@ class Totals(NamedTuple):
         successors, transitions = map(split.join, (successors, transitions), wide)
         return Counts(successors=successors, transitions=transitions, **fields)
 
-    def _reward_moments(
+    def reward_moments(
         self, sampler: Sampler, rewards: Array, reward_range: Array
     ) -> tuple[Array, Array]:
         """Return the [S, A] sums and variances of the rewards received."""

@@ -1,5 +1,7 @@
 """The sequential and the parallel schedule. Both give the same counts for the same key."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -17,30 +19,43 @@ _ONE_IN = 3  # lanes plan once no more than one in so many can still step
 
 
 def run_sequential(key: Array, truth: GroundTruth, learner: Learner, request: Request) -> Run:
-    """Make a run on a CPU: a loop over episodes, and within each a scalar loop over steps."""
     if isinstance(learner, StepLearner):
         return run_steps(key, truth, learner, request)
-    runner = Runner(key, truth, learner, request)
+    return in_turn(Runner(key, truth, learner, request), is_resumed=request.leg is not None)
 
-    def one_episode(state: State) -> State:
-        episode, now = runner.replan(state)
+
+def run_parallel(key: Array, truth: GroundTruth, learner: Learner, request: Request) -> Run:
+    if isinstance(learner, StepLearner):
+        return run_steps(key, truth, learner, request)
+    return together(Runner(key, truth, learner, request))
+
+
+def in_turn(runner: Any, is_resumed: bool = False) -> Any:
+    """Make a run on a CPU: a loop over episodes, and within each a scalar loop over steps.
+
+    `runner` has the methods of a `Runner`. A run that is resumed first ends its episode.
+    """
+
+    def steps(state: State) -> State:
+        episode, now = state
         return episode, lax.while_loop(
             lambda now: runner.can_step(episode, now),
             lambda now: runner.advance(episode, now, parallel=False),
             now,
         )
 
-    return runner.finish(lax.while_loop(runner.is_running, one_episode, runner.start()))
+    def one_episode(state: State) -> State:
+        return steps(runner.replan(state))
+
+    start = steps(runner.start()) if is_resumed else runner.start()
+    return runner.finish(lax.while_loop(runner.is_running, one_episode, start))
 
 
-def run_parallel(key: Array, truth: GroundTruth, learner: Learner, request: Request) -> Run:
+def together(runner: Any) -> Any:
     """Make a run on an accelerator, as one lane of a `vmap` over `LANES`, in blocks of steps.
 
     Each lane keeps its own time. Lanes whose episode has ended wait, and then plan together.
     """
-    if isinstance(learner, StepLearner):
-        return run_steps(key, truth, learner, request)
-    runner = Runner(key, truth, learner, request)
 
     def count(flag: Array) -> Array:
         return lax.psum(flag.astype(jnp.int32), LANES)

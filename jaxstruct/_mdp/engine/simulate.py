@@ -1,11 +1,17 @@
 """`simulate` and `simulate_many`, which run a learner in an MDP."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxstruct._mdp.engine import legs
 from jaxstruct._mdp.engine.jobs import make_job
 from jaxstruct._mdp.engine.recording import DEFAULT_EPSILON
 from jaxstruct._mdp.engine.results import Run
@@ -13,7 +19,7 @@ from jaxstruct._mdp.engine.schedules import run_parallel, run_sequential
 from jaxstruct._mdp.engine.transformed import run_transformed
 from jaxstruct._mdp.model import MDP
 from jaxstruct._mdp.protocol import Learner
-from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Simulator
+from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, Simulator
 from jaxstruct._runtime.batch import size_in_bytes
 
 
@@ -30,6 +36,8 @@ def simulate(
     certificates: bool = False,
     discount: ArrayLike | None = None,
     epsilon: ArrayLike = DEFAULT_EPSILON,
+    resumable: bool = False,
+    resume: Any = None,
 ) -> Run:
     """Run `learner` in `mdp` for `horizon` steps.
 
@@ -51,6 +59,10 @@ def simulate(
         discount: Below 1, record `discounted_gaps` and `large_gaps` at this discount. By default it
             is that of a built-in learner, unless that is traced.
         epsilon: The gap, in the MDP's units, above which `large_gaps` counts a step.
+        resumable: Return the run's `state` too.
+        resume: Such a run, or its state, to go on with up to `horizon` steps in all. The key, the
+            MDP and the options must be the same. The result is exactly that of one long run, has
+            the earlier checkpoints before the new ones, and can be resumed in turn.
 
     >>> import jax, jaxstruct as js
     >>> run = simulate(jax.random.key(0), js.envs.river_swim(6), js.ucrl2_l(), 1000, checkpoints=4)
@@ -63,7 +75,9 @@ def simulate(
         "certificates": certificates,
     }
     record |= {"discount": discount, "epsilon": epsilon}
-    return SIMULATOR.run_one(make_job(key, mdp, learner, horizon, checkpoints, trace, **record))
+    job = make_job(key, mdp, learner, horizon, checkpoints, trace, **record)
+    job = _as_leg(job, resumable, resume, None)
+    return _dated(job, SIMULATOR.run_one(job))
 
 
 def simulate_many(
@@ -83,6 +97,8 @@ def simulate_many(
     certificates: bool = False,
     discount: ArrayLike | None = None,
     epsilon: ArrayLike = DEFAULT_EPSILON,
+    resumable: bool = False,
+    resume: Any = None,
 ) -> Run:
     """Make `runs` independent runs, on every usable CPU core or vectorised on an accelerator.
 
@@ -104,7 +120,30 @@ def simulate_many(
     }
     record |= {"discount": discount, "epsilon": epsilon}
     job = make_job(key, mdp, learner, horizon, checkpoints, trace, relabel=relabel, **record)
-    return SIMULATOR.run_many(job, runs, schedule, progress)
+    job = _as_leg(job, resumable, resume, runs)
+    return _dated(job, SIMULATOR.run_many(job, runs, schedule, progress))
+
+
+def _as_leg(job: Job, resumable: bool, resume: Any, runs: int | None) -> Job:
+    times = job.request.times
+    if resume is not None:
+        leg, times = legs.from_user(resume, times, runs)
+    elif resumable:
+        leg = legs.Leg(until=jnp.asarray(np.asarray(times)[-1]))
+    else:
+        return job
+    with jax.ensure_compile_time_eval():
+        return job._replace(
+            request=dataclasses.replace(job.request, times=jnp.asarray(times), leg=leg)
+        )
+
+
+def _dated(job: Job, run: Run) -> Run:
+    """Give a state its checkpoints, which stay known under `jit`."""
+    if run.state is None:
+        return run
+    times = tuple(np.asarray(job.request.times).tolist())
+    return dataclasses.replace(run, state=dataclasses.replace(run.state, times=times))
 
 
 SIMULATOR = Simulator(

@@ -85,11 +85,7 @@ def run_steps(key: Array, truth: GroundTruth, learner: StepLearner, request: Req
         )
 
     def goes_on(state: tuple[_State, Progress]) -> Array:
-        going = (
-            (state[0].trajectory.time < request.times[-1])
-            & state[0].is_valid
-            & (status == Status.OK)
-        )
+        going = (state[0].trajectory.time < request.end) & state[0].is_valid & (status == Status.OK)
         return lax.pmax(going.astype(jnp.int32), LANES) > 0 if is_vectorised else going
 
     memory, status = (
@@ -102,9 +98,13 @@ def run_steps(key: Array, truth: GroundTruth, learner: StepLearner, request: Req
     )
     start = _State(first, memory, choose(words, memory, first.state), jnp.bool_(True))
     progress = recorder.start(start.trajectory)._replace(trajectory=_ELSEWHERE)
+    start, status, progress, _ = recorder.resumed(start, status, progress)
     end, progress = lax.while_loop(goes_on, to_next_stop, (start, progress))
     status = jnp.where(end.is_valid | (status != Status.OK), status, int(Status.INVALID_PLAN))
     no_set, zero = floats(jnp.nan) if request.coverage else None, jnp.int32(0)
-    return recorder.finish(
-        progress._replace(trajectory=end.trajectory), status, no_set, episodes=zero, cap_hits=zero
-    )
+    fields = {
+        "episodes": zero,
+        "cap_hits": zero,
+        "state": recorder.snapshot(end.trajectory.time, end, status, progress),
+    }
+    return recorder.finish(progress._replace(trajectory=end.trajectory), status, no_set, **fields)

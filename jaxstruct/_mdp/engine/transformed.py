@@ -13,7 +13,7 @@ from jaxstruct._mdp import partitions
 from jaxstruct._mdp.counts import observed, shifted_counts
 from jaxstruct._mdp.engine.recording import DRAWING, RELABELLING, Request
 from jaxstruct._mdp.engine.results import Run, Trace
-from jaxstruct._mdp.engine.truth import DrawnMDPs, GroundTruth
+from jaxstruct._mdp.engine.truth import DrawnMDPs, GroundTruth, relabelled
 from jaxstruct._mdp.model import centred, offset_of
 from jaxstruct._mdp.protocol import Learner
 from jaxstruct._mdp.relabel import Relabelling
@@ -44,16 +44,7 @@ def _run_relabelled(
     if not request.relabel:
         return run_one(key, truth, learner, request)
     forth = Relabelling.draw(random.child(key, RELABELLING), *truth.mdp.rewards.shape)
-    by_pair = {x: getattr(truth, x) for x in ("gaps", "discounted_gaps", "mask", "classes")}
-    fields = jax.tree.map(forth.stages, by_pair)
-    if truth.classes is not None:
-        fields["classes"] = partitions.renumber(fields["classes"], fields["mask"])
-    if truth.relative_values is not None:
-        fields["relative_values"] = truth.relative_values[:, forth.states]
-    moved = dataclasses.replace(
-        truth, mdp=forth.mdp(truth.mdp), policy=forth.policy(truth.policy), **fields
-    )
-    run, back = run_one(key, moved, learner, request), forth.inverse()
+    run, back = run_one(key, relabelled(truth, forth), learner, request), forth.inverse()
     counts = observed(
         back.rename(back.pairs(run.counts.successors)),
         back.pairs(run.counts.transitions),
@@ -74,4 +65,10 @@ def _run_relabelled(
             classes=jnp.where(row.start < 0, -1, classes),
         )
 
-    return dataclasses.replace(run, counts=counts, trace=run.trace and jax.vmap(restore)(run.trace))
+    last: dict = {"trace": run.trace and jax.vmap(restore)(run.trace)}
+    if run.policy is not None and run.classes is not None:
+        last |= {
+            "policy": back.policy(run.policy),
+            "classes": partitions.renumber(back.pairs(run.classes), truth.mask),
+        }
+    return dataclasses.replace(run, counts=counts, **last)

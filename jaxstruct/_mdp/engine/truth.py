@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxstruct._core import Compensated, InputError, PyTree, rows, static
 from jaxstruct._core.checks import is_traced, warn_if
 from jaxstruct._core.offsets import Offset
+from jaxstruct._mdp import partitions
 from jaxstruct._mdp.engine.sampler import distinct_thresholds
 from jaxstruct._mdp.model import (
     MDP,
@@ -23,6 +24,7 @@ from jaxstruct._mdp.model import (
 )
 from jaxstruct._mdp.protocol import Briefing, Learner
 from jaxstruct._mdp.ragged import RowSizes, row_sizes
+from jaxstruct._mdp.relabel import Relabelling
 from jaxstruct._mdp.solvers.average import solve_with
 from jaxstruct._mdp.solvers.discounted import solve_exactly
 from jaxstruct._mdp.solvers.episodic import backward_induction
@@ -60,7 +62,7 @@ class DrawnMDPs(PyTree):
     with_classes: bool = static(False)
 
     def truth(self, key: Array) -> GroundTruth:
-        truth = _solved(checked_mdp(self.draw(key)), self.with_classes, allows_several_gains=True)
+        truth = solved(checked_mdp(self.draw(key)), self.with_classes, allows_several_gains=True)
         return with_discount(truth, self.discount)
 
     @property
@@ -71,14 +73,14 @@ class DrawnMDPs(PyTree):
 
 def find_truth(mdp: MDP, with_classes: bool) -> GroundTruth:
     """Solve the MDP. Raise if its regret is not defined, unless it is traced."""
-    truth = _solved(mdp, with_classes, allows_several_gains=False)
+    truth = solved(mdp, with_classes, allows_several_gains=False)
     raise_for(truth.status)
     if mdp.with_endings is not None and not is_traced(mdp, truth):
         _warn_if_ending_is_optional(mdp, truth.gain.high)
     return truth
 
 
-def _solved(mdp: MDP, with_classes: bool, allows_several_gains: bool) -> GroundTruth:
+def solved(mdp: MDP, with_classes: bool, allows_several_gains: bool) -> GroundTruth:
     # A run refuses derivatives itself, with better advice than the solvers.
     own, relative = centred(lax.stop_gradient(mdp) if is_traced(mdp) else mdp), None
     if (length := mdp.episode_length) is not None:
@@ -170,4 +172,16 @@ def make_briefing(key: Array, truth: GroundTruth, learner: Learner) -> Briefing:
         profiles=sort_profiles(key, mdp).states if "profiles" in told else None,
         rewards=unit_rewards(mdp) if "rewards" in told else None,
         policy=truth.policy if "policy" in told else None,
+    )
+
+
+def relabelled(truth: GroundTruth, forth: Relabelling) -> GroundTruth:
+    by_pair = {x: getattr(truth, x) for x in ("gaps", "discounted_gaps", "mask", "classes")}
+    fields = jax.tree.map(forth.stages, by_pair)
+    if truth.classes is not None:
+        fields["classes"] = partitions.renumber(fields["classes"], fields["mask"])
+    if truth.relative_values is not None:
+        fields["relative_values"] = truth.relative_values[:, forth.states]
+    return dataclasses.replace(
+        truth, mdp=forth.mdp(truth.mdp), policy=forth.policy(truth.policy), **fields
     )

@@ -73,6 +73,10 @@ class Ucbvi(Planner):
     def _limits_pairs(self) -> bool:
         return self.grouping.per_pair
 
+    @property
+    def _plans_alike(self) -> bool:
+        return True
+
     def _check_episodes(self, length: int | None) -> None:
         if length is None:
             raise checks.InputError(

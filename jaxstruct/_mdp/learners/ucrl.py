@@ -51,6 +51,10 @@ class Optimist(Planner):
         return self.grouping.per_pair
 
     @property
+    def _plans_alike(self) -> bool:
+        return True
+
+    @property
     def _reads_ragged_counts(self) -> bool:
         return isinstance(self.grouping, NoPooling) and self.confidence in (laplace_set, jaksch_set)
 

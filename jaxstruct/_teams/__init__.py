@@ -1,0 +1,1 @@
+"""Teams: agents that learn MDPs together, and find out whom to trust."""

@@ -1,0 +1,139 @@
+"""Describes teams to studies, gradients, reports and commands."""
+
+from operator import attrgetter
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxstruct._core import checks, limits
+from jaxstruct._mdp.family import LEARNERS, MDPS
+from jaxstruct._runtime import Job, family
+from jaxstruct._runtime.family import Cell, Search, Setting, Variable
+from jaxstruct._teams import types
+from jaxstruct._teams.sharing import SHARINGS
+from jaxstruct._teams.simulate import SIMULATOR, make_job
+from jaxstruct._teams.team import (
+    DEFAULT_AGENTS,
+    DEFAULT_SHARING,
+    Population,
+    Team,
+    population,
+    team,
+)
+
+_STEP_LEARNERS = ("optimistic-q", "q-learning", "imed-rl")
+
+
+def _population(settings: family.Settings, once: family.Once = lambda f, *x: f(*x)) -> Population:
+    mdps = MDPS.environment(settings)
+    if settings["types"] > 1:
+        mdps = once(types.swapped, mdps, settings["types"], settings["share"])
+    return population(mdps, settings["agents"])
+
+
+def _team(settings: family.Settings, learner: Any) -> Team:
+    is_learned = settings["sharing"].strip().lower() == "learned"
+    return team(
+        learner,
+        settings["sharing"],
+        period=settings.get("period"),
+        alpha=settings.get("alpha") if is_learned else None,
+        delta=settings.get("delta") if is_learned and not hasattr(learner, "delta") else None,
+    )
+
+
+def _cell(settings: family.Settings, build: family.Build, once: family.Once) -> Cell:
+    key, members = jax.random.key(settings["seed"]), _team(settings, build())
+    job = make_job(
+        key,
+        _population(settings, once),
+        members,
+        settings["horizon"],
+        settings["checkpoints"],
+        once,
+    )
+    states, actions = job.environment.mdp.rewards.shape
+    return Cell(job, {"agent": settings["agents"]}, {"n_states": states, "n_actions": actions})
+
+
+def _measure_job(key: Any, env: Any, members: Any, horizon: float, *_: Any) -> Job:
+    return make_job(key, env, members if isinstance(members, Team) else team(members), horizon, 1)
+
+
+def _share_trusted(run: Any, same_type: bool) -> np.ndarray:
+    """Return the share of the other agents, of its own type or of others, that an agent trusts."""
+    own = np.asarray(run.types[0])
+    chosen = ((own[:, None] == own) == same_type) & ~np.eye(own.size, dtype=bool)
+    return run.trust[:, chosen].mean(1) if chosen.any() else np.full(len(run.trust), np.nan)
+
+
+_VARIABLES = {
+    "regret": Variable(lambda run: run.regret.sum(1), ("time",)),
+    "pseudo_regret": Variable(lambda run: run.pseudo_regret.sum(1), ("time",)),
+    "regret_per_agent": Variable(lambda run: run.regret.mean(1), ("time",)),
+    "numbers_sent": Variable(attrgetter("numbers_sent")),
+    **{x: Variable(attrgetter(x), dtype=np.int32) for x in ("rounds", "episodes", "cap_hits")},
+    "trust_within_types": Variable(lambda run: _share_trusted(run, True)),
+    "trust_across_types": Variable(lambda run: _share_trusted(run, False)),
+}
+TEAMS = family.Family(
+    name="teams",
+    command="team",
+    purpose="compare ways for a team of agents to share what they see of their MDPs",
+    subject="member",
+    algorithms={name: x for name, x in LEARNERS.items() if name not in _STEP_LEARNERS},
+    settings={
+        **family.common_settings(horizon=50_000, runs=100),
+        "agents": Setting(DEFAULT_AGENTS, "how many", (1, types.MOST_AGENTS), is_listable=True),
+        "sharing": Setting(DEFAULT_SHARING, f"one of {', '.join(SHARINGS)}", is_listable=True),
+        "types": Setting(
+            1,
+            "versions of the MDP, which the agents take in turn",
+            (1, types.MOST_AGENTS),
+            is_listable=True,
+        ),
+        "share": Setting(0.25, "of the states whose actions a later type swaps"),
+        "period": Setting(
+            None, "talk every so many steps", (1, limits.HORIZON), kind=int, is_listable=True
+        ),
+        "alpha": Setting(
+            None,
+            "caps peers' samples at so many times an agent's own (default: agents)",
+            kind=float,
+        ),
+        "delta": Setting(
+            None,
+            "the risk of the learner, and of the test that cuts a peer (default 0.05)",
+            kind=float,
+        ),
+        **{x: MDPS.settings[x] for x in ("episode_length", "fresh_env")},
+    },
+    flags={x: text for x, text in MDPS.flags.items() if x.name not in ("delta", "alpha")},
+    takes_mdp=True,
+    takes_stacks=True,
+    environment_type=Population,
+    environment=_population,
+    algorithm=_team,
+    check=lambda settings, build: _team(settings, build()),
+    cell=_cell,
+    simulator=SIMULATOR,
+    variables=_VARIABLES | {"agent_regret": Variable(lambda run: run.regret[..., -1], ("agent",))},
+    reported=tuple(_VARIABLES),
+    table_columns=("pseudo_regret", "rounds", "numbers_sent", "trust_across_types"),
+    plots=(family.Plot("regret"),),
+    line_axis="sharing",
+    measures={
+        "regret": lambda run: run.regret[:, -1].sum(),
+        "pseudo_regret": lambda run: run.pseudo_regret[:, -1].sum(),
+        "rounds": lambda run: checks.floats(run.rounds),
+        "numbers_sent": attrgetter("numbers_sent"),
+    },
+    measure_job=_measure_job,
+    gradient_settings={"horizon": 10_000, "runs": 50}
+    | dict.fromkeys(("agents", "sharing", "types")),
+    searches={
+        "delta": MDPS.searches["delta"],
+        "alpha": Search((1.0, 4.0, 16.0), DEFAULT_AGENTS, (0, 1000)),
+    },
+)

@@ -1,0 +1,117 @@
+"""`simulate` and `simulate_many` for teams."""
+
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxstruct._core import checks, floats, random
+from jaxstruct._core.limits import HORIZON
+from jaxstruct._mdp import limits
+from jaxstruct._mdp.engine import schedules
+from jaxstruct._mdp.engine.jobs import check_learner
+from jaxstruct._mdp.protocol import Learner
+from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, Simulator, checkpoint_times
+from jaxstruct._teams.run import Request, Runner
+from jaxstruct._teams.team import (
+    DEFAULT_AGENTS,
+    DEFAULT_SHARING,
+    Population,
+    Run,
+    Team,
+    population,
+    team,
+)
+from jaxstruct._teams.types import types_of
+
+
+def simulate(
+    key: Array,
+    mdps: Any,
+    learner: Learner,
+    horizon: float,
+    *,
+    agents: int = DEFAULT_AGENTS,
+    sharing: str = DEFAULT_SHARING,
+    period: ArrayLike | None = None,
+    alpha: ArrayLike | None = None,
+    delta: ArrayLike | None = None,
+    checkpoints: Checkpoints = CHECKPOINTS,
+) -> Run:
+    """Run a team whose agents each take `horizon` steps with `learner`, in copies of their MDPs.
+
+    The agents step together. At a round of communication each pools its peers' counts with its
+    own, and plans. A round is held before any agent would overspend its share of its budget.
+
+    Args:
+        mdps: One MDP for all; a stack or a list of types, which the agents take in turn; a result
+            of `swapped`; or a function that JAX can trace from a key to one MDP or a stack.
+        learner: Any learner that plans.
+        sharing: "none"; "all"; "oracle", which is told the types; or "learned", which cuts a peer
+            for good once their counts of some pair disagree.
+        period: Talk every so many steps instead. In between, agents plan on their own new counts
+            and what they last heard. Traced.
+        alpha: Under "learned", peers' counts of a pair are scaled down to this many times the
+            agent's own; by default the number of agents. Traced.
+        delta: The risk in that test of disagreement; by default the learner's, or 0.05. Traced.
+    """
+    members = team(learner, sharing, period=period, alpha=alpha, delta=delta)
+    return SIMULATOR.run_one(make_job(key, population(mdps, agents), members, horizon, checkpoints))
+
+
+def simulate_many(
+    key: Array,
+    mdps: Any,
+    learner: Learner,
+    horizon: float,
+    *,
+    runs: int,
+    agents: int = DEFAULT_AGENTS,
+    sharing: str = DEFAULT_SHARING,
+    period: ArrayLike | None = None,
+    alpha: ArrayLike | None = None,
+    delta: ArrayLike | None = None,
+    checkpoints: Checkpoints = CHECKPOINTS,
+    schedule: str = "auto",
+    progress: Callable[[int], object] | None = None,
+) -> Run:
+    """`simulate` for the keys `jax.random.fold_in(key, i)`, batched like `js.simulate_many`."""
+    members = team(learner, sharing, period=period, alpha=alpha, delta=delta)
+    job = make_job(key, population(mdps, agents), members, horizon, checkpoints)
+    return SIMULATOR.run_many(job, runs, schedule, progress)
+
+
+def make_job(
+    key: Array,
+    env: Population,
+    members: Team,
+    horizon: float,
+    checkpoints: Checkpoints,
+    once: Callable[..., Any] = operator.call,
+) -> Job:
+    key, times, agents = random.as_key(key), checkpoint_times(checkpoints, horizon), env.agents
+    checks.within_limit("agents × horizon", agents * int(horizon), HORIZON)
+    types = once(types_of, env.draw or env.mdps, "classes" in members.learner.told())
+    check_learner(mdp := types.mdp, members.learner, relabel=False)
+    entries = agents * mdp.rewards.size * max(types.width, mdp.episode_length or 1)
+    checks.within_limit("agents × S × A × successors or stages", entries, limits.ENTRIES)
+    if members.sharing == "learned":
+        entries = agents**2 * mdp.rewards.size * (types.width + 2)
+        checks.within_limit(
+            "agents² × S × A × (successors + 2), for learned sharing,", entries, 4 * limits.ENTRIES
+        )
+        if members.alpha is None:
+            members = dataclasses.replace(members, alpha=floats(agents))
+    return Job(key, types, members, Request(times=times, agents=agents))
+
+
+SIMULATOR = Simulator(
+    lambda *job: schedules.in_turn(Runner(*job)),
+    lambda *job: schedules.together(Runner(*job)),
+    result_bytes=lambda job: job.request.agents * (8 * job.request.times.size + job.request.agents),
+    refusal="teams.simulate cannot be differentiated, as one run is a step function of its "
+    "parameters; use jaxstruct.expected with teams.population and teams.team",
+)

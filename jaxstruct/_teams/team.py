@@ -1,0 +1,102 @@
+"""A team's members and its rule of sharing; and what a run of it returns."""
+
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxstruct._core import PyTree, checks, limits, names, static
+from jaxstruct._mdp.protocol import Learner, StepLearner
+from jaxstruct._mdp.radii import DEFAULT_DELTA
+from jaxstruct._teams.sharing import SHARINGS
+from jaxstruct._teams.types import MOST_AGENTS
+
+ALPHA = checks.Domain("alpha", "at least 0", lambda x: x >= 0)
+DEFAULT_AGENTS, DEFAULT_SHARING = 8, "learned"
+
+
+class Population(PyTree):
+    mdps: Any  # None if it is a function
+    draw: Any = static(None)
+    agents: int = static(DEFAULT_AGENTS)
+
+
+def population(mdps: Any, agents: int = DEFAULT_AGENTS) -> Population:
+    """So many agents in these MDPs: the environment of a team, for `expected` and `tune`."""
+    is_function = callable(mdps) and not isinstance(mdps, PyTree)
+    fields: dict = {"mdps": None, "draw": mdps} if is_function else {"mdps": mdps}
+    return Population(agents=checks.whole_number("agents", agents, 1, MOST_AGENTS), **fields)
+
+
+class Team(PyTree):
+    scales: ClassVar[dict[str, str]] = {"alpha": "non_negative"}
+
+    learner: Learner
+    period: Array | None
+    alpha: Array | None
+    delta: Array | None
+    sharing: str = static(DEFAULT_SHARING)
+
+    @property
+    def risk(self) -> Any:
+        return getattr(self.learner, "delta", DEFAULT_DELTA) if self.delta is None else self.delta
+
+    def is_valid(self) -> ArrayLike:
+        valid = checks.DELTA.holds(self.risk) & self.learner.is_valid()
+        valid &= self.period is None or self.period >= 1
+        return valid & (self.alpha is None or ALPHA.holds(self.alpha))
+
+
+def team(
+    learner: Learner,
+    sharing: str = DEFAULT_SHARING,
+    *,
+    period: ArrayLike | None = None,
+    alpha: ArrayLike | None = None,
+    delta: ArrayLike | None = None,
+) -> Team:
+    """A learner and a rule of sharing: the algorithm of a team, for `expected` and `tune`."""
+    checks.expect_type("learner", learner, Learner, "a Learner, as from frontier()")
+    if isinstance(learner, StepLearner):
+        raise checks.InputError("a team shares counts, so it needs a learner that plans from them")
+    if period is not None and not checks.is_traced(period):
+        period = checks.whole_number("period", period, 1, limits.HORIZON)
+    sharing = names.look_up("sharing", sharing, SHARINGS)
+    if delta is None and sharing == "learned" and not hasattr(learner, "delta"):
+        delta = DEFAULT_DELTA
+    return Team(
+        learner=learner,
+        sharing=sharing,
+        period=None if period is None else jnp.asarray(period).astype(jnp.int32),
+        alpha=None if alpha is None else ALPHA.scalar(alpha),
+        delta=None if delta is None else checks.DELTA.scalar(delta),
+    )
+
+
+class Run(PyTree):
+    """The result of `teams.simulate`, in the MDPs' reward units.
+
+    Attributes:
+        times: [checkpoints] the steps that each agent has taken; the last is the horizon.
+        regret: [agent, checkpoints] each agent's, in its own MDP.
+        pseudo_regret: [agent, checkpoints] likewise.
+        rounds: The rounds of communication, with one at the start; 0 if nobody has a peer.
+        numbers_sent: The changed counts and reward sums, once for each peer that they were sent to.
+        trust: [agent, peer] whose counts each agent pooled at the end, its own included.
+        types: [agent] the number of its type.
+        episodes: The times that the members planned.
+        cap_hits: The number of plans that stopped at their cap.
+        status: A `Status` value.
+    """
+
+    times: Array
+    regret: Array
+    pseudo_regret: Array
+    rounds: Array
+    numbers_sent: Array
+    trust: Array
+    types: Array
+    episodes: Array
+    cap_hits: Array
+    status: Array

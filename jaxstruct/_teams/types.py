@@ -1,0 +1,164 @@
+"""The MDPs of a team. Agent a has type a modulo the number of types."""
+
+import contextlib
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxstruct._core import InputError, PyTree, checks, random, static
+from jaxstruct._mdp.engine.sampler import distinct_thresholds
+from jaxstruct._mdp.engine.truth import GroundTruth, find_truth, relabelled, solved
+from jaxstruct._mdp.model import MDP, centred, checked_mdp, mask_of, offset_of
+from jaxstruct._mdp.relabel import Relabelling
+from jaxstruct._runtime import Status
+
+MOST_AGENTS = 1024
+SHARE = checks.in_unit_interval("share")
+
+
+class Swapped(PyTree):
+    """The result of `swapped`. Called with a key, it gives the stack that a run would draw."""
+
+    share: Array
+    mdp: MDP | None
+    draw: Callable[[Array], MDP] | None = static(None)
+    count: int = static(1)
+
+    def __call__(self, key: Array) -> MDP:
+        base = self.mdp if self.draw is None else self.draw(key)
+        return jax.vmap(lambda one: one.mdp(checked_mdp(base)))(
+            _swaps(key, checked_mdp(base), self.count, self.share)
+        )
+
+
+def swapped(mdp: Any, types: int, share: ArrayLike = 0.25) -> Swapped:
+    """Types of one MDP, drawn afresh in each run. The first is the MDP itself.
+
+    In each later type, each state has its actions rotated by one with probability `share`. `mdp`
+    may be a function from a key to an MDP.
+    """
+    fields: dict = {"mdp": None, "draw": mdp} if callable(mdp) else {"mdp": checked_mdp(mdp)}
+    count = checks.whole_number("types", types, 1, MOST_AGENTS)
+    return Swapped(share=SHARE.scalar(share), count=count, **fields)
+
+
+def _swaps(key: Array, mdp: MDP, count: int, share: Array) -> Relabelling:
+    states, actions = mdp.rewards.shape
+    turns = random.bernoulli(random.table_bits(random.child(key, 1), (count, states)), share)
+    turns = turns.astype(jnp.int32).at[0].set(0)[..., None]
+    return Relabelling(
+        states=jnp.tile(jnp.arange(states, dtype=jnp.int32), (count, 1)),
+        actions=(jnp.arange(actions, dtype=jnp.int32) + turns) % actions,
+    )
+
+
+class Types(PyTree):
+    """The types' solutions, or a function from which each run draws its own."""
+
+    known: GroundTruth | None  # with a leading axis
+    share: Array | None  # if there is one, the types are swaps of the first
+    draw: Callable[[Array], Any] | None = static(None)
+    with_classes: bool = static(False)
+    count: int = static(1)
+    width: int = static(1)  # at least the number of successors that a pair has in any of the types
+
+    def truths(self, key: Array) -> GroundTruth:
+        """Return the solved MDPs, without their offset, along a leading axis."""
+        truths = self.known
+        if truths is None:
+            assert self.draw is not None
+            truths = _stacked(
+                [solved(x, self.with_classes, True) for x in unstacked(self.draw(key))]
+            )
+        if self.share is None:
+            return truths
+        base = jax.tree.map(lambda x: x[0], truths)
+        swaps = _swaps(key, base.mdp, self.count, self.share)
+        status = jnp.where(SHARE.holds(self.share), base.status, int(Status.INVALID_MDP))
+        return jax.vmap(lambda one: relabelled(dataclasses.replace(base, status=status), one))(
+            swaps
+        )
+
+    @property
+    def mdp(self) -> MDP:
+        """One MDP of the types' shapes, with no values."""
+        one = jax.eval_shape(lambda types: types.truths(jax.random.key(0)).mdp, self)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), one)
+
+
+def unstacked(mdps: Any) -> list[MDP]:
+    """Return the MDPs of a stack or a list, padded to one width, or a single one in a list."""
+    if isinstance(mdps, list | tuple):
+        mdps = MDP.stack(list(map(checked_mdp, mdps)))
+    checks.expect_type("mdps", mdps, MDP, "an MDP, a stack of them, or a function of a key")
+    if mdps.successors.ndim != 4:
+        return [checked_mdp(mdps)]
+    checks.within_limit("the number of types", len(mdps.successors), MOST_AGENTS)
+    with jax.ensure_compile_time_eval():
+        return [
+            checked_mdp(jax.tree.map(operator.itemgetter(i), mdps))
+            for i in range(len(mdps.successors))
+        ]
+
+
+def _stacked(truths: list[GroundTruth]) -> GroundTruth:
+    """Stack solutions. Types on different reward scales cannot pool, and are flagged."""
+    masks, scales, plain = [mask_of(x.mdp) for x in truths], [], []
+    for truth in truths:
+        mdp = dataclasses.replace(centred(truth.mdp), with_endings=None)
+        mask = None if all(x is None for x in masks) else mdp.available
+        plain.append(dataclasses.replace(truth, mdp=mdp, mask=mask, levels=None, row_sizes=None))
+        scales.append(jnp.stack([*mdp.reward_range, *(offset_of(truth.mdp) or ())]))
+    stack = jax.tree.map(lambda *x: jnp.stack(x), *plain)
+    agree = (jnp.stack(scales) == scales[0]).all()
+    if not (checks.is_traced(agree) or agree):
+        raise InputError("the types must have one reward_range, or their rewards cannot be pooled")
+    levels = distinct_thresholds(stack.mdp)
+    return dataclasses.replace(
+        stack,
+        status=jnp.where(agree, stack.status, int(Status.INVALID_MDP)),
+        levels=None if levels is None else jnp.tile(levels, (len(truths), 1)),
+    )
+
+
+def types_of(mdps: Any, with_classes: bool) -> Types:
+    """Check what a user gave as `mdps`, and solve what is already known."""
+    source, share = mdps, None
+    if isinstance(mdps, Swapped):
+        source, share = mdps.draw or mdps.mdp, mdps.share if mdps.count > 1 else None
+    known, draw = None, source if callable(source) else None
+    if draw is None:
+        listed = unstacked(source)
+        with (
+            jax.ensure_compile_time_eval()
+            if not checks.is_traced(listed)
+            else contextlib.nullcontext()
+        ):
+            known = _stacked([find_truth(x, with_classes) for x in listed])
+    else:
+        listed = jax.eval_shape(lambda key: unstacked(draw(key)), jax.random.key(0))
+    if share is not None and len(listed) > 1:
+        raise InputError("swapped takes one MDP, not a stack")
+    states, actions, width = listed[0].successors.shape
+    count = len(listed) if share is None else mdps.count
+    if draw is None and count > 1 and not checks.is_traced(listed):
+        width = max(width, _widest_union(listed, over_actions=share is not None))
+    else:
+        width = min(max(states, width), width * (count if share is None else min(actions, 2)))
+    return Types(
+        known=known, share=share, draw=draw, with_classes=with_classes, count=count, width=width
+    )
+
+
+def _widest_union(mdps: list[MDP], over_actions: bool) -> int:
+    lists = [np.where(np.asarray(x.probabilities) > 0, x.successors, -1) for x in mdps]
+    if over_actions:
+        lists.append(np.roll(lists[0], -1, axis=1))
+    return int((np.diff(np.sort(np.dstack(lists)), prepend=-1) > 0).sum(-1).max())
