@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jaxstruct as js
-from jaxstruct import bandits, colme
+from jaxstruct import bandits, colme, teams
 
 
 class Case(NamedTuple):
@@ -30,6 +30,14 @@ def _colme(algorithm: Callable[..., Any], runs: int) -> Case:
     return Case(colme, arguments, 2500, runs, lambda run: run.overall.error[:, -1])
 
 
+def _team() -> tuple[Any, Any]:
+    return teams.swapped(js.envs.river_swim(25, ergodic=True), 2), js.frontier()
+
+
+def _regression() -> tuple[Any, Any]:
+    return colme.linear([[1, 0, 0], [1, 1, 0]], 0.5, n_agents=50), colme.regression(0.5)
+
+
 def _bandit() -> tuple[Any, Any]:
     return bandits.bernoulli([0.3, 0.4, 0.5]), bandits.ucb()
 
@@ -44,4 +52,7 @@ CASES = {
     "frontier": _mdp(js.frontier, 1024),
     "optimistic-q": _mdp(js.optimistic_q, 4096)._replace(horizon=20_000),
     "b-colme": _colme(colme.b_colme, 256)._replace(repeatable=False),
+    "team": Case(teams, _team, 5000, 128, lambda run: run.regret[..., -1].sum(1)),
+    "james-stein": _colme(colme.james_stein, 256),
+    "regression": Case(colme, _regression, 500, 256, lambda run: run.overall.error[:, -1]),
 }

@@ -1,13 +1,9 @@
 """Table 3.1 and the class maps of Figures 3.3 to 3.6 of Asadi (2022), on maps of our own."""
 
-import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import jaxstruct as js
 from experiments.common import arguments, report
-from jaxstruct._mdp.envs.grid import read_map, room_map
-from jaxstruct._report.classes import draw_grid
 
 OFFICES = """
     ###################
@@ -40,27 +36,20 @@ MAZE = """
     ###################
 """
 MAPS = {
-    "two-room": room_map(9, four=False),
-    "four-room": room_map(11, four=True),
+    "two-room": "two-room-9",
+    "four-room": "four-room-11",
     "offices": OFFICES,
     "maze": MAZE,
 }
 
 
-def draw(layout: Axes, colours: Axes, name: str, text: str) -> None:
-    cells, classes = read_map(text), np.asarray(js.exact_classes(js.envs.grid_world(text)))
-    draw_grid(layout, cells)
-    draw_grid(colours, cells, classes)
-    layout.set_title(name)
-    colours.set_title(f"{classes.size} pairs, {classes.max() + 1} classes")
-
-
 def main() -> None:
     args = arguments(__doc__)
-    figure = Figure(figsize=(12, 5.5), layout="constrained")
-    panels = figure.subplots(2, len(MAPS), width_ratios=[1, 1, 1.46, 1.46])
-    for (layout, colours), (name, text) in zip(panels.T, MAPS.items(), strict=True):
-        draw(layout, colours, name, text)
+    figure = Figure(figsize=(12, 3), layout="constrained")
+    panels = figure.subplots(1, len(MAPS), width_ratios=[1, 1, 1.46, 1.46])
+    for axes, (name, world) in zip(panels, MAPS.items(), strict=True):
+        js.plots.classes(world, axes=axes)
+        axes.set_title(axes.get_title().replace("true", name))
     figure.savefig(args.out / "class-maps.png", dpi=100)
 
     sizes, rows = (5, 7, 9, 100), []

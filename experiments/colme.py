@@ -10,9 +10,8 @@ import jax
 import numpy as np
 from matplotlib.figure import Figure
 
-from experiments.common import arguments, mean_and_error, report, study
+from experiments.common import arguments, draw_means, mean_and_error, report, study
 from jaxstruct import colme
-from jaxstruct._report.curves import draw_bands
 
 SIGMA, DELTA, KEY = 0.5, 0.001, jax.random.key(0)
 MEANS = [0.2, 0.4, 0.8]
@@ -64,8 +63,8 @@ def table_and_figure(out: Path) -> bool:
     )
     names = [f"{name}, mean {MEANS[index]}" for name, index in by_class["line"].values]
     by_class = by_class.drop_vars(["line", "variant", "class"]).assign_coords(line=names)
-    draw_bands(left, by_class.transpose("line", ...))
-    draw_bands(right, printed["error"])
+    draw_means(left, by_class.transpose("line", ...))
+    draw_means(right, printed["error"])
     left.set(ylabel="class precision")
     right.set(ylabel="error", yscale="log")
     left.legend()

@@ -2,8 +2,8 @@
 
 from matplotlib.figure import Figure
 
-from experiments.common import arguments, mean_and_error, report, study
-from jaxstruct._report.curves import draw_bands, study_figure
+import jaxstruct as js
+from experiments.common import arguments, draw_means, mean_and_error, report, study
 
 # Final regret read off the plots in H. Bourel's internship report on the same experiments, in the
 # order of the environments. Its four-room has another layout.
@@ -27,13 +27,13 @@ def main() -> None:
             )
     headers = ["Environment", "Learner", "Published", "Ours", "Lost true MDP"]
     report(out / "published.md", rows, headers)
-    study_figure(data.isel(env=[0, 1])).savefig(out / "figure-3.7.png", dpi=100)
-    study_figure(data.isel(env=[3, 2])).savefig(out / "figure-3.9.png", dpi=100)
+    js.plots.curves(data.isel(env=[0, 1])).savefig(out / "figure-3.7.png", dpi=100)
+    js.plots.curves(data.isel(env=[3, 2])).savefig(out / "figure-3.9.png", dpi=100)
 
     clustered = study("misclustering", out).squeeze("learner")
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     for axes, measure in zip(figure.subplots(1, 2), ("bias", "ratio"), strict=True):
-        draw_bands(axes, clustered[f"misclustering_{measure}"])
+        draw_means(axes, clustered[f"misclustering_{measure}"])
         axes.set(ylabel=f"mis-clustering {measure}", ylim=0)
         axes.legend()
     figure.savefig(out / "figure-3.8.png", dpi=100)

@@ -9,6 +9,7 @@ from jaxstruct import (
     envs,
     lower_bounds,
     measures,
+    plots,
     radii,
     teams,
     theory,
@@ -62,12 +63,12 @@ from jaxstruct._runtime.status import Status
 
 # These need libraries for files and tables, so they are imported when first used.
 ON_DEMAND = {
-    "load_results": "_io.results",
+    "load_results": "_io.combined",
     "summarize": "_report.summaries",
     "sweep": "_report.sweep",
 }
 if TYPE_CHECKING:
-    from jaxstruct._io.results import load_results
+    from jaxstruct._io.combined import load_results
     from jaxstruct._report.summaries import summarize
     from jaxstruct._report.sweep import sweep
 
@@ -85,6 +86,7 @@ __all__ = [
     "pool", "Estimate", "confidence_set", "L1Set", "evi", "OptimisticSolution",
     "sort_profiles", "Profiles", "similar", "exact_classes", "approx_equivalence", "misclustering",
     "expected", "expected_regret", "sensitivity", "tune", "soft_equivalence", "soft_pool",
-    "bandits", "colme", "concentration", "envs", "lower_bounds", "measures", "radii", "teams",
+    "bandits", "colme", "concentration", "envs", "lower_bounds", "measures", "plots", "radii",
+    "teams",
     "theory",
 ]  # fmt: skip

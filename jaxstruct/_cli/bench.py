@@ -73,7 +73,7 @@ def _measure(name: str, runs: int, args: argparse.Namespace) -> dict[str, float]
         compiled = time.perf_counter()
         regret = float(np.mean(program.run(bar.update).regret, dtype=float))
         seconds = time.perf_counter() - compiled
-    reference_runs, ((expected, error), *_) = reference.REGRET[name]
+    reference_runs, expected, error = reference.REGRET[name]
     score = (regret - expected) / (error * math.sqrt(1 + reference_runs / runs))
     return {
         "steps_per_second": runs * _HORIZON / seconds,

@@ -1,167 +1,137 @@
 """The `sensitivity` and `tune` commands, which vary the parameters of one algorithm."""
 
 import argparse
+import contextlib
 import itertools
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxstruct._cli import options
-from jaxstruct._core import checks, limits, names
+from jaxstruct._cli import options, problems
+from jaxstruct._cli.problems import PARAMETERS, Problem, assignments, by_family
+from jaxstruct._core import InputError, checks
 from jaxstruct._families import FAMILIES
 from jaxstruct._gradients import tuning
-from jaxstruct._gradients.expected import DEFAULTS, sensitivity
+from jaxstruct._gradients.expected import CENSORED, sensitivity
 from jaxstruct._io import results
-from jaxstruct._mdp.family import MDPS
-from jaxstruct._mdp.model import identity
 from jaxstruct._report.gradients import SENSITIVITY, TUNING, TUNING_FIGURES
-from jaxstruct._runtime.family import Family, Search
-
-_BY_WORD = {family.command: family for family in FAMILIES if not family.takes_mdp}
-_SETTINGS = list(dict.fromkeys(name for x in FAMILIES for name in x.gradient_settings))
-_PARAMETERS = list(dict.fromkeys(name for family in FAMILIES for name in family.searches))
 
 
 def add_parser(commands: Any) -> None:
     grid = commands.add_parser(
         "sensitivity",
-        help="how a result depends on delta and alpha",
+        help="how a result depends on delta, alpha or any other parameter",
         description="An expected result and its derivatives, with standard errors, over a grid.",
     )
     search = commands.add_parser(
         "tune",
-        help="search for a better delta or alpha",
+        help="search for a better delta, alpha or other parameter",
         description="Follow the gradient of an expected result, and report it on fresh seeds.",
         epilog=f"Note: {tuning.DELTA_WARNING}.",
     )
     for parser, command in ((grid, _sensitivity), (search, _tune)):
-        add = parser.add_argument
-        add("env", metavar="ENV", help=f"an MDP as for regret, or one of {', '.join(_BY_WORD)}")
-        add("learner", metavar="LEARNER", help="a learner, a variant or a policy")
-        for name in _SETTINGS:
-            known = {x: _defaults(x)[name] for x in FAMILIES if name in x.gradient_settings}
-            kind = str if isinstance(next(iter(known.values())), str) else float
-            add(options.flag(name), type=kind, help=_by_family(known))
-        add("--seed", type=int, default=0, help="the seed of all runs (default 0)")
-        add("--radius-scale", type=float, default=1.0, help="multiplies the radii (default 1)")
-        add("--measure", help=_by_family({x: ", or ".join(x.measures) for x in FAMILIES}))
-        options.add_setting(parser, "tail", DEFAULTS["tail"], "average this share of worst runs")
-        options.add_setting(parser, "width", DEFAULTS["width"], "of the finite difference")
-        options.add_file_options(parser)
-        options.add_output(parser)
-        parser.set_defaults(command=command, tail=DEFAULTS["tail"], width=DEFAULTS["width"])
+        problems.add_flags(parser)
+        parser.set_defaults(command=command)
     add, pair = search.add_argument, {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH")}
-    for name in _PARAMETERS:
+    for name in PARAMETERS:
         known = {x: x.searches[name] for x in FAMILIES if name in x.searches}
         grids, starts, bounds = ({x: own[i] for x, own in known.items()} for i in range(3))
-        grid.add_argument(options.flag(name), help=f"a list like 1,2,4; {_by_family(grids)}")
-        add(options.flag(name), type=float, help=f"its value or start; {_by_family(starts)}")
-        add(options.flag(f"{name}_bounds"), help=_by_family(bounds), **pair)
-    add("--tune", nargs="+", choices=_PARAMETERS, help="default alpha if there is one")
+        grid.add_argument(options.flag(name), help=f"a list like 1,2,4; {by_family(grids)}")
+        add(options.flag(name), type=float, help=f"its value or start; {by_family(starts)}")
+        add(options.flag(f"{name}_bounds"), help=by_family(bounds), **pair)
+    grid.add_argument(
+        "--vary",
+        action="append",
+        metavar="NAME=LIST",
+        help="any float parameter, like growth=0.25,1 or env.sigma=0.5,1; repeatable",
+    )
+    add("--tune", nargs="+", metavar="NAME", help="default those of --bounds, or alpha, or delta")
+    add(
+        "--bounds",
+        action="append",
+        metavar="NAME=LOW,HIGH",
+        help="of any float parameter; repeatable",
+    )
     options.add_setting(search, "steps", tuning.STEPS, "of the optimiser")
     options.add_setting(search, "learning_rate", tuning.LEARNING_RATE, "Adam's first")
     search.set_defaults(steps=tuning.STEPS, learning_rate=tuning.LEARNING_RATE)
 
 
-def _by_family(defaults: dict[Family, Any]) -> str:
-    return "default " + "; ".join(f"{x} for {family.name}" for family, x in defaults.items())
+def _read(args: argparse.Namespace, names_others: bool, flag: str) -> Problem:
+    problem = problems.read_problem(args)
+    for name in PARAMETERS:
+        if getattr(args, name) is not None and name not in problem.searches:
+            raise InputError(f"{problem.name} has no {name} to vary")
+    if not (problem.searches or names_others):
+        raise InputError(f"{problem.name} has no delta to vary; name a parameter with {flag}")
+    return problem
 
 
-def _defaults(family: Family) -> dict[str, Any]:
-    """The defaults of the family's flags, as they would be typed."""
-    usual = family.defaults() | DEFAULTS
-    own = {name: usual[name] if x is None else x for name, x in family.gradient_settings.items()}
-    return {name: ",".join(map(str, x)) if isinstance(x, list) else x for name, x in own.items()}
-
-
-class _Problem(NamedTuple):
-    family: Family
-    environment: Any
-    function: Any  # makes the algorithm from `settings` and the varied parameters
-    settings: dict[str, Any]
-    searches: dict[str, Search]  # of the parameters that the algorithm has
-    options: dict[str, Any]  # the keyword arguments of `expected`
-    record: dict[str, Any]
-
-    def algorithm(self, **varied: float) -> Any:
-        own = {name: value for name, value in varied.items() if name in self.searches}
-        return names.call(self.function, **self.settings, **own)
-
-
-def _read_problem(args: argparse.Namespace) -> _Problem:
-    family = _BY_WORD.get(args.env.lower(), MDPS)
-    name = names.look_up("learner", args.learner, family.algorithms)
-    function, typed = family.algorithms[name], _defaults(family)
-    searches = {
-        parameter: search
-        for parameter, search in family.searches.items()
-        if parameter in names.parameters(function) and name in (search.algorithms or [name])
-    }
-    if not searches:
-        raise checks.InputError(f"{name} has no delta to vary; sweep its parameters instead")
-    if args.radius_scale != 1 and "radius_scale" not in names.parameters(function):
-        options.warn_unused(["radius_scale"], name)
-    unused = {*_SETTINGS, *_PARAMETERS, *([] if family.takes_mdp else options.FILE_OPTIONS)}
-    for key in sorted(unused - {*typed, *searches}):
-        if getattr(args, key) is not None and key in _PARAMETERS:
-            raise checks.InputError(f"{name} has no {key} to vary")
-        if getattr(args, key) is not None:
-            raise checks.InputError(f"{options.flag(key)} does not apply to {args.env}")
-    typed |= {key: getattr(args, key) for key in typed if getattr(args, key) is not None}
-    typed |= {key: getattr(args, key) for key in ("seed", "radius_scale", "tail", "width")}
-    settings = {
-        key: setting.default
-        for key, setting in family.settings.items()
-        if not (setting.needs or setting.kind)
-    }
-    settings |= {key: options.read_setting(family, key, x) for key, x in typed.items()}
-    checks.whole_number("--runs", settings["runs"], 2, limits.RUNS)
-    settings["measure"] = args.measure or next(iter(family.measures))
-    if family.takes_mdp:
-        settings["env"] = options.mdp(args.env, args, settings["horizon"])
-    env = family.environment(settings)
-    call = {key: settings[key] for key in ("horizon", "runs", *DEFAULTS) if key in settings}
-    record = {
-        "env": options.title(args.env),
-        "env_sha256": results.digest(identity(env) if family.takes_mdp else env),
-        "learner": name,
-    }
-    call, record = call | {"schedule": args.schedule}, record | typed | call
-    return _Problem(family, env, function, settings, searches, call, record)
+@contextlib.contextmanager
+def _without_reported_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        for message in (tuning.DELTA_WARNING, CENSORED):
+            warnings.filterwarnings("ignore", message)
+        yield
 
 
 def _sensitivity(args: argparse.Namespace) -> None:
-    problem, key, grid = _read_problem(args), jax.random.key(args.seed), {}
+    others = assignments("--vary", args.vary)
+    problem, key, grid = _read(args, bool(others), "--vary"), jax.random.key(args.seed), {}
     for name, search in problem.searches.items():
-        text = getattr(args, name)
-        grid[name] = sorted(set(options.numbers(f"--{name}", text) if text else search.grid))
-    points = (dict(zip(grid, x, strict=True)) for x in itertools.product(*grid.values()))
-    algorithms = [problem.algorithm(**point) for point in points]
+        if (text := getattr(args, name)) or not others:
+            grid[name] = options.numbers(f"--{name}", text) if text else list(search.grid)
+    grid = {name: sorted(set(values)) for name, values in (grid | others).items()}
+    checks.within_limit(
+        "the number of parameters to vary", len(grid), 2, "; fix the rest with --set"
+    )
+    points = [
+        problem.at(dict(zip(grid, x, strict=True))) for x in itertools.product(*grid.values())
+    ]
     record = {"command": "sensitivity", **problem.record, **grid}
     folder = options.open_folder(args, record, SENSITIVITY)
 
-    rows = []
-    for algorithm in tqdm(algorithms, unit="setting", disable=args.json, delay=1e-3):
-        found = sensitivity(key, problem.environment, algorithm, wrt=list(grid), **problem.options)
+    rows: list[dict[str, Any]] = []
+    for point in tqdm(points, unit="setting", disable=args.json, delay=1e-3):
+        with _without_reported_warnings():
+            found = sensitivity(key, *point, wrt=list(grid), **problem.options)
         rows.append({"value": found.value, "se": found.value_se})
         for name in grid:
             rows[-1][f"d_{name}"] = found.derivative[name]
             rows[-1][f"d_{name}_se"] = found.derivative_se[name]
+        rows[-1] |= {} if found.censored is None else {"censored": found.censored}
     shape = [len(values) for values in grid.values()]
     variables = {x: (list(grid), np.reshape([float(r[x]) for r in rows], shape)) for x in rows[0]}
     options.publish(args, SENSITIVITY, results.labelled(variables, grid, record), folder)
 
 
 def _tune(args: argparse.Namespace) -> None:
-    problem, start, bounds = _read_problem(args), {}, {}
+    others = assignments("--bounds", args.bounds, 2)
+    problem, start, bounds = _read(args, bool(others or args.tune), "--bounds"), {}, {}
     for name, search in problem.family.searches.items():
-        start[name] = search.start if getattr(args, name) is None else getattr(args, name)
+        value = getattr(args, name)
+        start[name] = problem.settings.get(name, search.start) if value is None else value
         bounds[name] = getattr(args, f"{name}_bounds") or search.bounds
-    bounds = {name: bounds.get(name) for name in args.tune or list(problem.searches)[-1:]}
-    algorithm = problem.algorithm(**start)
+    bounds |= others
+    tuned_names = [
+        x.lower().replace("-", "_") for x in args.tune or others or list(problem.searches)[-1:]
+    ]
+    for name in tuned_names:
+        if name not in problem.searches:
+            start[name] = problem.value(name)
+        if name not in bounds or not isinstance(start[name], float | int):
+            raise InputError(
+                f"to tune {name}, give --bounds {name}=LOW,HIGH, and --set {name}=START if it has "
+                "no default"
+            )
+    bounds = {name: bounds[name] for name in tuned_names}
+    point = problem.at(
+        {name: x for name, x in start.items() if name in (*problem.searches, *bounds)}
+    )
     steps = checks.whole_number("--steps", args.steps, 1, tuning.MOST_STEPS)
     checks.non_negative("--learning-rate").check(args.learning_rate)
     record = {"command": "tune", **problem.record, **start, "bounds": bounds, "steps": steps}
@@ -170,11 +140,11 @@ def _tune(args: argparse.Namespace) -> None:
 
     key, optimizer = jax.random.key(args.seed), tuning.default_optimizer(steps, args.learning_rate)
     call: dict = problem.options | {"bounds": bounds, "steps": steps, "optimizer": optimizer}
-    with tqdm(total=steps, disable=args.json, delay=1e-3) as bar, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", tuning.DELTA_WARNING)  # the report says it
-        tuned = tuning.tune(key, problem.environment, algorithm, progress=bar.update, **call)
+    with tqdm(total=steps, disable=args.json, delay=1e-3) as bar, _without_reported_warnings():
+        tuned = tuning.tune(key, *point, progress=bar.update, **call)
     variables = {name: ("step", np.asarray(path)) for name, path in tuned.path.items()}
     variables["value"] = ("step", np.append(tuned.values, tuned.value))
     data = results.labelled(variables, {"step": np.arange(steps + 1)}, record)
     data.attrs.update({name: float(getattr(tuned, name)) for name in TUNING_FIGURES})
+    data.attrs.update({} if tuned.censored is None else {"censored": float(tuned.censored)})
     options.publish(args, TUNING, data, folder)

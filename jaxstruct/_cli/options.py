@@ -10,6 +10,7 @@ from typing import Any
 from jaxstruct._core import checks, names
 from jaxstruct._io import environments, results
 from jaxstruct._io.files import printable
+from jaxstruct._io.folders import Folder
 from jaxstruct._mdp.model import MDP
 from jaxstruct._mdp.tables import LAYOUTS
 from jaxstruct._report.report import Report
@@ -63,6 +64,8 @@ def read_setting(family: Family, name: str, value: Any) -> Any:
             else [read_setting(family, name, x) for x in numbers(flag(name), value)]
         )
         return each if len(each) > 1 else each[0]
+    if setting and setting.choices:
+        return value.split(",")
     if setting and setting.value_type is list:
         return numbers(flag(name), value)
     if setting and setting.value_type is int:
@@ -116,11 +119,11 @@ def mdp(name: str, args: argparse.Namespace, horizon: int) -> MDP:
     return names.call(environments.environment(name), horizon=horizon, **file_options(name, args))
 
 
-def open_folder(args: argparse.Namespace, record: dict, report: Report) -> results.Folder | None:
+def open_folder(args: argparse.Namespace, record: dict, report: Report) -> Folder | None:
     """Return the --out folder, if there is one. It stays locked until the command ends."""
     if args.out is None:
         return None
-    return args.held.enter_context(results.Folder(args.out, record, report.figure_file).locked())
+    return args.held.enter_context(Folder(args.out, record, report.figure_file).locked())
 
 
 def publish(
@@ -133,7 +136,7 @@ def publish(
     else:
         print(*filter(None, [heading, report.as_text(data, summary)]), sep="\n\n", flush=True)
     if folder:
-        folder.save(data, summary, report.figure)
+        folder.save(data, summary, report.draw)
         if not args.json:
             files = ", ".join([results.DATA_FILE, results.SUMMARY_FILE, report.figure_file])
             print(f"\nSaved {files} in {args.out}")

@@ -7,18 +7,21 @@ from jaxstruct._cli import options
 from jaxstruct._core import InputError
 from jaxstruct._core.names import unknown
 from jaxstruct._io import files
-from jaxstruct._io.results import load_results, study_of
+from jaxstruct._io.combined import load_results
+from jaxstruct._io.results import study_of
 from jaxstruct._report import (
     bench,
     classes,
     colme,
     curves,
+    finals,
     gradients,
     regret,
     samples,
     summaries,
     tables,
 )
+from jaxstruct._report.fonts import with_fonts
 from jaxstruct._report.report import Report
 from jaxstruct._report.sweep import SWEEP
 
@@ -34,14 +37,26 @@ def add_parser(commands: Any) -> None:
     report = commands.add_parser("report", help="print a table of stored results")
     for parser in (plot, report):
         add = parser.add_argument
-        add("results", metavar="RESULTS", type=options.path, help="a folder, or its results.nc")
+        add(
+            "results",
+            metavar="RESULTS",
+            type=options.path,
+            nargs="+",
+            help="folders, or their results.nc",
+        )
         add("--measure", help="such as pseudo_regret (default regret, or for ColME error)")
         add("--select", action="append", metavar="AXIS=VALUE", help="keep only these; repeatable")
     add = plot.add_argument
     add("--format", choices=_IMAGES, default="png", help="of the figure (default png)")
     add("--out", type=options.path, metavar="FILE", help="write this .png, .pdf or .svg instead")
-    add("--against", metavar="AXIS", help="draw the final value against this setting, not time")
-    add("--log", action="store_true", help="a logarithmic vertical axis")
+    kind = plot.add_mutually_exclusive_group().add_argument
+    kind(
+        "--against",
+        metavar="AXIS",
+        help="a setting or n_states in place of time; two, like delta,alpha, give a heat map",
+    )
+    kind("--distribution", action="store_true", help="draw every run's final value")
+    add("--log", action="store_true", help="a logarithmic scale for the measure")
     add("--no-bounds", action="store_true", help="leave out any stored regret bounds")
     plot.set_defaults(command=run_plot)
     add = report.add_argument
@@ -54,10 +69,10 @@ def add_parser(commands: Any) -> None:
 
 def _read(args: argparse.Namespace, for_runs: tuple[str, ...]) -> tuple[Any, Report, bool]:
     """Return the selected results, their report, and whether a flag changes the usual view."""
-    data = load_results(args.results)
+    data = load_results(*args.results)
     command = study_of(data).get("command")
     if command not in _REPORTS:
-        raise InputError(f"{args.results} is from the command {command!r}; upgrade jaxstruct")
+        raise InputError(f"{args.results[0]} is from the command {command!r}; upgrade jaxstruct")
     given = [flag for flag in ("measure", "select", *for_runs) if getattr(args, flag)]
     if given and "run" not in data.dims:
         raise InputError(f"--{given[0]} is for results with runs, not those of {command}")
@@ -86,16 +101,28 @@ def _position(axis: str, text: str, labels: list[Any]) -> int:
 def run_plot(args: argparse.Namespace) -> None:
     if args.out and args.out.suffix[1:].lower() not in _IMAGES:
         raise InputError(f"--out must be a file that ends in .png, .pdf or .svg, not {args.out}")
-    data, report, custom = _read(args, ("against", "log"))
+    data, report, custom = _read(args, ("against", "log", "distribution"))
     if args.no_bounds:
         data = data.drop_vars([name for name in data if name.endswith("_bound")])
-    if custom:
-        figure = curves.study_figure(data, args.measure, args.against, args.log)
+    axes = [word.strip() for word in args.against.split(",")] if args.against else []
+    if len(axes) > 2:
+        raise InputError("--against takes one setting, or two for a heat map")
+    if args.distribution:
+        figure = finals.distribution_figure(data, args.measure, args.log)
+    elif len(axes) == 2:
+        figure = finals.heat_figure(data, axes[0], axes[1], args.measure, args.log)
+    elif axes:
+        figure = curves.against_figure(data, axes[0], args.measure, args.log)
     else:
-        figure = report.figure(data)
-    folder = args.results if args.results.is_dir() else args.results.parent
-    file = args.out or (folder / report.figure_file).with_suffix(f".{args.format}")
-    files.write_figure(file, figure)
+        figure = (
+            curves.study_figure(data, args.measure, args.log) if custom else report.figure(data)
+        )
+    first, *others = args.results
+    name = "joined" if others else report.figure_file
+    file = args.out or ((first if first.is_dir() else first.parent) / name).with_suffix(
+        f".{args.format}"
+    )
+    files.write_figure(file, with_fonts(figure))
     print(f"Saved {file}")
 
 

@@ -18,6 +18,7 @@ from jaxstruct._colme.validation import held_out_errors, warn_of_losses
 from jaxstruct._core import checks, names
 from jaxstruct._io import results
 from jaxstruct._io.edges import load_edges
+from jaxstruct._io.folders import Folder
 from jaxstruct._io.samples import load_long, load_samples
 from jaxstruct._report.samples import SAMPLES
 
@@ -39,7 +40,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     options.add_encoding(parser)
 
 
-def _read(args: argparse.Namespace) -> tuple[Log, np.ndarray, list[Any]]:
+def read(args: argparse.Namespace) -> tuple[Log, np.ndarray, list[Any]]:
     """Return the log, its number for each agent in the order of the file, and what to hash."""
     if (args.agent is None) != (args.value is None):
         raise checks.InputError("--agent and --value go together")
@@ -68,7 +69,7 @@ def run(args: argparse.Namespace, given: dict[str, Any]) -> None:
             raise checks.InputError(f"--{name} is for simulated agents; --data uses the whole file")
     if "sigma" in given and "estimate_sigma" in given:
         raise checks.InputError("with --data, give --sigma or --estimate-sigma, not both")
-    (log, places, content), chosen = _read(args), defaults | given
+    (log, places, content), chosen = read(args), defaults | given
     edges = own_edges = None
     if "edges" in given:
         edges = load_edges(given["edges"], args.encoding)
@@ -89,7 +90,7 @@ def run(args: argparse.Namespace, given: dict[str, Any]) -> None:
     record |= settings | {"data_sha256": results.digest(*content, edges)}
     methods, moments = [method_of(x, **settings, edges=own_edges) for x in variants], log.moments()
     if args.out:
-        results.Folder(args.out, record, SAMPLES.figure_file)  # refuse it before the work
+        Folder(args.out, record, SAMPLES.figure_file)  # refuse it before the work
     found = [method.run(log, moments) for method in methods]
     folder = options.open_folder(args, record, SAMPLES)
 

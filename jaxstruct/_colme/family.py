@@ -119,6 +119,7 @@ COLME = family.Family(
         "mean_error": lambda run: jnp.nanmean(run.overall.error),
         "held_out_error": attrgetter("held_out_error"),
     },
+    censored={"conv": lambda run: run.overall.unsettled[0]},
     measure_job=_measure_job,
     gradient_settings={"horizon": None, "runs": 10}
     | dict.fromkeys(("agents", "means", "sigma", "eta", "epsilon")),

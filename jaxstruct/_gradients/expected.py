@@ -1,6 +1,7 @@
 """Expected results, differentiated by finite differences on common random numbers."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,8 +10,9 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from jaxstruct._core import PyTree
-from jaxstruct._gradients.parameters import Parameter, named, parameters_of, values_of
+from jaxstruct._core import PyTree, checks
+from jaxstruct._gradients.environments import OUTSIDE, PREFIX, Adjustable
+from jaxstruct._gradients.parameters import Parameter, parameters_of, values_of, with_values
 from jaxstruct._gradients.problems import Problem, make_problem, mean_and_error, scores
 from jaxstruct._mdp.model import MDP
 from jaxstruct._mdp.protocol import Learner
@@ -25,13 +27,16 @@ _FIRST_ORDER_ONLY = (
 class Sensitivity(PyTree):
     """An expected result and its derivatives, each with its Monte Carlo standard error.
 
-    `derivative` and `derivative_se` map a parameter's name to an array of its shape.
+    `derivative` and `derivative_se` map a parameter's name to an array of its shape. For a time
+    such as "conv", `censored` is the share of agents or runs that had not reached it by the
+    horizon; for other measures it is None.
     """
 
     value: Array
     value_se: Array
     derivative: dict[str, Array]
     derivative_se: dict[str, Array]
+    censored: Array | None = None
 
 
 def expected(
@@ -55,8 +60,8 @@ def expected(
     2k + 1 evaluations, in one batch.
 
     Args:
-        env: An MDP, a `colme` population or a bandit.
-        learner: A learner, a `colme` algorithm or a bandit policy.
+        env: An MDP, a `colme` or `teams` population or a bandit, or a function that returns one.
+        learner: A learner, a `colme` algorithm, a `teams.team` or a bandit policy.
         measure: In an MDP, "regret" (the default), "pseudo_regret", "misclustering_ratio" or
             "misclustering_bias", at the horizon; and where a run has them, "discounted_gaps",
             "large_gaps" or "time_to_solve". For ColME, "conv" (the default), the final "error", the
@@ -68,7 +73,9 @@ def expected(
     """
     options: dict = {"measure": measure, "epsilon": epsilon, "tail": tail, "width": width}
     return expectation(
-        *make_problem(key, env, learner, horizon, runs=runs, schedule=schedule, **options)
+        *make_problem(
+            key, Adjustable(env).built(), learner, horizon, runs=runs, schedule=schedule, **options
+        )
     )
 
 
@@ -90,11 +97,113 @@ def sensitivity(
     *,
     runs: int,
     wrt: str | Sequence[str],
+    scales: Mapping[str, str] | None = None,
     **options: Any,
 ) -> Sensitivity:
-    """`expected`, with its options, and its derivatives in the parameters named by `wrt`."""
-    problem, algorithm = make_problem(key, env, learner, horizon, runs=runs, **DEFAULTS | options)
-    return central_differences(problem, algorithm, named(algorithm, wrt))
+    """`expected`, with its options, and its derivatives in the parameters named by `wrt`.
+
+    Those are float parameters of the learner, or of the environment: a population's `sigma` or
+    `rates`, or a keyword argument of a function such as `partial(envs.four_room, slip=0.1)`. If
+    both have a name, the environment's is "env.NAME". It warns if the measure is censored.
+
+    Args:
+        scales: The scales of the environment's parameters, as in `Learner.scales`. By default
+            `slip` and `rates` are probabilities, and the others relative.
+    """
+    objective = Objective(key, env, learner, horizon, runs, scales, options)
+    varied = objective.named(wrt)
+    found = objective.differences(varied, objective.values(varied))
+    warn_if_censored(found.censored)
+    return found
+
+
+CENSORED = "the measure is censored"
+
+
+def warn_if_censored(share: Array | None) -> None:
+    if share is not None and not checks.is_traced(share):
+        checks.warn_if(share > 0, censoring(float(share)))
+
+
+def censoring(share: float) -> str:
+    return (
+        f"{CENSORED} at the horizon for {100 * share:.3g}% of the agents or runs, so it and its "
+        "derivatives are understated; use a longer horizon"
+    )
+
+
+class Objective:
+    """An expected result, as a function of the parameters of the algorithm and the environment."""
+
+    def __init__(
+        self,
+        key: Array,
+        env: Any,
+        learner: Any,
+        horizon: float,
+        runs: int,
+        scales: Any,
+        options: dict,
+    ) -> None:
+        self._env = Adjustable(env, scales)
+        options = DEFAULTS | options | {"runs": runs}
+        self._make = lambda env: make_problem(key, env, learner, horizon, **options)
+        self.problem, self.algorithm = self._make(self._env.built())
+
+    def named(self, names: Any) -> list[Parameter]:
+        known = {x.name: x for x in parameters_of(self.algorithm)}
+        outer = [PREFIX * (name in known) + name for name in self._env.values]
+        shown = [*known, *outer]
+        known |= {
+            x: self._env.parameter(x) for x in (*outer, *(PREFIX + x for x in self._env.values))
+        }
+        names = list(dict.fromkeys([names] if isinstance(names, str) else names))
+        for name in names or [None]:
+            if name not in known:
+                raise checks.InputError(
+                    f"{name!r} is not a float parameter here; choose from {', '.join(shown)}"
+                )
+        return [known[name] for name in names]
+
+    def values(self, varied: list[Parameter]) -> list[Array]:
+        return [
+            checks.floats(self._env.values[x.name.removeprefix(PREFIX)])
+            if x.leaf == OUTSIDE
+            else values_of(self.algorithm, [x])[0]
+            for x in varied
+        ]
+
+    def at(
+        self, varied: list[Parameter], values: list[Array], seed: Any = None
+    ) -> tuple[Problem, Any]:
+        """Return the problem and the algorithm at those values, on other seeds if one is given."""
+        pairs = list(zip(varied, values, strict=True))
+        outer = {x.name: value for x, value in pairs if x.leaf == OUTSIDE}
+        problem = self._make(self._env.built(outer))[0] if outer else self.problem
+        own = [(x, value) for x, value in pairs if x.leaf != OUTSIDE]
+        algorithm = with_values(self.algorithm, [x for x, _ in own], [value for _, value in own])
+        return problem if seed is None else problem.reseeded(seed), algorithm
+
+    def differences(
+        self, varied: list[Parameter], values: list[Array], seed: Any = None
+    ) -> Sensitivity:
+        found = central_differences(
+            *self.at(varied, values, seed), [x for x in varied if x.leaf != OUTSIDE]
+        )
+        slopes, errors = dict(found.derivative), dict(found.derivative_se)
+        for index, parameter in enumerate(varied):
+            if parameter.leaf == OUTSIDE:
+                *sides, factor = parameter.neighbours(values[index], self.problem.width)
+                low, high = (
+                    scores(
+                        *self.at(varied, [*values[:index], x, *values[index + 1 :]], seed), [], []
+                    )[0][0]
+                    for x in sides
+                )
+                slopes[parameter.name], errors[parameter.name] = mean_and_error(
+                    factor * (high - low)
+                )
+        return dataclasses.replace(found, derivative=slopes, derivative_se=errors)
 
 
 def central_differences(problem: Problem, algorithm: Any, varied: list[Parameter]) -> Sensitivity:
@@ -113,25 +222,30 @@ def central_differences(problem: Problem, algorithm: Any, varied: list[Parameter
         first += value.size
 
     measured = not_differentiable(lambda x, y, z: scores(x, y, varied, z), _FIRST_ORDER_ONLY)
-    results = measured(problem, algorithm, table)
+    results, censored = measured(problem, algorithm, table)
     value, value_se = mean_and_error(results[0])
+    stretch = jnp.concatenate([jnp.zeros(0), *factors])
     rise, rise_se = mean_and_error(results[2::2] - results[1::2])
-    slope, slope_se = rise * jnp.concatenate(factors), rise_se * abs(jnp.concatenate(factors))
+    slope, slope_se = rise * stretch, rise_se * abs(stretch)
 
     def by_name(flat: Array) -> dict[str, Array]:
-        parts = jax.lax.split(flat, [value.size for value in values])
+        parts = jax.lax.split(flat, [value.size for value in values]) if values else []
         return {
             p.name: part.reshape(v.shape) for p, part, v in zip(varied, parts, values, strict=True)
         }
 
     return Sensitivity(
-        value=value, value_se=value_se, derivative=by_name(slope), derivative_se=by_name(slope_se)
+        censored=None if censored is None else censored[0],
+        value=value,
+        value_se=value_se,
+        derivative=by_name(slope),
+        derivative_se=by_name(slope_se),
     )
 
 
 @jax.custom_jvp
 def expectation(problem: Problem, algorithm: Any) -> Array:
-    return mean_and_error(scores(problem, algorithm, [], [])[0])[0]
+    return mean_and_error(scores(problem, algorithm, [], [])[0][0])[0]
 
 
 def _expectation_jvp(
@@ -139,7 +253,10 @@ def _expectation_jvp(
 ) -> tuple[Array, Array]:
     (problem, algorithm), changes = primals, jax.tree.leaves(tangents[1])
     if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents[0])):
-        raise TypeError("an expected result can be differentiated in the learner's parameters only")
+        raise TypeError(
+            "jax.grad of an expected result reaches the learner's parameters only; "
+            "for the environment's, use sensitivity"
+        )
     varied = [p for p in parameters_of(algorithm) if not isinstance(changes[p.leaf], SymbolicZero)]
     found = central_differences(problem, algorithm, varied)
     terms = [(found.derivative[p.name] * changes[p.leaf]).sum() for p in varied]

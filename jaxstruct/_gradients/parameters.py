@@ -71,17 +71,6 @@ def parameters_of(algorithm: Any) -> list[Parameter]:
     return [p if names.count(p.name) == 1 else p._replace(name=path) for p, path in found]
 
 
-def named(algorithm: Any, names: Any) -> list[Parameter]:
-    known = {parameter.name: parameter for parameter in parameters_of(algorithm)}
-    names = list(dict.fromkeys([names] if isinstance(names, str) else names))
-    for name in names or [None]:
-        if name not in known:
-            raise InputError(
-                f"{name!r} is not a float parameter here; choose from {', '.join(known)}"
-            )
-    return [known[name] for name in names]
-
-
 def values_of(algorithm: Any, parameters: list[Parameter]) -> list[Array]:
     leaves = jax.tree.leaves(algorithm)
     return [floats(leaves[parameter.leaf]) for parameter in parameters]

@@ -75,6 +75,7 @@ def make_problem(
 
 class _Outcome(NamedTuple):
     value: Array
+    censored: Array | None
     status: Array
 
 
@@ -87,13 +88,19 @@ def _lane(varied: tuple[Parameter, ...]) -> Lane:
         algorithm = with_values(algorithm, varied, [column[variant] for column in table])
         program = problem.family.simulator.program(problem.parallel)
         run = program(*problem.reseeded(seed).job._replace(algorithm=algorithm))
-        return _Outcome(problem.family.measures[problem.measure](run), run.status)
+        censored = problem.family.censored.get(problem.measure)
+        share = None if censored is None else checks.floats(censored(run))
+        return _Outcome(problem.family.measures[problem.measure](run), share, run.status)
 
     return lane
 
 
-def scores(problem: Problem, algorithm: Any, varied: list[Parameter], table: list[Array]) -> Array:
+def scores(
+    problem: Problem, algorithm: Any, varied: list[Parameter], table: list[Array]
+) -> tuple[Array, Array | None]:
     """Return [variant, run] scores, whose mean over runs is each variant's objective.
+
+    For a measure that the horizon censors, return each variant's share of such values too.
 
     `table` holds each varied parameter's value in each variant. All variants share their seeds.
     For a tail average a score is q + max(x − q, 0) / tail, with q the quantile where the tail
@@ -102,7 +109,8 @@ def scores(problem: Problem, algorithm: Any, varied: list[Parameter], table: lis
     size = problem.runs * (len(table[0]) if table else 1)
     checks.within_limit("runs × (2 × parameters + 1)", size, 10 * limits.RUNS)
     work = Work(_lane(tuple(varied)), (problem, algorithm, table), problem.parallel)
-    return _tail_scores(work.run(size).value.reshape(-1, problem.runs), problem.tail)
+    values, censored, _ = jax.tree.map(lambda x: x.reshape(-1, problem.runs), work.run(size))
+    return _tail_scores(values, problem.tail), None if censored is None else censored.mean(1)
 
 
 @jax.jit

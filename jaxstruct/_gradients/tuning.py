@@ -11,9 +11,10 @@ import numpy as np
 from jax import Array
 
 from jaxstruct._core import PyTree, checks
-from jaxstruct._gradients.expected import DEFAULTS, expectation
-from jaxstruct._gradients.parameters import Parameter, named, values_of, with_values
-from jaxstruct._gradients.problems import make_problem, mean_and_error, scores
+from jaxstruct._gradients.environments import OUTSIDE
+from jaxstruct._gradients.expected import Objective, expectation, warn_if_censored
+from jaxstruct._gradients.parameters import Parameter, with_values
+from jaxstruct._gradients.problems import mean_and_error, scores
 
 DELTA_WARNING = "raising delta weakens the guarantee: the confidence sets fail more often"
 LEARNING_RATE, STEPS, MOST_STEPS = 0.4, 30, 10**6
@@ -31,6 +32,7 @@ class Tuned(PyTree):
         improvement_se: The standard error of `initial_value - value`.
         path: [steps + 1] values of each parameter, from the start to the result.
         values: [steps] the objective as the search measured it.
+        censored: As in the result of `sensitivity`, with the tuned parameters.
     """
 
     learner: Any
@@ -41,6 +43,7 @@ class Tuned(PyTree):
     improvement_se: Array
     path: dict[str, Array]
     values: Array
+    censored: Array | None = None
 
 
 def default_optimizer(steps: int, learning_rate: float) -> Any:
@@ -60,6 +63,7 @@ def tune(
     optimizer: Any = None,
     steps: int = STEPS,
     runs: int = 200,
+    scales: Mapping[str, str] | None = None,
     progress: Callable[[int], object] | None = None,
     **options: Any,
 ) -> Tuned:
@@ -70,7 +74,7 @@ def tune(
     outside `jit`. The options are those of `expected`.
 
     Args:
-        bounds: (low, high) for each parameter to tune.
+        bounds: (low, high) for each parameter to tune, named as in `sensitivity`, as are `scales`.
         optimizer: Any optax optimiser; by default Adam with a rate that falls from 0.4 to 0.
         runs: Seeds per evaluation. The final report uses four times as many.
         progress: Called with 1 after each step.
@@ -80,9 +84,9 @@ def tune(
     if checks.is_traced(key, env, learner):
         raise checks.InputError("tune cannot run under jit or vmap; build on expected instead")
     steps = checks.whole_number("steps", steps, 1, MOST_STEPS)
-    problem, algorithm = make_problem(key, env, learner, horizon, runs=runs, **DEFAULTS | options)
-    varied = named(algorithm, bounds)
-    initial = values_of(algorithm, varied)
+    objective = Objective(key, env, learner, horizon, runs, scales, options)
+    varied, algorithm = objective.named(bounds), objective.algorithm
+    initial = objective.values(varied)
     starts = list(zip(varied, initial, strict=True))
     edges = jnp.stack([_checked_bounds(p, bounds[p.name], x, algorithm) for p, x in starts])
     limits = jnp.stack([p.position(row) for p, row in zip(varied, edges, strict=True)])
@@ -92,8 +96,8 @@ def tune(
         # Clipping undoes rounding and a line search's overshoot, and must not stop the gradient.
         return list(values + jax.lax.stop_gradient(jnp.clip(values, *edges.T) - values))
 
-    def objective(position: Array, seeded: Any) -> Array:
-        return expectation(seeded, with_values(algorithm, varied, values_at(position)))
+    def value_at(position: Array, seed: int) -> Array:  # for an optimiser's line search
+        return expectation(*objective.at(varied, values_at(position), seed))
 
     if optimizer is None:
         optimizer = default_optimizer(steps, LEARNING_RATE)
@@ -101,25 +105,32 @@ def tune(
     position = jnp.stack([p.position(x) for p, x in starts])
     state, path, values = optimizer.init(position), [initial], []
     for step in range(steps):
-        seeded = problem.reseeded(step + 1)
-        value, gradient = jax.value_and_grad(objective)(position, seeded)
+        now, pulled_back = jax.vjp(values_at, position)
+        found = objective.differences(varied, now, step + 1)
+        value, (gradient,) = found.value, pulled_back([found.derivative[p.name] for p in varied])
         values.append(value)
         unit = abs(float(values[0])) or 1.0
         scaled = {"value": value / unit, "grad": gradient / unit}
-        scaled["value_fn"] = lambda x, seeded=seeded, unit=unit: objective(x, seeded) / unit
+        scaled["value_fn"] = lambda x, seed=step + 1, unit=unit: value_at(x, seed) / unit
         updates, state = optimizer.update(scaled["grad"], state, position, **scaled)
         position = jnp.clip(position + updates, *limits.T)
         path.append(list(jnp.clip(jnp.stack(values_at(position)), *edges.T)))
         if progress is not None:
             progress(1)
 
-    fresh = dataclasses.replace(problem.reseeded(0), runs=4 * problem.runs)
-    ends = [jnp.stack(pair) for pair in zip(initial, path[-1], strict=True)]
-    before, after = scores(fresh, algorithm, varied, ends)
-    if any(p.name == "delta" and end > start for p, (start, end) in zip(varied, ends, strict=True)):
+    ends = [objective.at(varied, own, 0) for own in (initial, path[-1])]
+    ((before,), _), ((after,), censored) = (
+        scores(dataclasses.replace(x, runs=4 * x.runs), own, [], []) for x, own in ends
+    )
+    warn_if_censored(censored := None if censored is None else censored[0])
+    if any(
+        p.name == "delta" and end > start
+        for p, start, end in zip(varied, initial, path[-1], strict=True)
+    ):
         warnings.warn(DELTA_WARNING, stacklevel=2)
     return Tuned(
-        learner=with_values(algorithm, varied, path[-1]),
+        learner=ends[1][1],
+        censored=censored,
         parameters={p.name: x for p, x in zip(varied, path[-1], strict=True)},
         value=mean_and_error(after)[0],
         value_se=mean_and_error(after)[1],
@@ -134,8 +145,10 @@ def _checked_bounds(parameter: Parameter, bounds: Any, start: Array, algorithm: 
     name, edges = parameter.name, checks.floats(checks.numbers("bounds", bounds))
     if start.ndim or edges.shape != (2,):
         raise checks.InputError(f"{name} must be one number, with bounds (low, high)")
-    usable = (edges >= 0).all() and np.isfinite(parameter.position(edges)).all()
-    if not usable or not all(with_values(algorithm, [parameter], [x]).is_valid() for x in edges):
+    usable = bool((edges >= 0).all() and np.isfinite(parameter.position(edges)).all())
+    if usable and parameter.leaf != OUTSIDE:
+        usable = all(with_values(algorithm, [parameter], [x]).is_valid() for x in edges)
+    if not usable:
         raise checks.InputError(
             f"the bounds of {name}, {tuple(bounds)}, must be finite, positive and valid for it"
         )

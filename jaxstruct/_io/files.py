@@ -6,6 +6,7 @@ import gzip
 import io
 import os
 import re
+import warnings
 import zlib
 from pathlib import Path
 from typing import Any
@@ -44,8 +45,15 @@ def sync_folder(folder: Path) -> None:
 
 
 def write_figure(file: Path, figure: Any) -> None:
+    import matplotlib
+
     image = io.BytesIO()
-    figure.savefig(image, format=file.suffix[1:], dpi=150)
+    # Publishers refuse the Type 3 fonts that a PDF gets by default.
+    with matplotlib.rc_context({"pdf.fonttype": 42}), warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", "Glyph .* missing|Matplotlib currently does not support"
+        )  # said already
+        figure.savefig(image, format=file.suffix[1:], dpi=150)
     write_atomically(file, image.getbuffer())
 
 

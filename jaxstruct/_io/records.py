@@ -7,8 +7,26 @@ import numpy as np
 from jaxstruct._core import InputError
 
 TRACER = "traced by"  # among the programs' hashes, that of the libraries which traced them
-_EARLIER_DEFAULTS = {"printed_interval": True}  # in force wherever a record lacks the key
+EARLIER_DEFAULTS = {"printed_interval": True}  # in force wherever a record lacks the key
 _CONTENTS = {"env": "MDP", "log": "log", "data": "data", "graph": "graph"}
+
+
+class Changed(InputError):
+    """What stored runs were made from is no longer the same."""
+
+
+def difference(stored: dict[str, Any], wanted: dict[str, Any]) -> str | None:
+    """Name a setting in which two records differ. More runs are no difference."""
+    stored = {"x64": wanted["x64"], **stored}  # early files lack it; their floats' type tells
+    stored = {
+        name: x for name, x in EARLIER_DEFAULTS.items() if wanted.get(name) is not None
+    } | stored
+    for name in sorted(wanted | stored, key=lambda name: name == "runs"):
+        here, there = wanted.get(name), stored.get(name)
+        grown = name == "runs" and here and there and np.max(here) >= np.max(there)
+        if here != there and not grown and not name.endswith("sha256"):
+            return f"{name} is {there!r} there and {here!r} here; change that back"
+    return None
 
 
 def compare(
@@ -19,16 +37,8 @@ def compare(
     `programs` and `own` hold the hashes of the programs that those algorithms traced to, then and
     now. They decide if the same libraries traced both.
     """
-    stored = {"x64": wanted["x64"], **stored}  # early files lack it; their floats' type tells
-    stored = {
-        name: x for name, x in _EARLIER_DEFAULTS.items() if wanted.get(name) is not None
-    } | stored
-    hashes = [name for name in wanted | stored if name.endswith("sha256")]
-    for name in (name for name in wanted | stored if name not in hashes):
-        here, there = wanted.get(name), stored.get(name)
-        grown = name == "runs" and here and there and np.max(here) >= np.max(there)
-        if here != there and not grown:
-            raise InputError(f"{name} is {there!r} there and {here!r} here; change that back")
+    if cause := difference(stored, wanted):
+        raise Changed(cause)
     traced = own.keys() - {TRACER}
     comparable = traced if programs.get(TRACER) == own.get(TRACER) else set()
     old, new = _digests(stored), _digests(wanted)
@@ -40,9 +50,9 @@ def compare(
     return set(traced - comparable)
 
 
-def changed(name: str, is_code: bool) -> InputError:
+def changed(name: str, is_code: bool) -> Changed:
     what = "its code, a value or a module that it uses" if is_code else "its file or its arrays"
-    return InputError(f"the {name} has changed since they were stored ({what}); undo the change")
+    return Changed(f"the {name} has changed since they were stored ({what}); undo the change")
 
 
 def _digests(record: dict[str, Any]) -> dict[str, Any]:

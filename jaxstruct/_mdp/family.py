@@ -60,6 +60,25 @@ def _unsolved(run: Any) -> Any:
     return None if run.time_to_solve is None else run.time_to_solve > run.times[:, -1]
 
 
+def _last_policy(run: Any) -> Any:
+    """Return each state's likeliest action, at the first stage if there are stages."""
+    if (policy := run.policy) is None:
+        return None
+    policy = policy.argmax(-1) if policy.dtype.kind == "f" else policy
+    return policy[:, 0] if policy.ndim > 2 else policy
+
+
+_PAIRS, _SLOTS = ("state", "action"), ("state", "action", "slot")
+_KEPT = {
+    "visits": Variable(lambda run: run.counts.transitions.sum(-1), _PAIRS, np.int32, "counts"),
+    "reward_sums": Variable(attrgetter("counts.reward_sums"), _PAIRS, needs="counts"),
+    **{
+        x: Variable(attrgetter(f"counts.{x}"), _SLOTS, np.int32, "counts")
+        for x in ("successors", "transitions")
+    },
+    "last_policy": Variable(_last_policy, ("state",), np.int32, "policy", blank=-1),
+    "last_classes": Variable(attrgetter("classes"), _PAIRS, np.int32, "classes", blank=-1),
+}
 _VARIABLES = {
     **{name: Variable(attrgetter(name), ("time",)) for name in _REGRETS},
     **{x: Variable(attrgetter(x), ("time",), needs="misclustering") for x in _MISCLUSTERING},
@@ -100,9 +119,11 @@ def _cell(settings: family.Settings, build: family.Build, once: family.Once) -> 
         relabel=settings["relabel"],
     )
     is_drawn = isinstance(truth := job.environment, DrawnMDPs)
-    return Cell(
-        job, constants={"gain": np.nan if is_drawn else truth.exact_gain()}, records=_records(job)
-    )
+    shape, kept = truth.mdp.successors.shape, settings.get("keep", ())
+    constants = {"gain": np.nan if is_drawn else truth.exact_gain()}
+    constants |= {"n_states": shape[0], "n_actions": shape[1]}
+    sizes = dict(zip(_SLOTS, shape, strict=True)) if kept else {}
+    return Cell(job, sizes, constants, _records(job).union(kept))
 
 
 def _records(job: Job) -> frozenset[str]:
@@ -214,6 +235,12 @@ MDPS = family.Family(
             None, "restart after so many steps", (1, limits.ENTRIES), kind=int
         ),
         "fresh_env": Setting(None, "draw a random environment afresh for each run", kind=bool),
+        "keep": Setting(
+            None,
+            "store these too, like counts,policy; or classes, or states to go on from",
+            kind=list,
+            choices=("counts", "policy", "classes", "states"),
+        ),
         "printed_interval": Setting(
             None,
             "give ucrl3 its published interval, which is too tight",
@@ -236,13 +263,14 @@ MDPS = family.Family(
     cell=_cell,
     simulator=SIMULATOR,
     bounds=_bounds,
-    variables=_VARIABLES,
+    variables=_VARIABLES | _KEPT,
     reported=tuple(_VARIABLES),
     table_columns=(*_DISCOUNTED, "time_to_solve", "unsolved"),
     plots=(family.Plot("regret"), family.Plot("discounted_gaps")),
     notes=_notes,
     measures={name: family.at_horizon(name) for name in _REGRETS + _MISCLUSTERING + _DISCOUNTED}
     | {"time_to_solve": attrgetter("time_to_solve")},
+    censored={"time_to_solve": lambda run: run.time_to_solve > run.times[-1]},
     measure_job=_measure_job,
     gradient_settings={"horizon": 20_000, "runs": 200},
     searches={

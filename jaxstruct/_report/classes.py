@@ -6,12 +6,10 @@ import numpy as np
 
 from jaxstruct._io.results import study_of
 from jaxstruct._report import tables
+from jaxstruct._report.maps import class_colours, draw_grid
 from jaxstruct._report.report import Report, name_ticks, new_figure
 
 _SHOWN = 8  # members and ranks in a row of the table
-# One triangle per action, as (x, y) about a cell's centre: up, down, left, right.
-_CORNERS = np.array([(-1, -1), (1, -1), (-1, 1), (1, 1), (0, 0)]) / 2
-_TRIANGLES = _CORNERS[[(4, 0, 1), (4, 2, 3), (4, 0, 2), (4, 1, 3)]]
 
 
 def _members(data: Any) -> list[list[tuple[Any, Any]]]:
@@ -91,31 +89,6 @@ def _guarantee(data: Any) -> str:
     return "\n".join(lines)
 
 
-def _colours(labels: np.ndarray) -> np.ndarray:
-    """Return the colour of each label. The label −1, which means no class, is white."""
-    from matplotlib import colormaps
-
-    count = labels.max() + 1
-    if count <= 20:
-        palette = colormaps["tab10" if count <= 10 else "tab20"](np.arange(count))
-    else:
-        palette = colormaps["turbo"](np.arange(count) * 0.618034 % 1)
-    return np.vstack([palette, np.ones(4)])[labels]
-
-
-def draw_grid(axes: Any, cells: np.ndarray, labels: np.ndarray | None = None) -> None:
-    """Draw a grid world and, if they are given, the classes of each cell's four actions."""
-    from matplotlib.collections import PolyCollection
-    from matplotlib.colors import ListedColormap
-
-    kinds = (cells != "#").astype(int) + (cells == "G")
-    axes.imshow(kinds, cmap=ListedColormap(["black", "white", "gold"]), vmin=0, vmax=2)
-    axes.set_axis_off()
-    if labels is not None:
-        shapes = (np.argwhere(cells != "#")[:, None, None, ::-1] + _TRIANGLES).reshape(-1, 3, 2)
-        axes.add_collection(PolyCollection(list(shapes), facecolors=list(_colours(labels.ravel()))))
-
-
 def _figure(data: Any) -> Any:
     from matplotlib.patches import Patch
 
@@ -123,14 +96,19 @@ def _figure(data: Any) -> Any:
     figure = new_figure(8, 6 if "map" in data.attrs else 4)
     axes = figure.subplots()
     if "map" in data.attrs:
-        draw_grid(axes, np.array([list(line) for line in data.attrs["map"].split("\n")]), labels)
+        draw_grid(
+            axes,
+            np.array([list(line) for line in data.attrs["map"].split("\n")]),
+            class_colours(labels),
+        )
     else:
-        axes.imshow(_colours(labels.T), aspect="auto", interpolation="nearest")
+        axes.imshow(class_colours(labels.T), aspect="auto", interpolation="nearest")
         name_ticks(axes.xaxis, data["state"], rotation=90)
         name_ticks(axes.yaxis, data["action"])
     if count <= 20:
         patches = [
-            Patch(color=c, label=f"class {i}") for i, c in enumerate(_colours(np.arange(count)))
+            Patch(color=c, label=f"class {i}")
+            for i, c in enumerate(class_colours(np.arange(count)))
         ]
         figure.legend(handles=patches, loc="outside right center")
     axes.set_title(f"{_source(data)}: {labels.size:,} pairs, {count:,} classes", parse_math=False)

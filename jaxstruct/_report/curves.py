@@ -1,119 +1,190 @@
-"""Draws the means over runs of a study's curves, with confidence bands."""
+"""Draws the means over runs of a study, with confidence bands, against time or a setting."""
 
-import itertools
-import math
 from typing import Any
 
 import numpy as np
 
 from jaxstruct._core.names import unknown
-from jaxstruct._io.results import study_of
+from jaxstruct._io.combined import SIZES, with_sizes
 from jaxstruct._report import summaries
-from jaxstruct._report.report import name_ticks, new_figure
+from jaxstruct._report.panels import Panels, lines_of, style
+from jaxstruct._report.report import name_ticks, printed
 from jaxstruct._runtime.family import Plot
 
-_MOST_PANELS = 24
-_DASHES = ("-", "--", "-.")
-
-
-def _style(index: int) -> dict[str, Any]:
-    return {"color": f"C{index % 10}", "ls": _DASHES[index // 10 % len(_DASHES)]}
+_MANY_LINES = 8  # past which bands are faint, and curves have markers
+_WITH_SLOPE = (*SIZES, "horizon", "agents")
+_RESAMPLES = 1000
 
 
 def _steps(curves: Any) -> np.ndarray:
     return curves["steps" if "steps" in curves.coords else "time"].values
 
 
-def draw_bands(axes: Any, curves: Any, against: str | None = None) -> None:
-    """Draw [name, run, x] curves as means with Student's 95% interval for the mean."""
-    means = curves.astype(float).mean("run")
-    margins = summaries.student_margin(summaries.standard_error(curves), curves.sizes["run"])
-    is_text = against is not None and curves[against].dtype.kind not in "biuf"
-    for index, (mean, margin) in enumerate(zip(means, margins, strict=True)):
-        x, style = _steps(mean) if against is None else mean[against].values, _style(index)
-        label = str(mean[curves.dims[0]].item())
-        x = np.arange(x.size) if is_text else x
-        axes.plot(x, mean, label=label, marker="" if against is None else "o", ms=4, **style)
-        axes.fill_between(x, mean - margin, mean + margin, color=style["color"], alpha=0.2, lw=0)
-    if is_text:
-        name_ticks(axes.xaxis, curves[against])
-    axes.set_xlabel(against or "time step")
-    axes.margins(x=0 if against is None else 0.05)
-    axes.grid(alpha=0.3)
-    if against is None:
-        axes.locator_params("x", nbins=5)
+def _draw_line(axes: Any, x: np.ndarray, runs: Any, faint: bool, **look: Any) -> None:
+    """Draw the mean of [run, x] values, and Student's 95% interval for it.
+
+    On a logarithmic axis, only the upper half of an interval that reaches 0 is drawn.
+    """
+    mean = runs.astype(float).mean("run").values
+    margin = summaries.student_margin(summaries.standard_error(runs).values, runs.sizes["run"])
+    low, known = mean - margin, ~np.isnan(mean)
+    if axes.get_yscale() == "log":
+        mean = np.where(mean > 0, mean, np.nan)
+        low = np.where(low > mean / 10, low, mean)
+    x, mean, low, margin = (array[known] for array in (x, mean, low, margin))
+    axes.plot(x, mean, ms=4, **look)
+    axes.fill_between(
+        x, low, mean + margin, color=look["color"], alpha=0.08 if faint else 0.2, lw=0
+    )
 
 
-def _draw_bounds(axes: Any, panel: Any, subject: str) -> None:
-    for index in range(panel.sizes[subject]):
-        own = panel.isel({subject: index})
-        curves = [("upper_bound", f"{own[subject].item()}: upper bound", _style(index)["color"])]
+def _draw_bounds(axes: Any, panel: Any, lines: list[tuple[str, dict]]) -> None:
+    for index, (name, place) in enumerate(lines):
+        own = panel.isel(place)
+        curves = [("upper_bound", f"{name}: upper bound", style(index)["color"])]
         if index == 0:
             curves += [
                 ("lower_bound", "lower bound for the worst instance of this size", "black"),
                 ("gap_bound", "lower bound for this instance, as T grows", "grey"),
             ]
-        for name, label, colour in curves:
-            if name in own and np.isfinite(own[name]).any():
-                axes.plot(_steps(own), own[name], ":", color=colour, label=label)
+        for variable, label, colour in curves:
+            if variable in own and np.isfinite(own[variable]).any():
+                axes.plot(_steps(own), own[variable], ":", color=colour, label=label)
 
 
-def _legend(figure: Any) -> None:
-    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
-    columns = max(1, int(figure.get_figwidth() / (0.8 + 0.08 * max(map(len, lines)))))
-    figure.set_figheight(figure.get_figheight() + 0.22 * math.ceil(len(lines) / columns))
-    style = {"loc": "outside lower center", "ncols": columns, "frameon": False}
-    for text in figure.legend(lines.values(), lines, **style).get_texts():
-        text.set_parse_math(False)
+def _split(final: Any, along: str | None = None) -> tuple[list[tuple[str, dict]], list[str]]:
+    """Return the lines, and the settings that make panels."""
+    family = summaries.family_of(final)
+    own = [x for x in (family.subject, family.line_axis) if x and x in final.dims and x != along]
+    return lines_of(final, own), [str(x) for x in final.dims if x not in (*own, along, "run")]
 
 
-def study_figure(
-    data: Any, measure: str | None = None, against: str | None = None, log: bool = False
-) -> Any:
-    """Draw a line for each algorithm, and a panel for each combination of the other settings.
-
-    By default each setting gets the panels of its family's `plots`. With `against`, the final
-    value is drawn against that setting instead of time.
-    """
+def study_figure(data: Any, measure: str | None = None, log: bool = False) -> Any:
+    """Draw curves over time. By default each setting gets the panels of its family's `plots`."""
     family, (name, final) = summaries.family_of(data), summaries.final(data, measure)
-    settings = [str(dim) for dim in final.dims if dim not in (family.subject, "run")]
-    if against is not None and against not in settings:
-        raise unknown("axis", against, settings)
     curves = [str(other) for other in data if data[other].dims[-2:] == ("run", "time")]
-    if against is None and name not in curves:
+    if name not in curves:
         raise unknown("curve", name, curves, "; or add --against")
-    plots = [Plot(name)] if measure or against else [x for x in family.plots if x.variable in data]
-    others = [dim for dim in settings if dim != against]
-    places = itertools.product(*(range(data.sizes[dim]) for dim in others))
-    panels = [(dict(zip(others, x, strict=True)), plot) for x in places for plot in plots]
-    shown = panels[:_MOST_PANELS]
-    columns = 2 if len(shown) == 4 else min(len(shown), 3 if len(shown) <= 12 else 4)
-    rows = math.ceil(len(shown) / columns)
-    figure = new_figure(3 + 4 * columns, 1.2 + 3.1 * rows)
+    plots = [Plot(name)] if measure else [x for x in family.plots if x.variable in data]
+    lines, settings = _split(final)
+    if not measure:  # leave out a curve that only some algorithms have
+        plots = [
+            x for x in plots if (data[x.variable].isel(time=-1).notnull() >= final.notnull()).all()
+        ]
+    panels, is_many = Panels(final, settings, plots), len(lines) > _MANY_LINES
     has_bounds = any(str(variable).endswith("_bound") for variable in data)
-    for number, (index, plot) in enumerate(shown, 1):
-        with_bounds = (
-            has_bounds and against is None and plot.variable in ("regret", "pseudo_regret")
+    for axes, place, plot in panels.each:
+        panel, with_bounds = (
+            data.isel(place),
+            has_bounds and plot.variable in ("regret", "pseudo_regret"),
         )
-        axes, panel = figure.add_subplot(rows, columns, number), data.isel(index)
-        values = panel[plot.variable] if against is None else final.isel(index)
-        if against is not None and data[against].dtype.kind in "if":
-            values = values.sortby(against)
-            if 0 < 20 * data[against].min() < data[against].max():
-                axes.set_xscale("log")
-        draw_bands(axes, values.transpose(family.subject, "run", ...), against)
-        if with_bounds:
-            _draw_bounds(axes, panel, family.subject)
-        if log or with_bounds or (plot.log and (values > 0).all()):
+        is_log = log or with_bounds or (plot.log and not (data[plot.variable] <= 0).any())
+        if is_log and (panel[plot.variable].mean("run") > 0).any():
             axes.set_yscale("log")
-        title = [f"{'' if dim == 'env' else dim + ' = '}{panel[dim].item()}" for dim in others]
-        axes.set_title(", ".join(filter(None, [plot.title, *title])), parse_math=False, fontsize=10)
-        axes.set_ylabel(plot.variable.replace("_", " "))
-    _legend(figure)
-    env = study_of(data).get("env")
-    heading = f"{env}: mean" if isinstance(env, str) else "Mean"
-    heading += f" of {data.sizes['run']:,} runs, 95% bands"
-    if len(shown) < len(panels):
-        heading += f"; {len(shown)} of {len(panels)} panels, see plot --select"
-    figure.suptitle(heading, parse_math=False)
-    return figure
+        for index, (label, own) in enumerate(lines):
+            runs = panel[plot.variable].isel(own)
+            look = style(index) | (
+                {"markevery": (index / len(lines) / 4, 0.25)} if is_many else {"marker": ""}
+            )
+            _draw_line(axes, _steps(runs), runs, is_many, label=label, **look)
+        if with_bounds:
+            _draw_bounds(axes, panel, lines)
+        axes.set(xlabel="time step", ylabel=printed(plot.variable), xmargin=0)
+        axes.locator_params("x", nbins=5)
+        axes.grid(alpha=0.3)
+    panels.add_legend()
+    return panels.titled(data, f"mean of {data.sizes['run']:,} runs, 95% bands")
+
+
+def _abscissa(data: Any, final: Any, name: str) -> tuple[Any, str]:
+    """Return what `name` stands for, and the axis of the results along which it varies."""
+    subject = summaries.family_of(final).subject
+    settings = [str(dim) for dim in final.dims if dim not in (subject, "run")]
+    if name in settings:
+        return final[name], name
+    data, measures = with_sizes(data), summaries.finals(data)
+    numeric = [x for x in settings if final[x].dtype.kind in "if"]
+    if name in measures and numeric:
+        return measures[name].mean("run"), max(numeric, key=final.sizes.get)
+    sizes = [x for x in SIZES if x in data]
+    varying = [
+        x
+        for x in settings
+        if name in sizes and x in data[name].dims and (data[name].max(x) > data[name].min(x)).any()
+    ]
+    if not varying:
+        raise unknown("axis", name, [*settings, *(x for x in sizes if x != name)])
+    return data[name], varying[0]
+
+
+def slope(x: np.ndarray, runs: np.ndarray) -> tuple[float, float, float] | None:
+    """Fit a line to ln mean against ln x. Return its slope, and a 95% bootstrap interval."""
+    usable = (x > 0) & ~np.isnan(runs).any(0)
+    if len(set(x[usable])) < 2:
+        return None
+    x, runs = np.log(x[usable]), runs[:, usable]
+    weights, rng = (x - x.mean()) / (x.var() * x.size), np.random.default_rng(0)
+    means = np.stack([rng.choice(runs, len(runs)).mean(0) for _ in range(_RESAMPLES)])
+    if (means <= 0).any():  # a mean that may be 0 has no logarithm
+        return None
+    low, high = np.quantile(np.log(means) @ weights, [0.025, 0.975])
+    return np.log(runs.mean(0)) @ weights, *((low, high) if len(runs) > 1 else (np.nan, np.nan))
+
+
+def against_figure(data: Any, name: str, measure: str | None = None, log: bool = False) -> Any:
+    """Draw the final value against a setting, a size or the mean of another measure."""
+    measure, final = summaries.final(data, measure)
+    abscissa, along = _abscissa(data, final, name)
+    is_text, with_slope = abscissa.dtype.kind not in "iuf", name in _WITH_SLOPE
+    lines, settings = _split(final, along)
+    panels = Panels(
+        final, settings, size=(5.5 if with_slope else 4, max(3.1, 0.2 * len(lines) * with_slope))
+    )
+    for axes, place, _ in panels.each:
+        if (log or with_slope) and (final.isel(place).mean("run") > 0).any():
+            axes.set_yscale("log")
+        for index, (label, own) in enumerate(lines):
+            runs = final.isel(place | own).transpose("run", along)
+            x = abscissa.isel(place | own, missing_dims="ignore").values
+            x = np.arange(x.size) if is_text else x.astype(float)
+            x, runs = np.sort(x), runs[:, np.argsort(x)]
+            if with_slope and (fitted := slope(x, runs.values)):
+                label += ": slope {:.2f} [{:.2f}, {:.2f}]".format(*fitted).replace(
+                    " [nan, nan]", ""
+                )
+            _draw_line(axes, x, runs, len(lines) > _MANY_LINES, label=label, **style(index))
+        _label_abscissa(axes, abscissa.rename(name), is_text, with_slope)
+        axes.set_ylabel(f"final {printed(measure)}")
+        axes.grid(alpha=0.3)
+        if with_slope:
+            beside = {
+                "loc": "center left",
+                "bbox_to_anchor": (1, 0.5),
+                "frameon": False,
+                "fontsize": 8,
+            }
+            for text in axes.legend(
+                axes.lines, [x.get_label() for x in axes.lines], **beside
+            ).get_texts():
+                text.set_parse_math(False)
+    if not with_slope:
+        panels.add_legend()
+    return panels.titled(data, f"mean of {data.sizes['run']:,} runs, with 95% intervals")
+
+
+def _label_abscissa(axes: Any, values: Any, is_text: bool, is_size: bool) -> None:
+    if is_text:
+        name_ticks(axes.xaxis, values, rotation=30 if values.size > 3 else 0)
+        return
+    ticks = np.unique(values.values[values.notnull()])
+    if ticks[0] > 0 and (is_size or 20 * ticks[0] < ticks[-1]):
+        axes.set_xscale("log")
+        if (
+            ticks.size <= 8
+            and np.diff(np.log(ticks)).min(initial=1) > np.log(ticks[-1] / ticks[0]) / 12
+        ):
+            axes.set_xticks(ticks, [f"{x:,g}" for x in ticks])
+            axes.xaxis.minorticks_off()
+    elif ticks[0] == 0 < 20 * ticks[1:2].sum() < ticks[-1]:
+        axes.set_xscale("symlog", linthresh=ticks[1])
+    axes.set_xlabel(printed(str(values.name)))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from jaxstruct._core import InputError
+from jaxstruct._report.fonts import with_fonts
 from jaxstruct._report.report import new_figure
 
 _NAMED, _MOST = 12, 2000  # agents that are labelled; agents that are drawn
@@ -14,7 +15,7 @@ def plot(fitted: Any) -> Any:
         raise InputError("plot needs a result of fit")
     figure = new_figure(6, 5)
     draw(figure.subplots(), fitted, fitted.attrs.get("method", ""), fitted.attrs.get("confidence"))
-    return figure
+    return with_fonts(figure)
 
 
 def draw(axes: Any, fitted: Any, title: str, confidence: float | None) -> None:

@@ -7,9 +7,8 @@ import numpy as np
 
 from jaxstruct._core import InputError
 from jaxstruct._core.names import unknown
-from jaxstruct._families import FAMILIES
+from jaxstruct._io.combined import family_of
 from jaxstruct._io.results import study_of
-from jaxstruct._runtime.family import Family
 
 if TYPE_CHECKING:
     import xarray
@@ -22,10 +21,6 @@ def standard_error(values: "xarray.DataArray") -> "xarray.DataArray":
     if values.sizes["run"] == 1:
         return values.mean("run") * float("nan")
     return values.astype(float).std("run", ddof=1) / values.sizes["run"] ** 0.5
-
-
-def family_of(data: Any) -> Family:
-    return next(family for family in FAMILIES if family.subject in data.dims)
 
 
 def student_margin(errors: Any, runs: int) -> Any:
@@ -90,7 +85,7 @@ def statistics(values: "xarray.DataArray", baseline: str | None = None) -> "xarr
     table["p95"] = dims, np.quantile(values, 0.95, axis=-1)
     table["difference"] = difference.mean("run", skipna=False)
     table["difference_low"], table["difference_high"] = (dims, low[1]), (dims, high[1])
-    table["share_below_baseline"] = (difference < 0).mean("run")
+    table["share_below_baseline"] = (difference < 0).where(difference.notnull()).mean("run")
     return table
 
 
@@ -126,4 +121,5 @@ def summarize(
         table = table.transpose(..., "runs")
     else:
         table = of_first(None)
-    return table.to_dataframe(table["mean"].dims)
+    frame = table.to_dataframe(table["mean"].dims)
+    return frame if "versions" in data.attrs else frame.dropna(subset="mean")  # joined, with gaps

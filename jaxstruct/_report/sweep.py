@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxstruct._io.results import Folder
+from jaxstruct._io.folders import Folder
 from jaxstruct._report import curves, tables
 from jaxstruct._report.report import Report
 from jaxstruct._report.summaries import summarize
@@ -44,7 +44,7 @@ def sweep(
         study: A TOML file, or a dictionary with the same keys. There an environment may also be an
             `MDP`, and an algorithm a class, a function or an instance.
         out: A folder to store the results in. The same call then resumes after any interruption,
-            and with more runs it makes only the new ones.
+            and after a change to the study it makes only the runs that are new.
         schedule: As for `simulate_many`.
         bounds: Add the regret bounds that apply, as curves.
         progress: Show a progress bar.
@@ -52,7 +52,7 @@ def sweep(
 
     def save(data: "xarray.Dataset", folder: Folder | None, heading: str) -> None:
         if folder:
-            folder.save(data, summarize(data), SWEEP.figure)
+            folder.save(data, summarize(data), SWEEP.draw)
 
     path = None if out is None else Path(out).expanduser()
     options: dict = {"schedule": schedule, "bounds": bounds, "progress": progress}

@@ -101,7 +101,7 @@ def of_runs(
         cells = _spread(cells.agg(" / ".join, axis=1), columns)
     else:
         for extra in family.table_columns:
-            if extra in summary:
+            if extra in summary and summary[extra].notna().any():
                 cells[extra.replace("_", " ")] = summary[extra].map(number)
         if data.sizes[subject] > 1:
             paired = summary[["difference", "difference_low", "difference_high"]].T.values
@@ -120,7 +120,7 @@ def _spread(cells: Any, axis: str) -> Any:
     if axis not in cells.index.names or not others:
         raise unknown("axis to spread", axis, cells.index.names if others else [])
     order = cells.index.droplevel(axis).unique(), cells.index.unique(axis)
-    return cells.unstack(axis).loc[order]
+    return cells.unstack(axis).loc[order].fillna("")
 
 
 def with_notes(table: str, data: Any) -> str:

@@ -67,6 +67,11 @@ def working_memory(program: Any) -> int:
     return analysis.temp_size_in_bytes + analysis.output_size_in_bytes
 
 
+def spans_of(runs: np.ndarray) -> list[range]:
+    """Split rising numbers into ranges."""
+    return [range(x[0], x[-1] + 1) for x in np.split(runs, np.flatnonzero(np.diff(runs) > 1) + 1)]
+
+
 def check_results(size: int) -> None:
     advice = "; use fewer runs or checkpoints, or record less"
     within_limit("the size of the results in bytes", size, limits.RESULT_BYTES, advice)
@@ -133,10 +138,12 @@ class Batch:
         lane, self._shared, self._parallel, options = work
         self._size, self._devices = size, local_devices()
         schedule = _run_vectorised if self._parallel else _run_in_turn
+        self._sharding: NamedSharding | None = None
         if len(self._devices) > 1:
             mesh = Mesh(np.array(self._devices), ("jaxstruct_devices",))
             schedule = _sharded(schedule, mesh)
-            self._shared = jax.device_put(self._shared, NamedSharding(mesh, PartitionSpec()))
+            self._sharding = NamedSharding(mesh, PartitionSpec())
+            self.on(self._shared)
 
         def compiled(capacity: int) -> Any:
             lowered = schedule.lower(lane, capacity, self._shared, np.int32(0), np.int32(1))
@@ -150,6 +157,11 @@ class Batch:
             result_bytes = size_in_bytes(jax.eval_shape(lane, np.int32(0), work.shared))
             self._capacity = max(1, min(_CPU_LANES, _CPU_CHUNK_BYTES // result_bytes))
             self._program = compiled(self._capacity)
+
+    def on(self, shared: Any) -> "Batch":
+        """Use other shared arguments, of the same shapes, from now on."""
+        self._shared = jax.device_put(shared, self._sharding) if self._sharding else shared
+        return self
 
     def _widest_that_fits(self, compiled: Callable[[int], Any]) -> tuple[int, Any]:
         """Compile for equal chunks, and again for narrower ones if they need too much memory."""

@@ -24,6 +24,7 @@ class Setting(NamedTuple):
     limits: tuple[int, int] | None = None  # of a whole number
     needs: str | None = None  # it matters only to the algorithms that have this parameter
     kind: type | None = None  # of a setting whose default is None, which stored studies omit
+    choices: tuple[str, ...] = ()  # if there are any, a value is a list of some of them
     is_listable: bool = False  # whether its flag takes several values, like 1,2,4
 
     @property
@@ -47,6 +48,7 @@ class Variable(NamedTuple):
     axes: tuple[str, ...] = ()
     dtype: Any = None  # by default, JAX's floats
     needs: str | None = None  # if so, it is stored only where a cell `records` this
+    blank: int = 0  # what pads an array of integers
 
 
 def at_horizon(curve: str) -> Callable[[Any], Any]:
@@ -114,6 +116,7 @@ class Family:
     notes: Callable[[Any, list[str]], list[str]] = lambda data, algorithms: []  # below a table
 
     measures: Mapping[str, Callable[[Any], Any]]  # what `expected` averages, the default first
+    censored: Mapping[str, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)  # shares
     measure_job: Callable[..., Job]  # of key, environment, algorithm, horizon, measure and epsilon
     gradient_settings: Settings  # of `sensitivity` and `tune`; None keeps the usual default
     searches: Mapping[str, Search]  # the parameters that those commands vary

@@ -97,7 +97,7 @@ def _checked(description: Mapping[str, Any], folder: Path) -> Study:
     for key, value in sorted((own | given).items()):
         if key in kinds or (value is None and key in own):  # stored studies lack later settings
             continue
-        if _is_axis(key, value):
+        if is_axis(key, value):
             values = [_value(key, one, defaults[key], family) for one in _listed(key, value)]
             distinct = {
                 x if isinstance(x, str) else repr(np.float64(x).tolist()): x for x in values
@@ -125,8 +125,8 @@ def _family(given: dict[str, Any]) -> Family:
     )
 
 
-def _is_axis(key: str, value: Any) -> bool:
-    if not isinstance(value, list) or key == "checkpoints":
+def is_axis(key: str, value: Any) -> bool:
+    if not isinstance(value, list) or key in ("checkpoints", "keep"):
         return False
     return key not in _VECTORS or any(isinstance(one, list) for one in value)
 
@@ -139,6 +139,10 @@ def _listed(key: str, value: Any) -> list[Any]:
 
 def _value(key: str, value: Any, default: Any, family: Family) -> Any:
     """Check the type of a value. The function that it is passed to checks its range."""
+    if key in family.settings and (choices := family.settings[key].choices):
+        return sorted(
+            {names.look_up(f"word for {key}", str(x), choices) for x in _listed(key, value)}
+        )
     is_vector = key in _VECTORS and isinstance(value, list)
     kind = (family.settings[key].kind if key in family.settings else None) or type(default)
     schema, wording = _SCHEMAS.get(list if is_vector else kind, _ANY_SCALAR)

@@ -31,6 +31,7 @@ class Expansion:
     Combinations that differ only in keys that they do not use share one cell. The digests are
     hashes of what the study's text does not determine, such as its files. A user's algorithm has
     its hash in `programs` too, its `cells_of`, and `simulators` of its own, by a cell's `id`.
+    `contents` holds the same kinds of hash for each cell alone.
     """
 
     def __init__(self, study: Study) -> None:
@@ -38,6 +39,7 @@ class Expansion:
         self.once = functools.cache(lambda function, *args, **options: function(*args, **options))
         self._mdps: dict[str, Any] = {}
         self._inputs: dict[str, list[Any]] = {}
+        self._hashes: dict[int, str] = {}  # of each MDP and file, by `id`
         self._algorithms: dict[str, list[Any]] = {}
         points = self._points()
         self._used = set().union(*points)
@@ -48,6 +50,14 @@ class Expansion:
                 self._family.check(settings[name], functools.partial(self._build, point))
         made = {name: self._cell(point, settings[name]) for name, point in distinct.items()}
         self.cells = [made[_identity(point)] for point in points]
+        self.contents = {
+            id(made[name]): {
+                key: self._hashes[id(own[key])]
+                for key in ("env", *_FILE_READERS)
+                if id(own.get(key)) in self._hashes
+            }
+            for name, own in settings.items()
+        }
         self.labels = {id(made[name]): self._label(point) for name, point in distinct.items()}
         if len({cell.job.request.times.size for cell in self.cells}) > 1:
             raise InputError("with several horizons, every checkpoint must be below the shortest")
@@ -74,6 +84,11 @@ class Expansion:
             if (kind := cell.job.signature()[:-1]) not in hashes:
                 hashes[kind] = program_hash(simulator, cell.job, source)
             self.simulators[id(cell)] = simulator.for_program(hashes[kind])
+            own = cell.job.algorithm
+            self.contents[id(cell)] |= {
+                "source": fingerprint([own], entry.code),
+                "program": digest(own, hashes[kind].encode()),
+            }
         values = [cell.job.algorithm for cell in cells]
         self.programs |= {name: digest(values, str([*hashes.values()]).encode()), TRACER: tracer()}
         self.cells_of[name] = cells
@@ -121,9 +136,9 @@ class Expansion:
                 built = self._mdps[name] = _drawing(env, options) if fresh else env.build(options)
                 example = built(jax.random.key(0)) if fresh else built
                 mdps = unstacked(example) if self._family.takes_stacks else [checked_mdp(example)]
-                self._inputs.setdefault(f"env {env.label}", []).extend(
-                    (identity(x), x.bernoulli) for x in mdps
-                )
+                hashed = [(identity(x), x.bernoulli) for x in mdps]
+                self._inputs.setdefault(f"env {env.label}", []).extend(hashed)
+                self._hashes[id(built)] = digest(hashed)
             settings["env"] = self._mdps[name]
         for key in _FILE_READERS.keys() & self._family.settings.keys() & point.keys():
             settings[key] = None
@@ -132,6 +147,7 @@ class Expansion:
                     _FILE_READERS[key], self.study.folder / file, point.get("encoding")
                 )
                 self._inputs[f"{key} {file}"] = [settings[key]]
+                self._hashes[id(settings[key])] = digest(settings[key])
         return settings
 
     def _build(self, point: Settings, **more: Any) -> Any:

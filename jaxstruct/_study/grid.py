@@ -10,12 +10,15 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxstruct._core import InputError
-from jaxstruct._io.checkpoints import Checkpoint, Piece
+from jaxstruct._io.checkpoints import Checkpoint, Piece, read_pieces
+from jaxstruct._io.folders import ADVICE, Folder
 from jaxstruct._io.records import changed
-from jaxstruct._io.results import Folder
 from jaxstruct._runtime import Simulator
-from jaxstruct._runtime.batch import Batch, check_results, is_parallel
+from jaxstruct._runtime.batch import Batch, check_results, is_parallel, spans_of
+from jaxstruct._runtime.family import Variable
 from jaxstruct._study.expansion import Expansion
+from jaxstruct._study.growth import Growth
+from jaxstruct._study.legs import Legs
 from jaxstruct._study.processes import Processes
 
 TIMINGS = ("seconds", "compile_seconds")
@@ -46,6 +49,7 @@ class Grid:
         self._sizes = {axis: max(cell.sizes[axis] for cell in cells) for axis in cells[0].sizes}
         self._sizes["time"] = cells[0].job.request.times.size
         taken = {*_RESERVED.split(), *self._sizes, *self._variables, *cells[0].constants}
+        taken -= {"n_states", "n_actions"}  # an axis of that name stands for the constant
         for key in taken & self._axes.keys():
             raise InputError(f"{key} cannot vary, as the results use that name; rename it")
         entries = sum(math.prod(self._shape(name)) for name in self._variables)
@@ -54,44 +58,77 @@ class Grid:
     def _shape(self, name: str) -> list[int]:
         return [self._sizes[axis] for axis in self._variables[name].axes]
 
-    def fill(self, folder: Folder | None, processes: Processes, quiet: bool) -> None:
+    def fill(
+        self, folder: Folder | None, growth: Growth, processes: Processes, quiet: bool
+    ) -> None:
         """Make the missing runs. Afterwards, the leading process holds all of them."""
         size = len(self._cells), self._runs
         self._done, self._seconds = np.zeros(size, bool), np.zeros((len(TIMINGS), size[0]))
         self._arrays = {
-            name: np.full((*size, *self._shape(name)), _blank(variable.dtype), variable.dtype)
+            name: np.full((*size, *self._shape(name)), _blank(variable), variable.dtype)
             for name, variable in self._variables.items()
         }
-        self._checkpoint = Checkpoint(folder) if folder else None
+        self._checkpoint, self._legs = Checkpoint(folder.unfinished) if folder else None, {}
+        if folder:
+            keeps = "states" in self._expansion.study.fixed.get("keep", ())
+            legs = {
+                x: Legs(folder.path, growth.state_name(x), self._cells[x].job, keeps)
+                for x in self._distinct
+            }
+            self._legs = {number: x for number, x in legs.items() if x.are_needed}
         with processes.together():
-            if folder and self._checkpoint and processes.leads:
+            if folder and processes.leads:
                 self._read_stored(folder)
-                for name in sorted(folder.unproved):
-                    self._replay(name, folder)
-                self._checkpoint.begin()
+                for name, numbers in sorted(self._unproved(folder).items()):
+                    self._replay(name, numbers, folder)
+                folder.begin()
         with processes.together():
             if folder and not processes.leads:
                 folder.check(joining=True)
                 self._read_stored(folder)
         with processes.together():
             self._make_missing(processes, quiet or not processes.leads)
-        if processes.leads and processes.count > 1:
-            self._read_checkpoint()
+        if folder and processes.leads and processes.count > 1:
+            for number, piece in read_pieces(folder.unfinished):
+                self._put(number, piece)
             self._make_missing(Processes(), quiet=True)  # any piece that was lost
 
     def _read_stored(self, folder: Folder) -> None:
-        self._read_results(folder.previous)
-        self._read_checkpoint()
+        for source in folder.sources:
+            cells = source.overlap.cells if source.overlap else {x: [x] for x in self._distinct}
+            axes = source.overlap.axes if source.overlap else self._axes
+            pieces = read_pieces(source.path)
+            if source.data is not None:
+                pieces = ((number, self._piece(source.data, axes, number)) for number in cells)
+            for there, piece in pieces:
+                for number in cells.get(there, ()):
+                    self._put(number, piece)
 
-    def _replay(self, name: str, folder: Folder) -> None:
-        """Refuse the stored runs of a user's algorithm unless it still makes most of a few of them.
+    def _piece(self, data: Any, axes: dict[str, int], number: int) -> Piece:
+        place = dict(zip(axes, np.unravel_index(number, tuple(axes.values())), strict=True))
+        own = data.isel(place, missing_dims="ignore")
+        piece = {name: own[name].values for name in (*self._variables, *TIMINGS) if name in own}
+        return {"run": np.arange(data.sizes["run"]), **piece}
 
-        This is for programs that other libraries traced, whose rounding may change a run or two.
+    def _unproved(self, folder: Folder) -> dict[str, set[int]]:
+        found: dict[str, set[int]] = {}
+        for name in folder.unproved:
+            cells = set(map(id, self._expansion.cells_of[name]))
+            found[name] = {number for number in self._distinct if id(self._cells[number]) in cells}
+        for overlap in filter(None, (source.overlap for source in folder.sources)):
+            for name, numbers in overlap.unproved.items():
+                found.setdefault(name, set()).update(numbers)
+        return found
+
+    def _replay(self, name: str, numbers: set[int], folder: Folder) -> None:
+        """Refuse some cells' stored runs, unless most of a few of them come out the same again.
+
+        This is for inputs that no stored hash can vouch for, such as programs that other libraries
+        traced. Their rounding may change a run or two.
         """
-        cells = set(map(id, self._expansion.cells_of[name]))
         # Unlike the regret, this is not moved by the last digit of the gain.
         main = "pseudo_regret" if "pseudo_regret" in self._arrays else next(iter(self._arrays))
-        for number in (number for number in self._distinct if id(self._cells[number]) in cells):
+        for number in sorted(numbers):
             runs, same = np.flatnonzero(self._done[number])[:_REPLAYED], 0
             if not runs.size:
                 continue
@@ -101,28 +138,11 @@ class Grid:
                 before = self._arrays[main][number, lanes.start]
                 same += np.allclose(again, before, 0, 1e-3 * np.nanmax(abs(before)), equal_nan=True)
             if 2 * same <= runs.size:
-                cause = changed(name, is_code=True)
-                raise InputError(
-                    f"{folder.path} holds other results: {cause}, or choose another --out folder"
-                )
+                cause = changed(name, is_code=name.startswith(self._family.subject))
+                raise InputError(f"{folder.path} holds other results: {cause}, or {ADVICE}")
 
     def _simulator(self, number: int) -> Simulator:
         return self._expansion.simulators[id(self._cells[number])]
-
-    def _read_results(self, previous: Any) -> None:
-        if previous is None:
-            return
-        runs, shape = previous.sizes["run"], tuple(self._axes.values())
-        for number in self._distinct:
-            place = dict(zip(self._axes, np.unravel_index(number, shape), strict=True))
-            own = previous.isel(place, missing_dims="ignore")
-            piece = {name: own[name].values for name in (*self._variables, *TIMINGS) if name in own}
-            self._put(number, {"run": np.arange(runs), **piece})
-
-    def _read_checkpoint(self) -> None:
-        for number, piece in self._checkpoint.read() if self._checkpoint else ():
-            if not self._done[number, piece["run"]].all():
-                self._put(number, piece)
 
     def _put(self, number: int, piece: Piece) -> None:
         main, array = next(iter(self._arrays.items()))
@@ -131,11 +151,17 @@ class Grid:
                 f"the stored runs are in {piece[main].dtype}, and these would be in {array.dtype}; "
                 "change JAX_ENABLE_X64 back, or choose another --out folder"
             )
+        wanted = piece["run"] < self._runs  # another form of the study may have had more
+        runs = piece["run"][wanted]
+        if self._done[number, runs].all():
+            return
         for name in self._arrays.keys() & piece.keys():
-            corner = tuple(slice(length) for length in piece[name].shape[1:])
-            self._arrays[name][number][(piece["run"], *corner)] = piece[name]
-        self._seconds[:, number] += [np.sum(piece.get(name, 0)) for name in TIMINGS]
-        self._done[number, piece["run"]] = True
+            into = self._arrays[name][number]
+            corner: Any = tuple(map(slice, map(min, piece[name].shape[1:], into.shape[1:])))
+            into[(runs, *corner)] = piece[name][(wanted, *corner)]
+        share = np.sum(~self._done[number, runs]) / wanted.size
+        self._seconds[:, number] += [share * np.sum(piece.get(name, 0)) for name in TIMINGS]
+        self._done[number, runs] = True
 
     def _make_missing(self, processes: Processes, quiet: bool) -> None:
         shares = {}
@@ -146,8 +172,9 @@ class Grid:
         options: dict = {"initial": found, "unit": "run", "smoothing": 0, "disable": quiet}
         with tqdm(total=found + wanted, **options) as bar:
             for numbers in self._batches([n for n, runs in shares.items() if runs.size]):
+                make = self._make_in_legs if numbers[0] in self._legs else self._make
                 try:
-                    self._make({number: shares[number] for number in numbers}, bar, processes)
+                    make({number: shares[number] for number in numbers}, bar, processes)
                 finally:
                     if self._checkpoint:
                         self._checkpoint.flush()  # the next compilation takes seconds
@@ -158,9 +185,8 @@ class Grid:
             return [[number] for number in numbers]
         groups: dict[Any, list[int]] = {}
         for number in numbers:
-            groups.setdefault(
-                (self._simulator(number), self._cells[number].job.signature()), []
-            ).append(number)
+            kind = self._simulator(number), self._cells[number].job.signature()
+            groups.setdefault(number if number in self._legs else kind, []).append(number)
         return list(groups.values())
 
     def _make(self, shares: dict[int, np.ndarray], bar: tqdm, processes: Processes) -> None:
@@ -177,10 +203,7 @@ class Grid:
                 [range(runs.size)],
             )
         else:
-            spans = [
-                range(s[0], s[-1] + 1)
-                for s in np.split(runs, np.flatnonzero(np.diff(runs) > 1) + 1)
-            ]
+            spans = spans_of(runs)
             work = self._simulator(numbers[0]).work(jobs[0], self._schedule)
             owners, runs = np.zeros(self._runs, int), np.arange(self._runs)
         batch = Batch(work, runs.size, self._while_compiling)
@@ -189,24 +212,41 @@ class Grid:
         compiling = last - began
         for lanes, results in batch.chunks(spans, processes.check_peers):
             now, chunk = time.perf_counter(), slice(lanes.start, lanes.stop)
-            arrays = {
-                name: np.asarray(values, variable.dtype)
-                for name, variable in self._variables.items()
-                if (values := variable.read(results)) is not None
-            }
+            arrays = self._read(results) | {"run": runs[chunk]}
             for owner in np.unique(owners[chunk]):
                 own = owners[chunk] == owner
-                piece = {
-                    name: array[own] for name, array in (arrays | {"run": runs[chunk]}).items()
-                }
-                piece |= dict(
-                    zip(TIMINGS, own.mean() * np.array([[now - last], [compiling]]), strict=True)
-                )
-                self._put(numbers[owner], piece)
-                if self._checkpoint:
-                    self._checkpoint.add(numbers[owner], piece)
+                piece = {name: array[own] for name, array in arrays.items()}
+                self._store(numbers[owner], piece, own.mean() * np.array([now - last, compiling]))
             last, compiling = now, 0.0
             bar.update(len(lanes))
+
+    def _make_in_legs(self, shares: dict[int, np.ndarray], bar: tqdm, processes: Processes) -> None:
+        ((number, runs),), last = shares.items(), time.perf_counter()
+        bar.set_description(self._expansion.labels[id(self._cells[number])])
+        arguments = self._simulator(number), self._schedule, runs, processes.check_peers
+        for group, results, compiling in self._legs[number].results(*arguments):
+            began, last = last, time.perf_counter()
+            self._store(
+                number,
+                self._read(results) | {"run": group.astype(int)},
+                np.array([last - began - compiling, compiling]),
+            )
+            assert self._checkpoint
+            self._checkpoint.flush()
+            bar.update(group.size)
+
+    def _read(self, results: Any) -> Piece:
+        return {
+            name: np.asarray(values, variable.dtype)
+            for name, variable in self._variables.items()
+            if (values := variable.read(results)) is not None
+        }
+
+    def _store(self, number: int, piece: Piece, seconds: np.ndarray) -> None:
+        piece |= dict(zip(TIMINGS, seconds[:, None], strict=True))
+        self._put(number, piece)
+        if self._checkpoint:
+            self._checkpoint.add(number, piece)
 
     def _over_axes(self, by_cell: Any, *axes: str) -> tuple[list[str], np.ndarray]:
         """Reshape an array whose first axis is the cell to a variable of a dataset."""
@@ -236,6 +276,7 @@ class Grid:
         return {
             name: self._over_axes([cell.constants[name] for cell in self._cells])
             for name in self._cells[0].constants
+            if name not in self._axes
         }
 
     def coordinates(self) -> dict[str, Any]:
@@ -246,5 +287,5 @@ class Grid:
         return {"run": np.arange(self._runs), **clock, **self._family.coordinates}
 
 
-def _blank(dtype: Any) -> float:
-    return np.nan if np.issubdtype(dtype, np.floating) else 0
+def _blank(variable: Variable) -> float:
+    return np.nan if np.issubdtype(variable.dtype, np.floating) else variable.blank

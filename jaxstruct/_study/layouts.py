@@ -16,7 +16,15 @@ from jaxstruct._study.entries import Entry
 from jaxstruct._study.expansion import Expansion, example_of
 from jaxstruct._study.grid import Grid
 
-_LATER_KEYS = ("discount", "gap_epsilon", "episode_length", "fresh_env", "lean", "printed_interval")
+_LATER_KEYS = (
+    "discount",
+    "gap_epsilon",
+    "episode_length",
+    "fresh_env",
+    "lean",
+    "printed_interval",
+    "keep",
+)
 
 
 class Layout:
@@ -74,8 +82,8 @@ class RegretLayout(Layout):
         )
 
     def dataset(self, grid: Grid, bounds: dict[str, Any]) -> Any:
-        data = self._labelled(grid, grid.timings() | grid.variables() | bounds)
-        data, mdp = data.isel(env=0, drop=True), self._mdp
+        data = self._labelled(grid, grid.timings() | grid.variables() | bounds | grid.constants())
+        data, mdp = data.isel(env=0, drop=True).drop_vars("gain"), self._mdp
         if data["left_confidence_set"].notnull().all():
             data["left_confidence_set"] = data["left_confidence_set"].astype(bool)
         gain, classes = (

@@ -3,15 +3,18 @@
 import contextlib
 import functools
 import importlib
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jaxstruct._io.results import Folder, load_results
+from jaxstruct._io.folders import Folder
+from jaxstruct._io.results import read_results
 from jaxstruct._runtime.batch import is_parallel
 from jaxstruct._study.description import Description, read_study
 from jaxstruct._study.expansion import Expansion
 from jaxstruct._study.grid import Grid
+from jaxstruct._study.growth import Growth
 from jaxstruct._study.layouts import Layout
 from jaxstruct._study.processes import Cluster, Processes
 
@@ -29,25 +32,27 @@ def run_study(
     cluster: Cluster | None = None,
 ) -> Any:
     """The leading process calls `publish` with the results, the locked folder and a heading."""
-    processes, folder = Processes(out, (cluster or Cluster.of_jax()) if out else None), None
+    processes = Processes(out, (cluster or Cluster.of_jax()) if out else None)
+    folder = None
     with processes.joined(), contextlib.ExitStack() as held:
         is_parallel(schedule)  # this starts JAX, which must come after the processes have met
         with processes.together():
             expansion = Expansion(read_study(description))
             grid = Grid(expansion, schedule, functools.partial(_import_libraries, out is not None))
             layout, curves = layout_type(expansion), grid.bounds() if bounds else {}
+            growth = Growth(expansion, layout.record)
             if out is not None:
-                folder = Folder(out, layout.record, figure_file, expansion.programs)
+                folder = Folder(out, layout.record, figure_file, expansion.programs, growth)
                 if processes.leads:
                     held.enter_context(folder.locked())
         if processes.leads:
             expansion.warn_of_unused()
-        grid.fill(folder, processes, quiet=not progress)
+        grid.fill(folder, growth, processes, quiet=not progress)
         with processes.together():
             if processes.leads:
-                data = layout.dataset(grid, curves)
+                data = layout.dataset(grid, curves).assign_attrs(inputs=json.dumps(growth.inputs))
                 publish(data, folder, layout.heading)
-    return data if processes.leads or out is None else load_results(out)
+    return data if processes.leads or out is None else read_results(out)
 
 
 def _import_libraries(saving: bool) -> None:

@@ -23,7 +23,9 @@ class _Position(NamedTuple):
     may_step: Array  # whether every agent that has moved has the budget for its next step
 
 
-def advance(keys: Array, samplers: Sampler, policies: PolicyTable, start: Trajectory, stop: Array) -> Trajectory:
+def advance(
+    keys: Array, samplers: Sampler, policies: PolicyTable, start: Trajectory, stop: Array
+) -> Trajectory:
     """Take the steps of `stepping.advance`, until `stop` or until any agent would overspend.
 
     Every argument but `stop` has a leading axis of agents. The samplers' rows must be narrow.
@@ -42,7 +44,9 @@ def advance(keys: Array, samplers: Sampler, policies: PolicyTable, start: Trajec
 
         def step(now: _Position) -> _Position:
             agent, number, first = now.agent, now.agent * _WINDOW + now.time, now.agent * size
-            taken = policy.step(sampler, at, agent * states + at(now.states, agent), at(draws, number))
+            taken = policy.step(
+                sampler, at, agent * states + at(now.states, agent), at(draws, number)
+            )
             counters = added(now.counters, first + taken.entry, 1)
             for index in taken.budgets:
                 counters = added(counters, first + index, -1)
@@ -56,17 +60,23 @@ def advance(keys: Array, samplers: Sampler, policies: PolicyTable, start: Trajec
             return _Position(
                 time=now.time + is_last,
                 agent=jnp.where(is_last, 0, agent + 1),
-                states=lax.dynamic_update_index_in_dim(now.states, taken.state, agent, 0, allow_negative_indices=False),
+                states=lax.dynamic_update_index_in_dim(
+                    now.states, taken.state, agent, 0, allow_negative_indices=False
+                ),
                 counters=counters,
                 may_step=now.may_step & (jnp.minimum(left[0], left[-1]) > 0),
             )
 
         def loop(now: _Position) -> _Position:
-            return lax.while_loop(lambda x: (x.agent > 0) | (x.may_step & (x.time < length)), step, now)
+            return lax.while_loop(
+                lambda x: (x.agent > 0) | (x.may_step & (x.time < length)), step, now
+            )
 
         after = native(loop, before._replace(time=jnp.uint32(0)))
         return after._replace(time=before.time + after.time.astype(jnp.int32))
 
-    now = _Position(start.time[0], jnp.uint32(0), start.state, start.counters.ravel(), jnp.bool_(True))
+    now = _Position(
+        start.time[0], jnp.uint32(0), start.state, start.counters.ravel(), jnp.bool_(True)
+    )
     now = lax.while_loop(lambda x: x.may_step & (x.time < stop), window, now)
     return Trajectory(jnp.full(agents, now.time), now.states, now.counters.reshape(agents, size))

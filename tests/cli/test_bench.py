@@ -17,7 +17,7 @@ def test_it_measures_each_size_and_writes_a_table_and_a_plot(cli, tmp_path):
 
 
 def test_wrong_regret_fails(cli, capsys, monkeypatch):
-    monkeypatch.setitem(reference.REGRET, "ucrl2-l", (500, [(50_000, 284)]))
+    monkeypatch.setitem(reference.REGRET, "ucrl2-l", (500, 50_000, 284))
     with pytest.raises(SystemExit, match="standard errors off its reference"):
         cli("bench", "--max-runs", 16, "--json")
     assert json.loads(capsys.readouterr().out)["learners"]["ucrl2-l"]["16"]["z"] > 4

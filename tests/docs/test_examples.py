@@ -18,7 +18,7 @@ from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SMALL = {
-    **dict.fromkeys(["regret", "bandit", "sensitivity"], "--horizon 300 --runs 3"),
+    **dict.fromkeys(["regret", "bandit", "sensitivity", "team"], "--horizon 300 --runs 3"),
     "colme": "--horizon 50 --runs 2 --agents 20",
     "tune": "--horizon 300 --runs 3 --steps 2",
     "bench": "--max-runs 2",

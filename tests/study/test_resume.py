@@ -16,10 +16,7 @@ import pytest
 import xarray
 
 import jaxstruct as js
-from jaxstruct._io import checkpoints, files, results
-from jaxstruct._report import sweep
-from jaxstruct._runtime import batch
-from jaxstruct._study import grid
+from jaxstruct._io import files, results
 from tests.helpers import DATA
 
 TEXT = 'env = "riverswim-4"\nlearner = "ucrl2-l"\ndelta = [0.05, 0.2]\nhorizon = 2000\nruns = 41\n'
@@ -48,23 +45,9 @@ def unbroken():
     return js.sweep(STUDY, progress=False)
 
 
-@pytest.fixture
-def made(monkeypatch):
-    """The runs computed from here on. Every chunk is written at once, and nothing is drawn."""
+@pytest.fixture(autouse=True, scope="module")
+def _before_any_run_is_counted():
     unbroken()
-    runs = []
-
-    class Counting(batch.Batch):
-        def chunks(self, *arguments):
-            for lanes, part in super().chunks(*arguments):
-                runs.extend(lanes)
-                yield lanes, part
-
-    monkeypatch.setattr(grid, "Batch", Counting)
-    monkeypatch.setattr(checkpoints, "_LONGEST_SECONDS", 0)
-    monkeypatch.setattr(results, "write_figure", lambda *_: None)
-    monkeypatch.setattr(sweep, "SWEEP", sweep.SWEEP._replace(figure=lambda data: None))
-    return runs
 
 
 def assert_finished(folder):

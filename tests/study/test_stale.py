@@ -1,6 +1,5 @@
 """Stored results are never returned for other code or other input, nor after damage."""
 
-import json
 import shutil
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import pytest
 import xarray
 
 import jaxstruct as js
-from jaxstruct._io import checkpoints, results
+from jaxstruct._io import checkpoints, folders, results
 from jaxstruct._study import expansion
 from tests.helpers import DATA
 
@@ -27,7 +26,7 @@ class Fixed(js.Learner):
 
 @pytest.fixture(autouse=True)
 def _no_figures(monkeypatch):
-    monkeypatch.setattr(results, "write_figure", lambda *_: None)
+    monkeypatch.setattr(folders, "write_figure", lambda *_: None)
 
 
 def sweep(out, **more):
@@ -110,12 +109,13 @@ def test_a_copy_by_another_tool_is_still_checked(tmp_path):
 
 def test_a_zeroed_block_in_a_checkpoint_never_gives_other_runs(tmp_path):
     shutil.copytree(DATA / "unfinished-format-1", tmp_path / "unfinished")
-    study = json.loads(json.loads((tmp_path / "unfinished/study.json").read_text())["study"])
-    stored = checkpoints.Checkpoint(results.Folder(tmp_path, study, "a.png"))
-    file, good = tmp_path / "unfinished/0-0.npz", list(stored.read())
+    file, good = (
+        tmp_path / "unfinished/0-0.npz",
+        list(checkpoints.read_pieces(tmp_path / "unfinished")),
+    )
     for content in zeroed(file.read_bytes(), 32):
         file.write_bytes(content)
-        if found := list(stored.read()):
+        if found := list(checkpoints.read_pieces(tmp_path / "unfinished")):
             np.testing.assert_equal(found, good)
 
 

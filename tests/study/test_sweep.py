@@ -1,6 +1,7 @@
 """Studies: what they mean, what they store, and what is drawn from that."""
 
 import json
+import re
 import tomllib
 
 import jax
@@ -11,6 +12,7 @@ import xarray
 import jaxstruct as js
 from jaxstruct import colme
 from jaxstruct._io import results
+from jaxstruct._io.folders import Folder
 from jaxstruct._report import curves
 from jaxstruct._runtime import batch
 from jaxstruct._study import grid
@@ -199,11 +201,16 @@ def test_another_study_or_writer_is_refused_and_nothing_changes(stored):
     for change, cause in [
         ({"seed": 4}, "seed is 3 there"),
         ({"runs": 5}, "runs is 30"),
-        ({"growth": 2}, "growth"),
+        ({"relabel": True}, "relabel is False"),
     ]:
         with pytest.raises(ValueError, match=cause):
             js.sweep(STUDY | change, folder)
-    holder = results.Folder(folder, results.study_of(before), "sweep.png")
+    holder = Folder(folder, results.study_of(before), "sweep.png")
     with holder.locked(), pytest.raises(ValueError, match="another process is writing"):
         js.sweep(STUDY, folder)
     xarray.testing.assert_identical(js.load_results(folder), before)
+
+
+def test_the_experiments_use_public_names_only():
+    for script in ROOT.glob("experiments/*.py"):
+        assert not re.search(r"(jaxstruct|js|colme)\._", script.read_text("utf-8")), script.name

@@ -27,7 +27,7 @@ class Leg(PyTree):
     def of_run(self, number: Array) -> "Leg":
         if self.runs is None:
             return self
-        row = jnp.searchsorted(self.runs, number, method="compare_all")
+        row = jnp.searchsorted(self.runs, number, method="scan_unrolled")
         return Leg(until=self.until, start=jax.tree.map(lambda x: x[row], self.start))
 
 

@@ -1,7 +1,9 @@
 """Text maps: reading them, drawing the standard rooms, and turning them into dynamics."""
 
 import textwrap
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxstruct._core import checks
@@ -9,8 +11,9 @@ from jaxstruct._core.checks import InputError, first, whole_number, within_limit
 from jaxstruct._mdp import limits
 from jaxstruct._mdp.model import MDP
 
-_MOVES = np.array([(-1, 0), (1, 0), (0, -1), (0, 1)])  # up, down, left, right
+MOVES = np.array([(-1, 0), (1, 0), (0, -1), (0, 1)])  # up, down, left, right
 _SIDES = np.array([(2, 3), (2, 3), (0, 1), (0, 1)])
+SLIP = 0.2
 _LARGEST_SIDE = 316  # keeps a room under the limit on states
 LONGEST_TEXT = 100 * limits.STATES
 
@@ -59,19 +62,23 @@ def room_map(size: int, *, four: bool) -> str:
     return "\n".join(map("".join, cells))
 
 
-def grid_mdp(cells: np.ndarray, bernoulli: bool) -> MDP:
+def grid_mdp(cells: np.ndarray, bernoulli: bool = False, slip: Any = SLIP) -> MDP:
+    checks.in_unit_interval("slip").scalar(slip)
+    xp: Any = jnp if checks.is_traced(slip) else np
     cells = np.pad(cells, 1, constant_values="#")
     places = np.argwhere(cells != "#")
     within_limit("the number of states", len(places), limits.STATES)
     state = np.arange(len(places))
     number = np.full(cells.shape, -1)
     number[tuple(places.T)] = state
-    neighbour = number[tuple(np.moveaxis(places[:, None] + _MOVES, -1, 0))]
+    neighbour = number[tuple(np.moveaxis(places[:, None] + MOVES, -1, 0))]
     arrival = np.where(neighbour < 0, state[:, None], neighbour)
     stay = np.broadcast_to(state[:, None], arrival.shape)
     successors = np.dstack([arrival, stay, arrival[:, _SIDES]])
     start, is_goal = number[first(cells == "S")], cells[tuple(places.T)] == "G"
     successors[is_goal] = start
-    probabilities = np.broadcast_to([0.8, 0.1, 0.05, 0.05], successors.shape)
+    probabilities = xp.broadcast_to(
+        xp.stack([1 - slip, slip / 2, slip / 4, slip / 4]), successors.shape
+    )
     rewards = np.broadcast_to(is_goal[:, None], arrival.shape)
     return MDP.from_successors(successors, probabilities, rewards, start, bernoulli=bernoulli)

@@ -38,12 +38,12 @@ def river_swim(
     return MDP.from_successors(successors, probabilities, rewards, bernoulli=bernoulli)
 
 
-def grid_world(text: str, *, bernoulli: bool = False) -> MDP:
+def grid_world(text: str, *, bernoulli: bool = False, slip: ArrayLike = grid.SLIP) -> MDP:
     """A grid world from a map of # (wall), . (floor), S (start) and G (goal).
 
-    States are the free cells in reading order. Actions 0 to 3 are up, down, left and right: 0.8
-    as intended, 0.05 to each side, 0.1 in place; a move into a wall or off the map stays put.
-    Any action in a goal pays 1 and returns to the start.
+    States are the free cells in reading order. Actions 0 to 3 are up, down, left and right: 1 −
+    `slip` as intended, a quarter of `slip` to each side, and half of it in place; a move into a
+    wall or off the map stays put. Any action in a goal pays 1 and returns to the start.
 
     >>> grid_world('''
     ...     S.#
@@ -51,17 +51,19 @@ def grid_world(text: str, *, bernoulli: bool = False) -> MDP:
     ... ''').n_states
     5
     """
-    return grid.grid_mdp(grid.read_map(text), bernoulli)
+    return grid.grid_mdp(grid.read_map(text), bernoulli, slip)
 
 
-def two_room(size: int = ROOM_SIZE, *, bernoulli: bool = False) -> MDP:
+def two_room(size: int = ROOM_SIZE, *, bernoulli: bool = False, slip: ArrayLike = grid.SLIP) -> MDP:
     """Two rooms and one door, in a square of `size` cells a side, outer wall included."""
-    return grid_world(grid.room_map(size, four=False), bernoulli=bernoulli)
+    return grid_world(grid.room_map(size, four=False), bernoulli=bernoulli, slip=slip)
 
 
-def four_room(size: int = ROOM_SIZE, *, bernoulli: bool = False) -> MDP:
+def four_room(
+    size: int = ROOM_SIZE, *, bernoulli: bool = False, slip: ArrayLike = grid.SLIP
+) -> MDP:
     """Four rooms and four doors, in a square of `size` cells a side, outer wall included."""
-    return grid_world(grid.room_map(size, four=True), bernoulli=bernoulli)
+    return grid_world(grid.room_map(size, four=True), bernoulli=bernoulli, slip=slip)
 
 
 def random_mdp(

@@ -72,7 +72,7 @@ def final_regret(learner):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ucrl2-l", "c-ucrl-known", "c-ucrl", "psrl", "c-psrl-known"])
 def test_reference_regret(name):
-    final, (_, [(expected, error), *_]) = final_regret(LEARNERS[name]()), reference.REGRET[name]
+    final, (_, expected, error) = final_regret(LEARNERS[name]()), reference.REGRET[name]
     assert abs(final.mean() - expected) < 4 * math.hypot(error, final.std() / math.sqrt(199))
 
 

@@ -1,0 +1,85 @@
+"""Draws the final values of a study: as a heat map of two settings, and run by run."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxstruct._core import InputError
+from jaxstruct._core.names import unknown
+from jaxstruct._report import summaries
+from jaxstruct._report.panels import Panels, lines_of, style
+from jaxstruct._report.report import name_ticks, printed
+
+_MOST_WRITTEN, _MOST_DOTS = 400, 2000  # cells of a heat map; runs of a row
+
+
+def colour_scale(values: np.ndarray, log: bool = False) -> Any:
+    """Return a norm, which is logarithmic on request or if the values span a factor of 20."""
+    from matplotlib.colors import LogNorm, Normalize
+
+    low, high = np.nanmin(values), np.nanmax(values)
+    return (LogNorm if low > 0 and (log or high > 20 * low) else Normalize)(low, high)
+
+
+def draw_cells(axes: Any, means: Any, norm: Any) -> Any:
+    """Draw a [y, x] array in colour, with each value in its cell."""
+    image = axes.imshow(means, origin="lower", aspect="auto", norm=norm)
+    for axis, name in zip((axes.yaxis, axes.xaxis), means.dims, strict=True):
+        is_long = axis is axes.xaxis and means[name].dtype.kind not in "biuf"
+        name_ticks(axis, means[name], **({"rotation": 30, "ha": "right"} if is_long else {}))
+    for (row, column), value in np.ndenumerate(means.values) if means.size <= _MOST_WRITTEN else ():
+        if np.isfinite(value):
+            text = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+            colour = "black" if norm(value) > 0.55 else "white"
+            axes.text(column, row, text, ha="center", va="center", color=colour, fontsize=8)
+    return image
+
+
+def heat_figure(data: Any, x: str, y: str, measure: str | None = None, log: bool = False) -> Any:
+    measure, final = summaries.final(data, measure)
+    means = final.mean("run")
+    for name in (x, y):
+        if name not in means.dims:
+            raise unknown("axis", name, list(map(str, means.dims)))
+    if x == y:
+        raise InputError(f"a heat map needs two different settings, not {x} twice")
+    for name in (name for name in (x, y) if means[name].dtype.kind in "if"):
+        means = means.sortby(name)
+    size = max(3.4, 0.6 * min(means.sizes[x], 20)), max(2.8, 0.3 * min(means.sizes[y], 20))
+    panels = Panels(means, [str(name) for name in means.dims if name not in (x, y)], size=size)
+    norm = colour_scale(means.values, log)
+    images = [
+        draw_cells(axes, means.isel(place).transpose(y, x), norm) for axes, place, _ in panels.each
+    ]
+    panels.figure.colorbar(
+        images[0], ax=[one.axes for one in panels.each], label=f"final {printed(measure)}"
+    )
+    return panels.titled(data, f"mean of {data.sizes['run']:,} runs")
+
+
+def distribution_figure(data: Any, measure: str | None = None, log: bool = False) -> Any:
+    measure, final = summaries.final(data, measure)
+    family = summaries.family_of(final)
+    own = [x for x in (family.subject, family.line_axis) if x and x in final.dims]
+    lines, settings = lines_of(final, own), [str(x) for x in final.dims if x not in (*own, "run")]
+    panels = Panels(final, settings, size=(4.5, 0.8 + 0.3 * len(lines)))
+    for axes, place, _ in panels.each:
+        for row, (_, line) in enumerate(lines):
+            if (runs := np.sort(final.isel(place | line).dropna("run").values)).size:
+                dots = runs[np.linspace(0, runs.size - 1, min(runs.size, _MOST_DOTS)).astype(int)]
+                heights = row + np.random.default_rng(0).uniform(-0.3, 0.3, dots.size)
+                axes.scatter(dots, heights, 7, style(row)["color"], alpha=0.5, lw=0)
+                axes.plot(np.median(runs), row, "|", color="black", ms=14, label="median")
+                axes.plot(runs.mean(), row, "D", color="black", mfc="white", ms=4, label="mean")
+        values = final.isel(place)
+        least, typical = float(values.min()), float(abs(values).median("run").min())
+        if least > 0 and (log or values.max() > 20 * least):
+            axes.set_xscale("log")
+        elif typical > 0 and (log or values.max() > 20 * typical):
+            axes.set_xscale("symlog", linthresh=10 ** np.ceil(np.log10(max(typical, -least))))
+        axes.set_yticks(range(len(lines)), [label for label, _ in lines], parse_math=False)
+        axes.set(xlabel=f"final {printed(measure)}", ylim=(len(lines) - 0.5, -0.5))
+        axes.tick_params(labelleft=axes.get_subplotspec().is_first_col())
+        axes.grid(axis="x", alpha=0.3)
+    panels.add_legend()
+    return panels.titled(data, f"each dot is one of {data.sizes['run']:,} runs")

@@ -1,0 +1,198 @@
+"""Draws policies, visits and classes on a grid world's map, learned beside true."""
+
+import dataclasses
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxstruct._core import InputError, checks
+from jaxstruct._io.environments import map_of
+from jaxstruct._mdp.engine.results import Run
+from jaxstruct._mdp.envs import grid
+from jaxstruct._mdp.solvers.average import solve
+from jaxstruct._mdp.structure.profiles import exact_classes
+from jaxstruct._report.report import new_figure
+
+# One triangle per action, as (x, y) about a cell's centre: up, down, left, right.
+_CORNERS = np.array([(-1, -1), (1, -1), (-1, 1), (1, 1), (0, 0)]) / 2
+_TRIANGLES = _CORNERS[[(4, 0, 1), (4, 2, 3), (4, 0, 2), (4, 1, 3)]]
+
+
+def class_colours(labels: np.ndarray) -> np.ndarray:
+    """Return the colour of each label. The label −1, which means no class, is white."""
+    from matplotlib import colormaps
+
+    count = labels.max() + 1
+    if count <= 20:
+        palette = colormaps["tab10" if count <= 10 else "tab20"](np.arange(count))
+    else:
+        palette = colormaps["turbo"](np.arange(count) * 0.618034 % 1)
+    return np.vstack([palette, np.ones(4)])[labels]
+
+
+def draw_grid(axes: Any, cells: np.ndarray, colours: np.ndarray | None = None) -> None:
+    """Draw a grid world and, if they are given, [S, A, 4] colours for each cell's four actions."""
+    from matplotlib.collections import PolyCollection
+    from matplotlib.colors import ListedColormap
+
+    kinds = (cells != "#").astype(int) + (cells == "G")
+    axes.imshow(kinds, cmap=ListedColormap(["black", "white", "gold"]), vmin=0, vmax=2)
+    axes.set_axis_off()
+    if colours is not None:
+        shapes = (_places(cells)[:, None, None] + _TRIANGLES).reshape(-1, 3, 2)
+        axes.add_collection(PolyCollection(list(shapes), facecolors=list(colours.reshape(-1, 4))))
+
+
+def _places(cells: np.ndarray) -> np.ndarray:
+    return np.argwhere(cells != "#")[:, ::-1]
+
+
+class _World:
+    def __init__(self, world: Any, slip: float) -> None:
+        text = checks.expect_type(
+            "world",
+            os.fspath(world) if isinstance(world, os.PathLike) else world,
+            str,
+            "a room's name, a map or its file",
+        )
+        cells = grid.read_map(text) if "\n" in text or set(text) <= set("#.SGsg ") else map_of(text)
+        if cells is None:
+            raise InputError(f"{text} is not a grid world; name a room, or give a map or its file")
+        self.cells, self.mdp = cells, grid.grid_mdp(cells, slip=slip)
+
+    def table(self, name: str, learned: Any, ndim: int) -> np.ndarray:
+        """Return one run's table for this world, without the padding of a study's."""
+        table, shape = np.asarray(learned), self.mdp.rewards.shape[:ndim]
+        if table.ndim == ndim and hasattr(learned, "dims"):
+            table = table[tuple(map(slice, shape))]
+        if learned is None or table.shape != shape:
+            found = "none" if learned is None else f"shape {list(table.shape)}"
+            raise InputError(
+                f"this world needs one run's {name} of shape {list(shape)}, but has {found}"
+            )
+        return table
+
+    def panels(self, titles: list[str], axes: Any = None) -> tuple[Any, list[Any]]:
+        if axes is None:
+            width = 3.4 * min(max(self.cells.shape[1] / self.cells.shape[0], 0.5), 2)
+            columns = min(len(titles), 4)
+            rows = -(-len(titles) // columns)
+            figure = new_figure(0.8 + width * columns, 3.7 * rows)
+            axes = [figure.add_subplot(rows, columns, x + 1) for x in range(len(titles))]
+        if len(axes := list(np.ravel(axes))) != len(titles):
+            raise InputError(f"axes must hold {len(titles)} panels, not {len(axes)}")
+        for one, title in zip(axes, titles, strict=True):
+            one.set_title(title, fontsize=10)
+        return axes[0].figure, axes
+
+
+def policy(world: Any, learned: Any, *, slip: float = grid.SLIP, axes: Any = None) -> Any:
+    """Draw a policy beside all the optimal actions. An action that is not optimal is red.
+
+    Args:
+        world: The name of a room, such as "four-room-9", or a text map or its file.
+        learned: One `Run`, or its [S] actions, such as one run's `last_policy` in a study.
+        slip: That of the world.
+        axes: Panels to draw in, one for each map; by default those of a new figure.
+    """
+    own = _World(world, slip)
+    chosen: Any = learned.policy if isinstance(learned, Run) else learned
+    if np.ndim(chosen) == 2 and np.asarray(chosen).dtype.kind == "f":
+        chosen = np.argmax(chosen, -1)
+    taken = own.table("policy", chosen, 1)[:, None] == np.arange(4)
+    is_best = np.asarray(solve(own.mdp).gaps) <= 1e-6
+    figure, panels = own.panels(
+        [f"learned: {(taken & ~is_best).sum()} not optimal", "optimal"], axes
+    )
+    for panel, mask in zip(panels, (taken, is_best), strict=True):
+        draw_grid(panel, own.cells)
+        state, action = np.nonzero(mask)
+        arrows = {"angles": "xy", "scale_units": "xy", "scale": 2.3, "units": "xy", "width": 0.06}
+        colours = np.where(is_best[mask], "C0", "C3")
+        panel.quiver(
+            *_places(own.cells)[state].T, *grid.MOVES[action, ::-1].T, color=colours, **arrows
+        )
+    return figure
+
+
+def visits(world: Any, learned: Any, *, slip: float = grid.SLIP, axes: Any = None) -> Any:
+    """Draw a run's visits to each pair, beside those of an optimal policy over as many steps.
+
+    `learned` is one `Run`, or [S, A] visits. The other arguments are those of `policy`.
+    """
+    from matplotlib import cm, colors
+
+    own = _World(world, slip)
+    seen = own.table("visits", learned.counts.visits if isinstance(learned, Run) else learned, 2)
+    # The gain's derivative in a pair's reward is that pair's share of the steps.
+    shares = jax.grad(lambda x: solve(dataclasses.replace(own.mdp, rewards=x)).gain)(
+        own.mdp.rewards
+    )
+    tables = seen, np.round(seen.sum() * np.asarray(shares))
+    scale = cm.ScalarMappable(colors.LogNorm(1, max(np.max(tables), 10)), "YlGnBu")
+    figure, panels = own.panels(["learned", "optimal"], axes)
+    for panel, table in zip(panels, tables, strict=True):
+        draw_grid(panel, own.cells, np.where(table[..., None] > 0, scale.to_rgba(table.clip(1)), 1))
+    figure.colorbar(scale, ax=panels, label="visits", shrink=0.8)
+    return figure
+
+
+def classes(world: Any, learned: Any = None, *, slip: float = grid.SLIP, axes: Any = None) -> Any:
+    """Draw learned classes beside the true ones, or the true ones alone, one triangle an action.
+
+    `learned` is one `Run`, or [S, A] labels. A learned class has the colour of the true class that
+    most of it is in, paler if a larger one has that colour. A pair that is alone is white.
+    """
+    own = _World(world, slip)
+    labels = learned.classes if isinstance(learned, Run) else learned
+    return _class_maps(
+        own, {} if learned is None else {"learned": own.table("classes", labels, 2)}, axes
+    )
+
+
+def merging(
+    world: Any, run: Run, *, maps: int = 7, slip: float = grid.SLIP, axes: Any = None
+) -> Any:
+    """Draw a run's classes, as `classes` does, at `maps` times that grow geometrically.
+
+    The run needs `trace=True`.
+    """
+    trace, own = getattr(run, "trace", None), _World(world, slip)
+    if trace is None or trace.start.ndim != 1 or run.episodes > len(trace.start):
+        raise InputError("merging needs one run with a whole trace: use simulate(..., trace=True)")
+    starts, count = (
+        np.asarray(trace.start)[: int(run.episodes)],
+        checks.whole_number("maps", maps, 1, 23),
+    )
+    times = np.geomspace(starts[-1] + 1, min(own.mdp.rewards.size, starts[-1] + 1), count)
+    episodes = np.unique(np.searchsorted(starts, times, "right") - 1)
+    return _class_maps(
+        own,
+        {f"step {starts[x]:,}": own.table("classes", trace.classes[x], 2) for x in episodes},
+        axes,
+    )
+
+
+def _class_maps(own: _World, learned: dict[str, np.ndarray], axes: Any) -> Any:
+    true = np.asarray(exact_classes(own.mdp))
+    titles = [
+        f"{name}: {np.unique(x).size} classes" for name, x in (learned | {"true": true}).items()
+    ]
+    figure, panels = own.panels(titles, axes)
+    for panel, labels in zip(panels, learned.values(), strict=False):
+        draw_grid(panel, own.cells, _matched_colours(labels, true))
+    draw_grid(panels[-1], own.cells, class_colours(true))
+    return figure
+
+
+def _matched_colours(labels: np.ndarray, true: np.ndarray) -> np.ndarray:
+    palette, colours = class_colours(np.arange(true.max() + 1)), np.ones((*labels.shape, 4))
+    distinct, sizes = np.unique(labels[labels >= 0], return_counts=True)
+    used = np.zeros(len(palette))
+    for label in distinct[sizes > 1][np.argsort(-sizes[sizes > 1], kind="stable")]:
+        nearest = np.bincount(true[labels == label]).argmax()
+        colours[labels == label] = 1 - (1 - palette[nearest]) / (1 + 0.7 * used[nearest])
+        used[nearest] += 1
+    return colours

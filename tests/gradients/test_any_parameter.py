@@ -1,0 +1,76 @@
+"""Derivatives in the environment's parameters, and censored measures."""
+
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+
+import jaxstruct as js
+from jaxstruct import colme
+from tests.helpers import KEY
+
+ALONE = colme.gaussian([0.0], 0.5, n_agents=12)
+
+
+def test_the_error_of_a_local_mean_is_proportional_to_sigma():
+    options = {"runs": 50, "measure": "error", "width": 0.05}
+    found = js.sensitivity(KEY, ALONE, colme.local(), 100, wrt="env.sigma", **options)
+    assert found.derivative["env.sigma"] == pytest.approx(float(found.value) / 0.5, rel=1e-3)
+    assert found.censored is None
+    tuned = js.tune(
+        KEY, ALONE, colme.local(), 100, bounds={"env.sigma": (0.3, 1)}, steps=4, **options
+    )
+    assert float(tuned.parameters["env.sigma"]) == pytest.approx(0.3)
+    assert tuned.value == pytest.approx(0.6 * float(tuned.initial_value), rel=1e-3)
+
+
+def test_a_functions_parameter_against_the_closed_form():
+    world, horizon = partial(js.envs.grid_world, "SG", slip=0.3), 2000
+    found = js.sensitivity(KEY, world, js.random_play(), horizon, runs=50, wrt="slip", width=0.3)
+
+    def regret(slip):  # the goal is reached with chance p, and left at once
+        best, at_random = 1 - slip, (1 - slip / 2) / 4
+        return horizon * (best / (1 + best) - at_random / (1 + at_random))
+
+    expected = (regret(0.301) - regret(0.299)) / 0.002
+    assert (
+        abs(found.derivative["slip"] - expected) < 4 * found.derivative_se["slip"] < -expected / 4
+    )
+
+
+def test_the_censored_share_is_reported():
+    with pytest.warns(RuntimeWarning, match=r"censored at the horizon for \d+"):
+        found = js.sensitivity(KEY, ALONE, colme.local(), 100, runs=200, wrt="delta", epsilon=0.05)
+    assert found.censored == pytest.approx(0.3173, abs=0.04)  # one standard deviation
+
+
+def test_the_commands_take_any_parameter(cli, refusal, tmp_path):
+    words = ["colme", "local", "--agents", 12, "--horizon", 100, "--runs", 4]
+    printed = cli("sensitivity", *words, "--vary", "sigma=0.2,0.4", "--out", tmp_path).out
+    assert "censored at the horizon" in printed
+    assert (js.load_results(tmp_path)["d_sigma"] >= 0).all()
+    assert "--bounds lean=LOW,HIGH" in refusal("tune", "riverswim-4", "frontier", "--tune", "lean")
+    assert "choose from" in refusal("sensitivity", "four-room", "psrl", "--vary", "slap=0.1")
+    assert "did you mean growth" in refusal("tune", "four-room", "c-ucrl", "--set", "groth=1")
+
+
+@pytest.mark.slow
+def test_colme_is_tuned_on_a_file_by_held_out_error(cli, tmp_path):
+    rng = np.random.default_rng(0)
+    table = rng.normal(rng.normal(0, 0.5, 30), 1, (60, 30))
+    np.savetxt(
+        tmp_path / "a.csv", table, delimiter=",", header=",".join(f"a{i}" for i in range(30))
+    )
+    flags = [
+        "--data",
+        tmp_path / "a.csv",
+        "--bounds",
+        "radius_scale=0.05,2",
+        "--steps",
+        8,
+        "--json",
+    ]
+    found = json.loads(cli("tune", "colme", "restricted", *flags).out)
+    assert found["parameters"]["radius_scale"] < 0.5  # these means have no classes
+    assert found["value"] < found["initial_value"] - 4 * found["improvement_se"]
