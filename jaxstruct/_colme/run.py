@@ -80,6 +80,8 @@ def run_once(key: Array, population: Population, algorithm: Algorithm, request: 
         now = lax.while_loop(lambda now: now.state.time < stop, measured_step, carry[0])
         kept, right, _ = algorithm.count_peers(now.state.memory, means, true_sizes)
         latest = jnp.stack([errors(now.state), floats(right) / floats(kept)], 1)
+        if not population.is_ragged:
+            return (now, latest), by_class(latest)
         is_known = ~jnp.isnan(latest[:, :1])  # an agent with no estimate yet has no error
         return (now, latest), by_class(jnp.hstack([jnp.nan_to_num(latest), floats(is_known)]))
 
@@ -98,9 +100,12 @@ def run_once(key: Array, population: Population, algorithm: Algorithm, request: 
         jax.tree.map(by_class, each), error=curves[..., 0].T, precision=curves[..., 1].T
     )
     overall = jax.tree.map(lambda x: (x.T * members).sum(-1) / size, classes)
-    known = jnp.where(members > 0, curves[..., 2], 1)
-    classes = dataclasses.replace(classes, error=classes.error / known.T)
-    overall = dataclasses.replace(overall, error=overall.error / ((known * members).sum(-1) / size))
+    if population.is_ragged:
+        known = jnp.where(members > 0, curves[..., 2], 1)
+        classes = dataclasses.replace(classes, error=classes.error / known.T)
+        overall = dataclasses.replace(
+            overall, error=overall.error * size / (known * members).sum(-1)
+        )
     overall, classes, each = jax.tree.map(
         lambda x: jnp.where(end.status == Status.OK, x, jnp.nan), (overall, classes, each)
     )

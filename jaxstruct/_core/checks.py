@@ -4,6 +4,7 @@ Concrete input is refused at once with an `InputError`. A traced value cannot ra
 answer bad traced input with NaN or a flag.
 """
 
+import contextlib
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -21,6 +22,11 @@ class InputError(ValueError):
 
 def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def at_once_if_known(*trees: Any) -> contextlib.AbstractContextManager:
+    """Return a context that computes now, even under `jit`, unless any of these is traced."""
+    return contextlib.nullcontext() if is_traced(trees) else jax.ensure_compile_time_eval()
 
 
 def whole_number(name: str, value: Any, low: int, high: int) -> int:

@@ -1,6 +1,5 @@
 """The MDPs of a team. Agent a has type a modulo the number of types."""
 
-import contextlib
 import dataclasses
 import operator
 from collections.abc import Callable
@@ -136,11 +135,7 @@ def types_of(mdps: Any, with_classes: bool) -> Types:
     known, draw = None, source if callable(source) else None
     if draw is None:
         listed = unstacked(source)
-        with (
-            jax.ensure_compile_time_eval()
-            if not checks.is_traced(listed)
-            else contextlib.nullcontext()
-        ):
+        with checks.at_once_if_known(listed):
             known = _stacked([find_truth(x, with_classes) for x in listed])
     else:
         listed = jax.eval_shape(lambda key: unstacked(draw(key)), jax.random.key(0))

@@ -81,7 +81,8 @@ def _find_truth(mdp: MDP) -> GroundTruth:
 
 
 def _with_discount(truth: GroundTruth, discount: Any) -> GroundTruth:
-    return with_discount(truth, exact_discount(discount))
+    with checks.at_once_if_known(truth.mdp, discount):  # or each call would solve on the host again
+        return with_discount(truth, exact_discount(discount))
 
 
 def _as_typed(value: Any) -> float:
