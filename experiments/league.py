@@ -1,11 +1,15 @@
 """The league of league.toml: its figure for the manual, and the shorter one for the README."""
 
+import tomllib
+from pathlib import Path
+
 import numpy as np
 import xarray
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+import jaxstruct as js
 from experiments.common import arguments, study
 
 TOLD = (
@@ -73,6 +77,9 @@ def readme_figure(data: xarray.Dataset) -> Figure:
 def main() -> None:
     out = arguments(__doc__).out
     data = study("league", out)
+    # IMED-RL solves an MDP at every step, so it gets a tenth of the runs, and is not drawn.
+    settings = tomllib.loads(Path(__file__).with_name("league.toml").read_text("utf-8"))
+    js.sweep(settings | {"learner": "imed-rl", "runs": 20}, out / "league-imed")
     league_figure(data).savefig(out / "league.png", dpi=100)
     readme_figure(data).savefig(out / "readme.png", dpi=100)
 

@@ -43,9 +43,9 @@ def pytest_sessionfinish():
 
 @pytest.fixture(autouse=True)
 def _optimise_slow_tests(request):
-    """A test marked slow runs for longer than it compiles."""
-    before = jax.config.read(UNOPTIMISED)
-    jax.config.update(UNOPTIMISED, before and not request.node.get_closest_marker("slow"))
+    """A test marked slow runs for longer than it compiles, unless it is `SLOW_TO_COMPILE`."""
+    before, slow = jax.config.read(UNOPTIMISED), request.node.get_closest_marker("slow")
+    jax.config.update(UNOPTIMISED, before and (not slow or "to_compile" in slow.kwargs))
     yield
     jax.config.update(UNOPTIMISED, before)
 

@@ -3,6 +3,7 @@ from pathlib import Path
 import chex
 import jax
 import numpy as np
+import pytest
 
 import jaxstruct as js
 from jaxstruct._colme.family import VARIANTS
@@ -11,6 +12,12 @@ from jaxstruct._core import names
 KEY = jax.random.key(0)
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
+SLOW_TO_COMPILE = pytest.mark.slow(to_compile=True)
+
+
+def quick_for(names, *quick):
+    """Parameters that are slow to compile, but for a few that stay among the quick tests."""
+    return [x if x in quick else pytest.param(x, marks=SLOW_TO_COMPILE) for x in names]
 
 
 def make_variant(name, sigma, delta, **settings):

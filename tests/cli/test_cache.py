@@ -7,6 +7,7 @@ import pytest
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cache folder is set in another way")
 @pytest.mark.parametrize("enabled", [True, False])
+@SLOW_TO_COMPILE
 def test_commands_keep_compiled_programs_unless_told_not_to(tmp_path, enabled):
     env = {name: x for name, x in os.environ.items() if "CACHE" not in name}
     env |= {"XDG_CACHE_HOME": str(tmp_path), "JAX_ENABLE_COMPILATION_CACHE": str(enabled)}

@@ -13,7 +13,7 @@ import jaxstruct as js
 from experiments.colme import REFERENCE
 from jaxstruct import colme
 from jaxstruct._colme.family import VARIANTS
-from tests.helpers import KEY, assert_same, lane, make_variant
+from tests.helpers import KEY, assert_same, lane, make_variant, quick_for
 from tests.oracles.colme import beta
 
 THESIS = colme.gaussian([0.2, 0.4, 0.8], 0.5, n_agents=200)
@@ -103,7 +103,7 @@ def test_batches_traced_parameters_and_flags():
     assert np.isnan(batch.overall.conv[2]).all()
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", quick_for(VARIANTS, "soft", "local"))
 def test_edge_cases_are_sensible(variant):
     def run(means, sigma):
         population = colme.gaussian(means, sigma, n_agents=6 if len(means) > 1 else 1)

@@ -6,7 +6,7 @@ import pytest
 
 import jaxstruct as js
 from jaxstruct import colme
-from tests.helpers import KEY, assert_same_but_for_rounding, make_variant
+from tests.helpers import KEY, SLOW_TO_COMPILE, assert_same_but_for_rounding, make_variant
 from tests.oracles import colme as literal
 from tests.oracles import many_means
 
@@ -36,6 +36,7 @@ def test_gaps_and_vectors_against_numpy(x64, variant, means):
 
 
 @pytest.mark.parametrize("variant", ["b-colme", "c-colme"])
+@SLOW_TO_COMPILE
 def test_graphs_take_gaps_and_vectors_and_estimate_sigma(variant):
     population = colme.gaussian(
         1e6 * np.array([1, -3]) + VECTORS[2:4], 0.5, n_agents=60, rates=[0] + [0.3] * 59
@@ -64,6 +65,7 @@ def test_peers_are_those_heard_from_and_messages_are_counted():
     assert state.messages == 1
 
 
+@SLOW_TO_COMPILE
 def test_shrinkage_runs_like_the_other_variants(x64):
     population = colme.gaussian([0, 1, 4], 1.0, n_agents=40, rates=0.6)
     samples = np.asarray(colme.draw(jax.random.fold_in(KEY, 1), population, 9)[1])
@@ -76,6 +78,7 @@ def test_shrinkage_runs_like_the_other_variants(x64):
     assert one.messages[0] == 9 * 39
 
 
+@SLOW_TO_COMPILE
 def test_error_bars_on_recorded_samples_are_not_zero():
     means = np.repeat([0.0, 1.0], 5)
     samples, algorithm = np.random.default_rng(0).normal(means, 0.5, (50, 10)), colme.local()

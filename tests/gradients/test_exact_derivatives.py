@@ -9,7 +9,7 @@ import pytest
 
 import jaxstruct as js
 from jaxstruct import colme
-from tests.helpers import KEY, close_calls, deterministic, random_arrays
+from tests.helpers import KEY, SLOW_TO_COMPILE, close_calls, deterministic, random_arrays
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -103,6 +103,7 @@ def test_the_optimistic_gain_in_delta():
     assert np.isfinite(jax.jit(jax.grad(optimistic_gain, 1))(unvisited, 0.05))
 
 
+@SLOW_TO_COMPILE
 def test_soft_equivalence_tends_to_the_hard_partition():
     rng = np.random.default_rng(0)
     for _ in range(10):
@@ -162,6 +163,7 @@ def test_colmes_exponent_and_temperature_have_the_hard_limits():
     assert errors[0] > errors[1] > 1e-9 > errors[2]
 
 
+@SLOW_TO_COMPILE
 def test_a_threshold_is_relaxed_or_named():
     def final(delta, **options):
         return estimates(delta=delta, **options)[-1, 0]

@@ -10,7 +10,7 @@ import pytest
 
 import jaxstruct as js
 from jaxstruct import colme
-from tests.helpers import KEY
+from tests.helpers import KEY, SLOW_TO_COMPILE
 
 RIVER = js.envs.river_swim(6)
 BANDIT = js.MDP.from_arrays([[[1], [1]]], [[1, 0]])
@@ -99,6 +99,7 @@ def test_the_tail_is_the_mean_of_the_worst_runs():
     assert gamble(Gambler(risk=0.1), tail=0.05) == 1
 
 
+@SLOW_TO_COMPILE
 def test_perturbations_stay_valid_at_the_edges_and_serve_misclustering():
     learner, options = (
         js.c_ucrl(1 - 1e-7, 1.0, radius_scale=0.0),
@@ -132,6 +133,7 @@ def test_colme_measures():
         )(0.1)
 
 
+@SLOW_TO_COMPILE
 def test_bandit_measures(cli):
     bandit, policy = js.bandits.gaussian([0.1, 0.9, 0.5]), js.bandits.ucb(0.01)
     options = {"runs": 2000, "measure": "pseudo_regret"}
@@ -176,6 +178,7 @@ def test_tuning_delta_stops_at_its_bound_and_warns():
 
 
 @pytest.mark.parametrize("optimizer", [optax.sgd(2.0), optax.lbfgs()], ids=["sgd", "lbfgs"])
+@SLOW_TO_COMPILE
 def test_any_optax_optimiser(optimizer):
     tuned = js.tune(
         KEY,

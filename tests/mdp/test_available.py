@@ -9,7 +9,7 @@ from scipy import sparse
 import jaxstruct as js
 from jaxstruct._io.environments import load_mdp
 from jaxstruct._mdp.family import LEARNERS
-from tests.helpers import KEY, assert_same, random_arrays
+from tests.helpers import KEY, SLOW_TO_COMPILE, assert_same, random_arrays
 from tests.oracles import programs
 
 TRANSITIONS, REWARDS = random_arrays(np.random.default_rng(1), 5, 3, 3)
@@ -66,6 +66,7 @@ def test_solvers_ignore_them():
         np.testing.assert_array_equal(np.isfinite(solution.gaps), AVAILABLE)
 
 
+@SLOW_TO_COMPILE
 def test_they_are_in_no_class():
     classes = js.exact_classes(MDP)
     np.testing.assert_array_equal(classes[AVAILABLE], np.arange(10))

@@ -7,7 +7,7 @@ import pytest
 
 import jaxstruct as js
 from jaxstruct import measures
-from tests.helpers import KEY, lane
+from tests.helpers import KEY, SLOW_TO_COMPILE, lane
 from tests.oracles import programs
 
 MDP, HORIZON = js.envs.river_swim(3, left_reward=0.2), 50_000
@@ -50,6 +50,7 @@ def test_quantile_measures_are_exceeded_by_few_runs():
 
 
 @pytest.mark.parametrize("make", [js.ucrl2_l, js.ucrl3])
+@SLOW_TO_COMPILE
 def test_certificates_hold_and_tighten(make):
     run = certified(make)
     gaps, promised = measures.policy_gaps(MDP, run), measures.certificates(run)

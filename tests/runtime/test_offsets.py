@@ -8,7 +8,7 @@ import pytest
 
 import jaxstruct as js
 from jaxstruct import bandits, colme
-from tests.helpers import KEY
+from tests.helpers import KEY, SLOW_TO_COMPILE
 
 RIVER = js.envs.river_swim(5)
 CHANGES = pytest.mark.parametrize(
@@ -38,6 +38,7 @@ def test_regret(shift, scale, kind):
     assert moved.counts.reward_sums.sum() == pytest.approx(total, rel=1e-5)
 
 
+@SLOW_TO_COMPILE
 def test_a_learner_and_its_certificates():
     mdps = [river(0, 1), river(1e7, 1)]
     both = jax.vmap(lambda mdp: js.simulate(KEY, mdp, js.ucrl2_l(), 5000, certificates=True))

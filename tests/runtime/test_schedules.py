@@ -17,9 +17,11 @@ from jaxstruct._mdp.structure import matching
 from jaxstruct._runtime import batch, lanes
 from tests.helpers import (
     KEY,
+    SLOW_TO_COMPILE,
     assert_same,
     assert_same_but_for_rounding,
     make_variant,
+    quick_for,
     random_arrays,
 )
 
@@ -62,6 +64,7 @@ def test_checkpoints_at_block_edges_and_every_record():
 @pytest.mark.parametrize(
     ("states", "width", "block"), [(12, 10, 512), (200, 3, 16), (300, 2, 64)], ids=str
 )
+@SLOW_TO_COMPILE
 def test_a_users_learner_with_bernoulli_rewards(states, width, block, monkeypatch):
     monkeypatch.setattr(blocks, "block_length", lambda states: block)
     arrays = random_arrays(np.random.default_rng(0), states, 3, width)
@@ -69,6 +72,7 @@ def test_a_users_learner_with_bernoulli_rewards(states, width, block, monkeypatc
     assert_schedules_agree(mdp, Wanderer(), 3000, relabel=states == 12)
 
 
+@SLOW_TO_COMPILE
 def test_a_bad_lane_stops_alone(x64):
     def runs(delta):
         return js.simulate_many(KEY, RIVER, js.ucrl2_l(delta), 500, runs=2, schedule="parallel")
@@ -78,6 +82,7 @@ def test_a_bad_lane_stops_alone(x64):
     np.testing.assert_array_equal(both.counts.visits.sum((2, 3)), [[500, 500], [0, 0]])
 
 
+@SLOW_TO_COMPILE
 def test_the_parallel_schedule_takes_few_iterations():
     mdp = js.envs.river_swim(5)
     js.solve(mdp)
@@ -88,6 +93,7 @@ def test_the_parallel_schedule_takes_few_iterations():
 
 
 @pytest.mark.parametrize("variant", ["aggressive", "b-colme"])
+@SLOW_TO_COMPILE
 def test_colme(variant):
     population, algorithm = (
         colme.gaussian([0, 1], 0.5, n_agents=40),
@@ -139,6 +145,7 @@ def test_chunks_narrow_until_a_lanes_own_tables_fit(monkeypatch):
     assert narrowed.run().value.tolist() == list(range(50))
 
 
+@SLOW_TO_COMPILE
 def test_settings_that_share_a_program_run_as_one_batch(monkeypatch):
     study = {"env": "riverswim-4", "learner": "ucrl2-l", "horizon": 300, "runs": 3}
     study |= {"delta": [0.01, 0.9], "radius_scale": [0.1, 1.0], "seed": [0, 1]}
@@ -170,7 +177,7 @@ def assert_stays_on_the_device(text):
     )
 
 
-@pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.parametrize("name", quick_for(LEARNERS, "c-ucrl", "q-learning"))
 def test_mdp_programs_lower_for_cuda(name):
     record = {"coverage": "ucrl" in name, "misclustering": True}
     mdp, learner = js.episodic(RIVER, 9) if name == "ucbvi" else RIVER, LEARNERS[name]()
@@ -182,6 +189,7 @@ def test_mdp_programs_lower_for_cuda(name):
 
 
 @pytest.mark.parametrize("variant", ["rr", "aggressive", "oracle", "local", "b-colme", "c-colme"])
+@SLOW_TO_COMPILE
 def test_colme_programs_lower_for_cuda(variant):
     population, algorithm = (
         colme.gaussian([0, 1], 0.5, n_agents=12),

@@ -9,7 +9,7 @@ import pytest
 import jaxstruct as js
 from jaxstruct._io import records
 from jaxstruct._study.description import read_study
-from tests.helpers import KEY
+from tests.helpers import KEY, SLOW_TO_COMPILE
 
 SMALL = ["--horizon", 200, "--runs", 3, "--json"]
 
@@ -34,6 +34,7 @@ def test_the_flags_choose_the_objective(cli, refusal, tmp_path):
     assert printed["regret"] == pytest.approx(float(run.regret[:, -1].mean()))
 
 
+@SLOW_TO_COMPILE
 def test_a_users_environment_by_import_path_and_afresh_for_each_run(tmp_path):
     source = "import jaxstruct as js\ndef make(key, size=3): return js.envs.garnet(key, size, 2, 2)"
     (tmp_path / "own_envs.py").write_text(source)

@@ -17,7 +17,7 @@ import xarray
 
 import jaxstruct as js
 from jaxstruct._io import files, results
-from tests.helpers import DATA
+from tests.helpers import DATA, SLOW_TO_COMPILE
 
 TEXT = 'env = "riverswim-4"\nlearner = "ucrl2-l"\ndelta = [0.05, 0.2]\nhorizon = 2000\nruns = 41\n'
 STUDY = tomllib.loads(TEXT)
@@ -65,6 +65,7 @@ def command(folder, *words):
     return [*map(str, words), "sweep", str(folder / "study.toml"), "--out", str(folder / "out")]
 
 
+@SLOW_TO_COMPILE
 def test_killed_again_and_again_it_ends_with_the_same_results(tmp_path, made):
     out, counts = tmp_path / "out", []
     for ending, nth, cause in [
@@ -193,6 +194,7 @@ def in_two_processes(first, second):
     return [process.returncode for process in processes], printed
 
 
+@SLOW_TO_COMPILE
 def test_two_processes_with_two_devices_each_give_the_results_of_one(tmp_path):
     words = command(tmp_path, sys.executable, "-m", "jaxstruct")
     codes, ((table, bar), (silence, _)) = in_two_processes(words, words)
@@ -206,6 +208,7 @@ def test_two_processes_with_two_devices_each_give_the_results_of_one(tmp_path):
 @pytest.mark.parametrize(
     ("changed", "cause"), [(-3, "No such file"), (-1, "must be one folder that all processes")]
 )
+@SLOW_TO_COMPILE
 def test_what_stops_one_process_stops_both(tmp_path, changed, cause):
     words = command(tmp_path, sys.executable, "-m", "jaxstruct")
     other = list(words)
@@ -216,6 +219,7 @@ def test_what_stops_one_process_stops_both(tmp_path, changed, cause):
 
 
 @pytest.mark.parametrize(("cause", "victim"), [(signal.SIGTERM, 1), (signal.SIGKILL, 0)])
+@SLOW_TO_COMPILE
 def test_when_one_process_is_stopped_the_other_says_so(tmp_path, made, cause, victim):
     both = [command(tmp_path, sys.executable, "-m", "jaxstruct") for _ in range(2)]
     both[victim] = command(tmp_path, sys.executable, "-c", DYING, ".npz", 2, int(cause))

@@ -13,7 +13,7 @@ import xarray
 import jaxstruct as js
 from jaxstruct._io import checkpoints, folders, results
 from jaxstruct._study import expansion
-from tests.helpers import DATA
+from tests.helpers import DATA, SLOW_TO_COMPILE
 
 TABLE = np.zeros(4, np.int32)
 STUDY = {"env": "riverswim-4", "horizon": 200, "runs": 3}
@@ -46,6 +46,7 @@ def test_a_change_in_what_a_class_refers_to_is_seen(tmp_path, monkeypatch, other
     xarray.testing.assert_equal(sweep(tmp_path, runs=4).isel(run=slice(3)), left)
 
 
+@SLOW_TO_COMPILE
 def test_an_edit_that_leaves_the_program_alone_resumes_in_another_process(tmp_path):
     (tmp_path / "study.toml").write_text('policy = "mine:Mine"\nmeans = [0, 1]\nhorizon = 9')
     source = "import jaxstruct as js, knobs\nclass Mine(js.bandits.Policy):\n"
@@ -86,6 +87,7 @@ def zeroed(whole, size):
         yield whole[:start] + bytes(len(whole[start : start + size])) + whole[start + size :]
 
 
+@SLOW_TO_COMPILE
 def test_a_zeroed_block_anywhere_in_the_results_is_found(tmp_path):
     good, file = sweep(tmp_path), tmp_path / "results.nc"
     for content in [*zeroed(file.read_bytes(), 64), *zeroed(file.read_bytes(), 4096)]:

@@ -10,7 +10,7 @@ import jaxstruct as js
 from experiments.teams import REFERENCE
 from jaxstruct import teams
 from jaxstruct._teams import sharing
-from tests.helpers import KEY, assert_same_but_for_rounding, deterministic, lane
+from tests.helpers import KEY, SLOW_TO_COMPILE, assert_same_but_for_rounding, deterministic, lane
 
 RIVER = js.envs.river_swim(4, ergodic=True, bernoulli=True)
 MIRRORED = js.MDP.from_arrays(RIVER.dense()[:, ::-1], RIVER.rewards[:, ::-1], bernoulli=True)
@@ -28,23 +28,12 @@ def test_a_team_of_one_is_a_run_of_simulate():
     ("mdps", "learner", "options"),
     [
         (BOTH, js.ucrl2_l(), {"agents": 3}),
-        pytest.param(
-            teams.swapped(RIVER, 2, 0.5), js.frontier(), {"period": 70}, marks=pytest.mark.slow
-        ),
-        pytest.param(
-            js.episodic(RIVER, 7),
-            js.ucbvi(radius_scale=0.01),
-            {"sharing": "all"},
-            marks=pytest.mark.slow,
-        ),
-        pytest.param(
-            lambda key: js.envs.garnet(key, 12, 2, 9),
-            js.c_ucrl(),
-            {"agents": 2},
-            marks=pytest.mark.slow,
-        ),
+        (teams.swapped(RIVER, 2, 0.5), js.frontier(), {"period": 70}),
+        (js.episodic(RIVER, 7), js.ucbvi(radius_scale=0.01), {"sharing": "all"}),
+        (lambda key: js.envs.garnet(key, 12, 2, 9), js.c_ucrl(), {"agents": 2}),
     ],
 )
+@SLOW_TO_COMPILE
 def test_both_schedules_take_the_same_steps(mdps, learner, options):
     runs = [
         teams.simulate_many(KEY, mdps, learner, 600, runs=2, schedule=schedule, **options)
@@ -136,6 +125,7 @@ def test_scaled_counts_are_whole_and_unbiased():
     np.testing.assert_allclose(scaled.rewards, 4)
 
 
+@SLOW_TO_COMPILE
 def test_swapped_types_are_the_stack_that_they_draw():
     types = teams.swapped(RIVER, 3, 0.5)
     stack = types(jax.random.fold_in(KEY, 5))

@@ -77,11 +77,12 @@ def form_of(mdp: Any) -> MDP:
 
 
 def _find_truth(mdp: MDP) -> GroundTruth:
-    return find_truth(checked_mdp(mdp), with_classes=False)
+    with checks.at_once_if_known(mdp):  # or each call under `jit` might solve on the host again
+        return find_truth(checked_mdp(mdp), with_classes=False)
 
 
 def _with_discount(truth: GroundTruth, discount: Any) -> GroundTruth:
-    with checks.at_once_if_known(truth.mdp, discount):  # or each call would solve on the host again
+    with checks.at_once_if_known(truth.mdp, discount):
         return with_discount(truth, exact_discount(discount))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxstruct as js
-from tests.helpers import KEY, assert_same
+from tests.helpers import KEY, SLOW_TO_COMPILE, assert_same
 
 RIVER = js.envs.river_swim(4, bernoulli=True)
 
@@ -22,7 +22,7 @@ def without_state(run):
         (RIVER, js.ucrl2_l(), {"trace": True, "coverage": True, "relabel": True}),
         (js.episodic(js.envs.deep_sea(3), 3), js.q_learning(), {}),
         pytest.param(
-            js.episodic(RIVER, 7), js.frontier(), {"schedule": "parallel"}, marks=pytest.mark.slow
+            js.episodic(RIVER, 7), js.frontier(), {"schedule": "parallel"}, marks=SLOW_TO_COMPILE
         ),
     ],
 )

@@ -9,6 +9,7 @@ import jaxstruct as js
 from jaxstruct._mdp.family import LEARNERS
 from tests.helpers import (
     KEY,
+    SLOW_TO_COMPILE,
     assert_same,
     assert_same_but_for_rounding,
     deterministic,
@@ -104,6 +105,7 @@ def test_a_terminal_state_pays_nothing_until_the_restart():
 
 
 @among([*PLANNERS, "ucbvi", "optimistic-q", "random"])
+@SLOW_TO_COMPILE
 def test_every_learner_runs_in_episodes_on_both_schedules(name):
     narrow = {"radius_scale": 0.003 if name == "ucbvi" else 0.2} if "uc" in name else {}
     arguments = KEY, EPISODIC, LEARNERS[name](**narrow), 12_000

@@ -11,7 +11,7 @@ import jaxstruct as js
 from jaxstruct._core import rows as row_operations
 from jaxstruct._mdp.engine import stepping
 from jaxstruct._mdp.engine.sampler import Sampler, distinct_thresholds
-from tests.helpers import KEY, assert_same, deterministic, lane, random_arrays
+from tests.helpers import KEY, SLOW_TO_COMPILE, assert_same, deterministic, lane, random_arrays
 
 MDP = js.envs.river_swim(4, ergodic=True)
 
@@ -51,6 +51,7 @@ def test_steps_follow_the_transition_and_reward_laws(width):
     )
 
 
+@SLOW_TO_COMPILE
 def test_no_word_reaches_a_state_outside_a_rounded_row():
     rows = np.tile(np.float32([0.5, 0.4999999, 0]), (3, 1, 1))
     mdp = js.MDP.from_arrays(rows, np.zeros((3, 1)), width=3)

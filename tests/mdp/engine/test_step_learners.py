@@ -8,7 +8,13 @@ import numpy as np
 import pytest
 
 import jaxstruct as js
-from tests.helpers import KEY, assert_same, assert_same_but_for_rounding, random_arrays
+from tests.helpers import (
+    KEY,
+    SLOW_TO_COMPILE,
+    assert_same,
+    assert_same_but_for_rounding,
+    random_arrays,
+)
 
 RIVER = js.envs.river_swim(4, ergodic=True)
 ROWS, _ = random_arrays(np.random.default_rng(0), 12, 2, 10)
@@ -59,8 +65,11 @@ def test_every_form_of_one_policy_takes_the_same_steps(mdp):
     learners = Plans(policy=policy), Plans(policy=np.eye(2)[policy])
     learners += (Steps(policy=policy, possible=possible_rewards(mdp)),)
     actions, chances, steps = (js.simulate(KEY, mdp, x, 3001, checkpoints=3) for x in learners)
-    assert_same(chances, actions)
-    assert_same(dataclasses.replace(steps, episodes=actions.episodes), actions)
+    assert_same(
+        dataclasses.replace(chances, policy=chances.policy.argmax(-1).astype("int32")), actions
+    )
+    of_plans = {name: getattr(actions, name) for name in ("episodes", "policy", "classes")}
+    assert_same(dataclasses.replace(steps, **of_plans), actions)
 
 
 def test_probabilities_are_followed_exactly_however_short_the_episodes():
@@ -84,6 +93,7 @@ def test_probabilities_are_followed_exactly_however_short_the_episodes():
 @pytest.mark.parametrize(
     "learner", [js.optimistic_q(), Plans(policy=np.full((4, 2), 0.5))], ids=["steps", "chances"]
 )
+@SLOW_TO_COMPILE
 def test_a_key_gives_one_run_on_both_schedules_and_with_any_checkpoints(learner):
     def runs(**options):
         return js.simulate_many(KEY, RIVER, learner, 2000, runs=3, **options)

@@ -9,7 +9,7 @@ import jaxstruct as js
 from jaxstruct._mdp.engine.jobs import make_job
 from jaxstruct._mdp.engine.simulate import SIMULATOR
 from jaxstruct._mdp.ragged import RowSizes
-from tests.helpers import KEY, assert_same_but_for_rounding, random_arrays
+from tests.helpers import KEY, SLOW_TO_COMPILE, assert_same_but_for_rounding, random_arrays
 
 
 def with_and_without(shortcut, mdp, learner, horizon, **record):
@@ -28,11 +28,13 @@ def with_restarts():
 
 
 @pytest.mark.parametrize("learner", [js.ucrl2_l(), js.c_ucrl_classes()], ids=["one", "two"])
+@SLOW_TO_COMPILE
 def test_ranked_words_and_unrolled_steps_keep_the_budgets(learner):
     assert_same_but_for_rounding(*with_and_without("levels", js.envs.four_room(), learner, 30_000))
 
 
 @pytest.mark.parametrize(("scale", "lost"), [(1.0, False), (0.05, True)])
+@SLOW_TO_COMPILE
 def test_split_rows_give_the_same_plans_and_coverage(scale, lost):
     learner, record = js.ucrl2_l(radius_scale=scale), {"coverage": True, "relabel": True}
     split, plain = with_and_without("row_sizes", with_restarts(), learner, 20_000, **record)

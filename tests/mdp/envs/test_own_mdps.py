@@ -10,7 +10,13 @@ from scipy import sparse
 
 import jaxstruct as js
 from jaxstruct._io.environments import environment
-from tests.helpers import KEY, assert_same, assert_same_but_for_rounding, random_arrays
+from tests.helpers import (
+    KEY,
+    SLOW_TO_COMPILE,
+    assert_same,
+    assert_same_but_for_rounding,
+    random_arrays,
+)
 from tests.oracles import programs
 
 RNG = np.random.default_rng(0)
@@ -83,6 +89,7 @@ def test_bad_input_names_the_cause(build, cause):
         build()
 
 
+@SLOW_TO_COMPILE
 def test_a_run_is_paid_by_transition_on_both_schedules():
     mdp = js.MDP.from_arrays(P, PAID, **RANGE)
     run, together = (

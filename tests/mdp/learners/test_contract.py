@@ -11,7 +11,14 @@ import pytest
 import jaxstruct as js
 from jaxstruct._core.names import parameters
 from jaxstruct._mdp import family
-from tests.helpers import KEY, assert_same, assert_same_but_for_rounding, lane
+from tests.helpers import (
+    KEY,
+    SLOW_TO_COMPILE,
+    assert_same,
+    assert_same_but_for_rounding,
+    lane,
+    quick_for,
+)
 
 LEARNERS = {name: x for name, x in family.LEARNERS.items() if name != "ucbvi"}  # it needs episodes
 STEPWISE = [name for name in LEARNERS if isinstance(LEARNERS[name](), js.StepLearner)]
@@ -90,6 +97,7 @@ def test_a_set_that_holds_the_truth_is_optimistic(name):
 
 
 @among(FIRST_FIVE)
+@SLOW_TO_COMPILE
 def test_a_run_is_the_same_in_any_batch_and_bad_lanes_are_flagged(name):
     @jax.jit
     @jax.vmap
@@ -125,7 +133,7 @@ def test_new_values_and_horizons_trace_nothing_again(name, monkeypatch):
         simulate(HORIZON, trace=3, **record)
 
 
-@among(DISTINCT)
+@among(quick_for(DISTINCT, "ucrl2-l"))
 def test_the_parallel_schedule_gives_the_same_runs(name):
     together = simulated(name, count=4, schedule="parallel")
     assert_same_but_for_rounding(together, lane(runs(name), slice(4)))
