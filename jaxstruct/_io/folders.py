@@ -127,13 +127,11 @@ class Folder:
         has_only_fewer_runs = not records.difference(
             stored, self.study | {"runs": stored.get("runs")}
         )
-        overlap = (
-            None if has_only_fewer_runs or not self._growth else self._growth.overlap(source.attrs)
-        )
+        if has_only_fewer_runs and source.path.parent == self.path:
+            raise records.Changed(cause)
+        overlap = self._growth.overlap(source.attrs) if self._growth else None
         if overlap:
             self.sources.append(source._replace(overlap=overlap))
-        elif has_only_fewer_runs and source.path.parent == self.path:
-            raise records.Changed(cause)
         if not (overlap and overlap.is_covered and source.data is not None):
             self._outdated[source.path] = source.attrs
         return cause

@@ -83,7 +83,8 @@ class Growth:
                 _changed(own, point | options),
             ]
             labels["env" if kind == "env" else "source"] = f"{kind} {label}"
-            labels["edges"] = f"edges {(point | options).get('edges')}"
+            if "graph_sha256" not in point:
+                labels["edges"] = f"edges {(point | options).get('edges')}"
         settings = self._family.settings.items()
         usual = {
             key: x.default for key, x in settings if x.needs in (None, *own) and x.needs != key

@@ -26,6 +26,7 @@ STATES = "states"  # the folder
 _STATE_VERSION = 1  # raise it if the arrays of a state change their meaning but not their shapes
 _FIRST_LEG, _SHORT_SECONDS = 2**20, 2.0  # a leg that took less is followed by a longer one
 _GROUP_BYTES = 2**28
+_PARTIAL = "-partial.npz"  # ends the name of a file that is deleted once its runs have finished
 
 
 class Legs:
@@ -102,7 +103,8 @@ class Legs:
         for group in np.split(runs.astype(np.int32), range(size, runs.size, size)):
             padded = np.pad(group, (0, size - group.size), "edge")  # so that one program serves all
             state, until, compiling = self._start(form, padded, latest), 0, 0.0
-            file = self._path / f"{self._name}-{self._horizon}-{group[0]}.npz"
+            ending = ".npz" if self._keeps else _PARTIAL
+            file = self._path / f"{self._name}-{self._horizon}-{group[0]}{ending}"
             while until < self._horizon:
                 until = min(max(until, int(state.time.min())) + length, self._horizon)
                 job = self._with_leg(until, state, padded)
@@ -120,8 +122,10 @@ class Legs:
                     4 if time.monotonic() - began < _SHORT_SECONDS and length < self._horizon else 1
                 )
             yield group, results, compiling
-            if not self._keeps:
-                file.unlink(missing_ok=True)
+            for run in () if self._keeps else group:  # an earlier try may have had other groups
+                file.with_name(f"{self._name}-{self._horizon}-{run}{_PARTIAL}").unlink(
+                    missing_ok=True
+                )
         with contextlib.suppress(OSError):
             self._path.rmdir()
 

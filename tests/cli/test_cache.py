@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from tests.helpers import SLOW_TO_COMPILE
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cache folder is set in another way")
 @pytest.mark.parametrize("enabled", [True, False])

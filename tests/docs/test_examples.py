@@ -14,7 +14,7 @@ import pytest
 
 import jaxstruct as js
 from jaxstruct._study import description
-from tests.helpers import ROOT
+from tests.helpers import ROOT, SLOW_TO_COMPILE
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SMALL = {
@@ -80,7 +80,7 @@ def test_python_examples(page, capsys):
     assert len(capsys.readouterr().out.splitlines()) >= prints
 
 
-@pytest.mark.slow
+@SLOW_TO_COMPILE
 @pages_with("toml")
 def test_study_files(page, small_studies, tmp_path):
     for block in blocks(page, "toml"):
@@ -88,7 +88,7 @@ def test_study_files(page, small_studies, tmp_path):
         assert np.isfinite(js.sweep("study.toml", progress=False)["regret"]).all()
 
 
-@pytest.mark.slow
+@SLOW_TO_COMPILE
 @pages_with("sh")
 def test_commands(page, small_studies, cli, tmp_path):
     (tmp_path / "study.toml").write_text("".join(blocks(page, "toml")[:1]))

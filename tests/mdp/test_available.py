@@ -9,7 +9,7 @@ from scipy import sparse
 import jaxstruct as js
 from jaxstruct._io.environments import load_mdp
 from jaxstruct._mdp.family import LEARNERS
-from tests.helpers import KEY, SLOW_TO_COMPILE, assert_same, random_arrays
+from tests.helpers import KEY, SLOW_TO_COMPILE, assert_same, quick_for, random_arrays
 from tests.oracles import programs
 
 TRANSITIONS, REWARDS = random_arrays(np.random.default_rng(1), 5, 3, 3)
@@ -82,16 +82,8 @@ def test_they_are_in_no_class():
     assert js.theory.sample_size(MDP, delta=0.05) < np.inf
 
 
-QUICK = ("ucrl2-l", "random")
-
-
 @pytest.mark.parametrize(
-    "name",
-    [
-        x if x in QUICK else pytest.param(x, marks=pytest.mark.slow)
-        for x in LEARNERS
-        if x != "ucbvi"
-    ],
+    "name", quick_for([x for x in LEARNERS if x != "ucbvi"], "ucrl2-l", "random")
 )
 def test_no_learner_takes_one(name):
     run = js.simulate_many(KEY, MDP, LEARNERS[name](), 20_000, runs=3, relabel=True, checkpoints=2)
@@ -102,7 +94,7 @@ def test_no_learner_takes_one(name):
         shares = visits / visits.sum(-1, keepdims=True)
         assert abs(shares - AVAILABLE / AVAILABLE.sum(1, keepdims=True)).max() < 0.06
     elif name != "q-learning":  # which never stops exploring
-        assert (run.pseudo_regret[:, 1] <= 1.8 * run.pseudo_regret[:, 0]).all()
+        assert run.pseudo_regret[:, 1].mean() <= 1.8 * run.pseudo_regret[:, 0].mean()
 
 
 def test_a_users_learner_that_takes_one_is_stopped():

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tomllib
 
+import jax
 import numpy as np
 import pytest
 import xarray
@@ -42,6 +43,7 @@ main.main()
 
 @functools.cache
 def unbroken():
+    jax.clear_caches()  # a slow test may have left an optimised program, which rounds differently
     return js.sweep(STUDY, progress=False)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import jaxstruct as js
 from jaxstruct._mdp.family import LEARNERS
-from tests.helpers import (
+from tests.helpers import quick_for, (
     KEY,
     SLOW_TO_COMPILE,
     assert_same,
@@ -28,8 +28,7 @@ PLANNERS = [x for x in LEARNERS if x != "ucbvi" and isinstance(LEARNERS[x](), js
 
 
 def among(names):
-    marked = [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in names]
-    return pytest.mark.parametrize("name", marked)
+    return pytest.mark.parametrize("name", quick_for(names, *QUICK))
 
 
 def test_discounted_gaps_and_the_large_ones():
