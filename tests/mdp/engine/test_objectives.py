@@ -7,7 +7,7 @@ import pytest
 
 import jaxstruct as js
 from jaxstruct._mdp.family import LEARNERS
-from tests.helpers import quick_for, (
+from tests.helpers import (
     KEY,
     SLOW_TO_COMPILE,
     assert_same,
@@ -15,6 +15,7 @@ from tests.helpers import quick_for, (
     deterministic,
     lane,
     mdp_of,
+    quick_for,
     random_arrays,
 )
 from tests.mdp.engine.test_step_learners import Plans
