@@ -11,7 +11,7 @@ from benchmarks.common import compile_c, seconds, show, side_by_side, start
 from benchmarks.sparse_speed import run_c
 from jaxstruct._io.environments import environment
 
-STEPS = 6_000_000  # for each timing
+STEPS = 20_000_000  # for each timing
 ENVIRONMENTS = {  # by our name: the arguments of the yardstick's mdps.py, and the horizon
     "ergodic-riverswim-25": ("ergodic 25", 200_000),
     "four-room": ("four-room", 500_000),

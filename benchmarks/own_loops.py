@@ -12,7 +12,7 @@ from jax import Array
 import jaxstruct as js
 from benchmarks.common import seconds, show, side_by_side, start
 
-RUNS, HORIZON, LENGTH = 10, 200_000, 100
+RUNS, HORIZON, LENGTH = 60, 200_000, 100
 
 
 class QLearning(js.StepLearner):

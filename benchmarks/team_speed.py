@@ -10,7 +10,7 @@ import jaxstruct as js
 from benchmarks.common import compile_c, seconds, show, side_by_side, start
 from benchmarks.sparse_speed import run_c
 
-HORIZON, RUNS, AGENTS = 50_000, 20, 8
+HORIZON, AGENTS = 50_000, 8
 SHARINGS = ("none", "all", "oracle", "learned")  # in the C program's order
 TEAMS = [  # our learner, the C program's, the number of types and the sharing
     (js.ucrl2_l, "ucrl2l", 1, "all"),
@@ -24,21 +24,24 @@ TEAMS = [  # our learner, the C program's, the number of types and the sharing
 def main() -> None:
     args, rows = start(__doc__), []
     river = js.envs.river_swim(25, ergodic=True)
-    team = partial(js.teams.simulate_many, jax.random.key(0), horizon=HORIZON, runs=RUNS)
+    team = partial(js.teams.simulate_many, jax.random.key(0), horizon=HORIZON)
     if args.yardstick:
         program = compile_c(args.yardstick / "explore.c")
         model = subprocess.check_output(
             [sys.executable, args.yardstick / "mdps.py", "ergodic", "25"], text=True
         )
     for make, theirs, types, sharing in TEAMS if args.yardstick else ():
-        work = partial(team, js.teams.swapped(river, types), make(), agents=AGENTS, sharing=sharing)
+        runs = 4 if make is js.frontier else 30
+        work = partial(
+            team, js.teams.swapped(river, types), make(), agents=AGENTS, sharing=sharing, runs=runs
+        )
         settings = {"AGENTS": AGENTS, "TYPES": types, "SHARE": SHARINGS.index(sharing)}
         settings = {name: str(x) for name, x in settings.items()} | {
             "KNOWN": f"{bool(make().told()):d}"
         }
         in_c, steps = (
-            partial(run_c, [program, theirs, HORIZON, RUNS], model, **settings),
-            AGENTS * HORIZON * RUNS,
+            partial(run_c, [program, theirs, HORIZON, runs], model, **settings),
+            AGENTS * HORIZON * runs,
         )
         work()  # compile
         clocks = [
@@ -52,9 +55,11 @@ def main() -> None:
     if rows:
         show(rows, ["Members", "Types", "Sharing", "M steps/s", "× explore.c"])
 
-    sizes, rows = (8, 32, 128), []
-    for make in (js.ucrl2_l, js.frontier):
-        works = [partial(team, river, make(), agents=size, sharing="all", runs=1) for size in sizes]
+    sizes, rows = (8, 16, 32, 64), []
+    for make, runs in ((js.ucrl2_l, 10), (js.frontier, 1)):
+        works = [
+            partial(team, river, make(), agents=size, sharing="all", runs=runs) for size in sizes
+        ]
         for work in works:
             work()
         times = side_by_side([partial(seconds, work) for work in works], args.repeats)
