@@ -12,15 +12,8 @@ from matplotlib.lines import Line2D
 import jaxstruct as js
 from experiments.common import arguments, study
 
-TOLD = (
-    "c-ucrl-classes",
-    "c-ucrl-known",
-    "c-ucrl3-known",
-    "c-psrl-known",
-    "c-frontier-known",
-    "optimal",
-)
-COLOURS = {"told nothing": "C0", "told the structure or the policy": "C1"}
+TOLD = ("c-ucrl-classes", "c-ucrl-known", "c-ucrl3-known", "c-psrl-known", "c-frontier-known")
+COLOURS = {"told nothing": "C0", "told the structure": "C1"}
 FEW = ["ucrl2-l", "c-ucrl", "psrl, growth 0.25", "frontier", "c-ucrl-known", "c-frontier-known"]
 
 
