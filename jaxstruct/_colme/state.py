@@ -73,7 +73,7 @@ def begin(
         status=jnp.where(algorithm.is_valid(), jnp.int32(Status.OK), int(Status.INVALID_PARAMETER)),
         algorithm=algorithm,
         key=random.child(key, QUERIES),
-        local=local,
+        local=_stored(local),
         memory=algorithm.start(local, means if algorithm.needs_means() else None),
     )
 
@@ -81,7 +81,8 @@ def begin(
 def advance(state: State, samples: Array) -> State:
     """Take one step. The samples and the estimates are less the offset."""
     time, algorithm, samples = state.time + 1, state.algorithm, materialize(samples.T)
-    local = state.local.plus(samples)
+    counts = state.time if state.local.counts is None else state.local.counts
+    local = state.local._replace(counts=counts).plus(samples)
     memory, estimates = algorithm.update(
         random.child(state.key, time), state.memory, local, samples
     )
@@ -93,5 +94,11 @@ def advance(state: State, samples: Array) -> State:
     status = jnp.where(is_settled, state.status, int(Status.INVALID_SAMPLES))
     estimates = materialize(jnp.where(status == Status.OK, estimates.T, jnp.nan))
     return dataclasses.replace(
-        state, time=time, estimates=estimates, status=status, local=local, memory=memory
+        state, time=time, estimates=estimates, status=status, local=_stored(local), memory=memory
     )
+
+
+def _stored(local: Local) -> Local:
+    """Drop a count that equals the time, since a second counter costs a GPU a kernel a step."""
+    counts: Any = local.counts if local.counts.ndim else None
+    return local._replace(counts=counts)
