@@ -1,6 +1,6 @@
 """Collaborative mean estimation: ColME (Asadi, 2022, Chapter 4), its versions, and shrinkage."""
 
-from jaxstruct._colme.algorithms import (
+from jaxstruct._colme.algorithms.catalog import (
     b_colme,
     c_colme,
     collaborative,
@@ -10,16 +10,8 @@ from jaxstruct._colme.algorithms import (
     oracle,
     regression,
 )
-from jaxstruct._colme.fit import fit, validate
-from jaxstruct._colme.graphs import random_regular_graph
-from jaxstruct._colme.online import init, peers, replay, step
-from jaxstruct._colme.populations import bernoulli, gaussian, linear
-from jaxstruct._colme.recorded import from_samples
-from jaxstruct._colme.simulate import draw, simulate, simulate_many
-from jaxstruct._colme.strategies import restricted_round_robin, round_robin
-from jaxstruct._colme.theory import guarantees, inverse_radius
-from jaxstruct._colme.view import View, optimistic_class, optimistic_distance, radius, soft_class
-from jaxstruct._colme.weightings import (
+from jaxstruct._colme.algorithms.strategies import restricted_round_robin, round_robin
+from jaxstruct._colme.algorithms.weightings import (
     aggressive_weighting,
     class_uniform_weighting,
     estimate,
@@ -28,6 +20,14 @@ from jaxstruct._colme.weightings import (
     soft_weighting,
     weights,
 )
+from jaxstruct._colme.estimation.fit import fit, validate
+from jaxstruct._colme.graphs import random_regular_graph
+from jaxstruct._colme.simulation.online import init, peers, replay, step
+from jaxstruct._colme.simulation.populations import bernoulli, gaussian, linear
+from jaxstruct._colme.simulation.recorded import from_samples
+from jaxstruct._colme.simulation.simulate import draw, simulate, simulate_many
+from jaxstruct._colme.theory import guarantees, inverse_radius
+from jaxstruct._colme.view import View, optimistic_class, optimistic_distance, radius, soft_class
 from jaxstruct._report.estimates import plot
 
 __all__ = [

@@ -7,8 +7,8 @@ from jaxstruct._bandits.arms import MOST_ARMS
 from jaxstruct._bandits.family import EXAMPLE_MEANS
 from jaxstruct._cli import options, samples
 from jaxstruct._cli.sweep import run_and_print
-from jaxstruct._colme.algorithms import GRAPH_VARIANTS
-from jaxstruct._colme.fit import DEFAULT_METHOD
+from jaxstruct._colme.algorithms.catalog import GRAPH_VARIANTS
+from jaxstruct._colme.estimation.fit import DEFAULT_METHOD
 from jaxstruct._core import checks, names
 from jaxstruct._families import FAMILIES
 from jaxstruct._io.edges import load_edges

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxstruct._cli import options, samples
 from jaxstruct._colme.family import COLME
-from jaxstruct._colme.recorded import from_samples
+from jaxstruct._colme.simulation.recorded import from_samples
 from jaxstruct._core import InputError, checks, limits, names
 from jaxstruct._families import FAMILIES
 from jaxstruct._gradients.environments import PREFIX

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from jaxstruct._cli import options
-from jaxstruct._colme import graphs, online
-from jaxstruct._colme.algorithms import GRAPH_VARIANTS, VARIANTS
+from jaxstruct._colme import graphs
+from jaxstruct._colme.algorithms.catalog import GRAPH_VARIANTS, VARIANTS
+from jaxstruct._colme.estimation.fit import CONFIDENCE, as_frame
+from jaxstruct._colme.estimation.logs import Log
+from jaxstruct._colme.estimation.methods import Estimates, method_of
+from jaxstruct._colme.estimation.validation import held_out_errors, warn_of_losses
 from jaxstruct._colme.family import COLME
-from jaxstruct._colme.fit import CONFIDENCE, as_frame
 from jaxstruct._colme.limits import DENSE_AGENTS
-from jaxstruct._colme.logs import Log
-from jaxstruct._colme.methods import Estimates, method_of
-from jaxstruct._colme.validation import held_out_errors, warn_of_losses
+from jaxstruct._colme.simulation import online
 from jaxstruct._core import checks, names
 from jaxstruct._io import results
 from jaxstruct._io.edges import load_edges

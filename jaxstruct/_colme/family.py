@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstruct._colme import algorithms, graphs, limits, populations, recorded
-from jaxstruct._colme.algorithms import VARIANTS
-from jaxstruct._colme.simulate import EPSILONS, SIMULATOR, make_job
-from jaxstruct._colme.state import checked_algorithm
+from jaxstruct._colme import graphs, limits
+from jaxstruct._colme.algorithms import catalog
+from jaxstruct._colme.algorithms.catalog import VARIANTS
+from jaxstruct._colme.simulation import populations, recorded
+from jaxstruct._colme.simulation.simulate import EPSILONS, SIMULATOR, make_job
+from jaxstruct._colme.simulation.state import checked_algorithm
 from jaxstruct._colme.view import ETA
 from jaxstruct._core import checks
 from jaxstruct._core.limits import HORIZON
@@ -124,7 +126,7 @@ COLME = family.Family(
     gradient_settings={"horizon": None, "runs": 10}
     | dict.fromkeys(("agents", "means", "sigma", "eta", "epsilon")),
     searches={
-        "delta": Search((1e-4, 1e-3, 1e-2), algorithms.DEFAULT_DELTA, (1e-6, 0.5)),
+        "delta": Search((1e-4, 1e-3, 1e-2), catalog.DEFAULT_DELTA, (1e-6, 0.5)),
         "alpha": Search((0.0, 1.0, 4.0), 1.0, (0, 100), ("rr", "restricted")),
     },
 )

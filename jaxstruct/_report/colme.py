@@ -4,7 +4,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from jaxstruct._colme.simulate import EPSILONS
+from jaxstruct._colme.simulation.simulate import EPSILONS
 from jaxstruct._report import curves, summaries, tables
 from jaxstruct._report.report import Report, json_number, json_rows
 from jaxstruct._study.grid import TIMINGS

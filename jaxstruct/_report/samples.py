@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from jaxstruct._colme.fit import CONFIDENCE
+from jaxstruct._colme.estimation.fit import CONFIDENCE
 from jaxstruct._io.results import study_of
 from jaxstruct._report import estimates, tables
 from jaxstruct._report.report import Report, json_number, new_figure

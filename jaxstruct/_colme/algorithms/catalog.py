@@ -7,16 +7,17 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxstruct._colme import limits, strategies, weightings
-from jaxstruct._colme.dense import Dense
+from jaxstruct._colme import limits
+from jaxstruct._colme.algorithms import strategies, weightings
+from jaxstruct._colme.algorithms.colme import Dense
+from jaxstruct._colme.algorithms.on_graph import Consensus, Messages
+from jaxstruct._colme.algorithms.regression import BOUND, POOLINGS, RIDGE, Regression
+from jaxstruct._colme.algorithms.strategies import Strategy, restricted_round_robin
+from jaxstruct._colme.algorithms.weightings import Weighting, simple_weighting
+from jaxstruct._colme.estimation.shrinkage import Shrinkage
 from jaxstruct._colme.graphs import checked_edges
-from jaxstruct._colme.on_graph import Consensus, Messages
 from jaxstruct._colme.protocol import Algorithm, checked_sigma
-from jaxstruct._colme.regression import BOUND, POOLINGS, RIDGE, Regression
-from jaxstruct._colme.shrinkage import Shrinkage
-from jaxstruct._colme.strategies import Strategy, restricted_round_robin
 from jaxstruct._colme.view import ETA, EXPONENT
-from jaxstruct._colme.weightings import Weighting, simple_weighting
 from jaxstruct._core import checks, names
 
 DEFAULT_DELTA = 0.001

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstruct._colme import classes, limits
-from jaxstruct._colme.dense import STEP_FUNCTION
+from jaxstruct._colme.algorithms.colme import STEP_FUNCTION
+from jaxstruct._colme.algorithms.strategies import next_member
 from jaxstruct._colme.local import Local, have_arrived, moderated_variances, root
 from jaxstruct._colme.protocol import Algorithm, PeerCounts
-from jaxstruct._colme.strategies import next_member
 from jaxstruct._core import Compensated, checks, floats, materialize, static
 from jaxstruct._runtime.lanes import warning_if_differentiated
 

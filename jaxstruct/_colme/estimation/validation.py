@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxstruct._colme.logs import Log, Moments
-from jaxstruct._colme.methods import Method
+from jaxstruct._colme.estimation.logs import Log, Moments
+from jaxstruct._colme.estimation.methods import Method
 from jaxstruct._core import InputError
 
 _FOLDS = 5

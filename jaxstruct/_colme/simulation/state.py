@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxstruct._colme.local import Local
-from jaxstruct._colme.populations import in_default_precision
 from jaxstruct._colme.protocol import Algorithm, expect_by_agent
 from jaxstruct._colme.sample_checks import resolvable
+from jaxstruct._colme.simulation.populations import in_default_precision
 from jaxstruct._core import PyTree, checks, random
 from jaxstruct._core.fusion import fold, materialize
 from jaxstruct._core.offsets import Offset

@@ -9,14 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxstruct._colme import limits, online, shrinkage
-from jaxstruct._colme.algorithms import VARIANTS
-from jaxstruct._colme.dense import Dense
+from jaxstruct._colme import limits
+from jaxstruct._colme.algorithms.catalog import VARIANTS
+from jaxstruct._colme.algorithms.colme import Dense
+from jaxstruct._colme.estimation import shrinkage
+from jaxstruct._colme.estimation.logs import Log, Moments
 from jaxstruct._colme.local import POOLED_WEIGHT
-from jaxstruct._colme.logs import Log, Moments
 from jaxstruct._colme.protocol import Algorithm
 from jaxstruct._colme.sample_checks import warn_if_contradicted
-from jaxstruct._colme.state import State, advance
+from jaxstruct._colme.simulation import online
+from jaxstruct._colme.simulation.state import State, advance
 from jaxstruct._core import InputError, checks, names
 from jaxstruct._runtime.status import raise_for
 

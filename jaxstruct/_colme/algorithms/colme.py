@@ -6,12 +6,13 @@ from typing import ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxstruct._colme import classes, limits, weightings
+from jaxstruct._colme import classes, limits
+from jaxstruct._colme.algorithms import weightings
+from jaxstruct._colme.algorithms.strategies import Strategy
+from jaxstruct._colme.algorithms.weightings import Weighting, estimate, overlap_power
 from jaxstruct._colme.local import Local, of_agents
 from jaxstruct._colme.protocol import Algorithm, PeerCounts
-from jaxstruct._colme.strategies import Strategy
 from jaxstruct._colme.view import EXPONENT, View, optimistic_class, soft_class
-from jaxstruct._colme.weightings import Weighting, estimate, overlap_power
 from jaxstruct._core import checks, static
 from jaxstruct._runtime.lanes import warning_if_differentiated
 

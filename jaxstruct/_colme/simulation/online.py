@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxstruct._colme import limits, sample_checks
 from jaxstruct._colme.protocol import Algorithm
-from jaxstruct._colme.state import State, advance, begin, checked_algorithm
+from jaxstruct._colme.simulation.state import State, advance, begin, checked_algorithm
 from jaxstruct._core import checks, random
 from jaxstruct._core.offsets import find_offset, find_offsets, less, restored_exactly
 

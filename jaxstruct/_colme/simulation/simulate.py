@@ -10,14 +10,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxstruct._colme import limits
-from jaxstruct._colme.algorithms import for_features
-from jaxstruct._colme.populations import Population, checked_population
+from jaxstruct._colme.algorithms.catalog import for_features
 from jaxstruct._colme.protocol import Algorithm
-from jaxstruct._colme.recorded import Recorded
-from jaxstruct._colme.results import Run
-from jaxstruct._colme.run import Request, run_once, true_means
 from jaxstruct._colme.sample_checks import warn_if_contradicted
-from jaxstruct._colme.state import SAMPLES, checked_algorithm
+from jaxstruct._colme.simulation.populations import Population, checked_population
+from jaxstruct._colme.simulation.recorded import Recorded
+from jaxstruct._colme.simulation.results import Run
+from jaxstruct._colme.simulation.run import Request, run_once, true_means
+from jaxstruct._colme.simulation.state import SAMPLES, checked_algorithm
 from jaxstruct._core import checks, random
 from jaxstruct._core.limits import HORIZON
 from jaxstruct._core.offsets import restored_exactly

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxstruct._colme import state as online
 from jaxstruct._colme.classes import class_targets
-from jaxstruct._colme.populations import Population
 from jaxstruct._colme.protocol import Algorithm
-from jaxstruct._colme.results import Measures, Run
+from jaxstruct._colme.simulation import state as online
+from jaxstruct._colme.simulation.populations import Population
+from jaxstruct._colme.simulation.results import Measures, Run
 from jaxstruct._core import PyTree, floats, random, static
 from jaxstruct._core.loops import lane_count
 from jaxstruct._runtime import Status

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxstruct._colme.algorithms import VARIANTS
-from jaxstruct._colme.logs import Log, Moments, read_frame, sigma_by_agent
-from jaxstruct._colme.methods import Estimates, Method, method_of
-from jaxstruct._colme.validation import held_out_errors, warn_of_losses
+from jaxstruct._colme.algorithms.catalog import VARIANTS
+from jaxstruct._colme.estimation.logs import Log, Moments, read_frame, sigma_by_agent
+from jaxstruct._colme.estimation.methods import Estimates, Method, method_of
+from jaxstruct._colme.estimation.validation import held_out_errors, warn_of_losses
 from jaxstruct._core import InputError, checks, names
 
 DEFAULT_METHOD, CONFIDENCE = "mixture", 0.95

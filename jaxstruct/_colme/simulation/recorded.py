@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxstruct._colme import limits, sample_checks
 from jaxstruct._colme.local import have_arrived
-from jaxstruct._colme.populations import Population, classes_of
+from jaxstruct._colme.simulation.populations import Population, classes_of
 from jaxstruct._core import checks, floats, static
 from jaxstruct._core.offsets import less
 

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxstruct._colme import limits
+from jaxstruct._colme.algorithms.colme import STEP_FUNCTION
 from jaxstruct._colme.classes import same_class
-from jaxstruct._colme.dense import STEP_FUNCTION
 from jaxstruct._colme.graphs import random_regular_graph
 from jaxstruct._colme.local import Local, of_agents
 from jaxstruct._colme.protocol import Algorithm, PeerCounts

@@ -1,0 +1,1 @@
+"""ColME and the algorithms that it is compared with."""
