@@ -13,8 +13,8 @@ from jax import Array, lax
 from jaxstruct._bandits.arms import Bandit, checked_bandit
 from jaxstruct._bandits.policies import Policy
 from jaxstruct._core import Compensated, PyTree, checks, random
-from jaxstruct._core.loops import while_in_blocks
 from jaxstruct._core.offsets import between
+from jaxstruct._core.schedule import while_in_blocks
 from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, Simulator, Status, checkpoint_times
 from jaxstruct._stats import laplace
 

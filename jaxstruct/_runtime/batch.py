@@ -19,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxstruct._core import limits
 from jaxstruct._core.checks import InputError, is_traced, within_limit
-from jaxstruct._core.loops import LANES
+from jaxstruct._core.schedule import in_parallel
 from jaxstruct._runtime.lanes import default_device, on_accelerator
 from jaxstruct._runtime.status import raise_for
 
@@ -78,7 +78,7 @@ def check_results(size: int) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _run_in_turn(lane: Lane, capacity: int, shared: Any, first: Array, count: Array) -> Any:
+def _run_sequential(lane: Lane, capacity: int, shared: Any, first: Array, count: Array) -> Any:
     """Run lanes one after another. Their number is traced, so one compilation serves any number."""
 
     def fill(slot: Array, results: Any) -> Any:
@@ -92,10 +92,10 @@ def _run_in_turn(lane: Lane, capacity: int, shared: Any, first: Array, count: Ar
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _run_vectorised(lane: Lane, capacity: int, shared: Any, first: Array, count: Array) -> Any:
+def _run_parallel(lane: Lane, capacity: int, shared: Any, first: Array, count: Array) -> Any:
     """Run lanes under `vmap`. The spare lanes of the last chunk repeat its last run."""
     slots = jnp.minimum(jnp.arange(capacity, dtype=jnp.int32), jnp.maximum(count - 1, 0))
-    return jax.vmap(lane, (0, None), axis_name=LANES)(first + slots, shared)
+    return in_parallel(lambda index: lane(index, shared), first + slots)
 
 
 @functools.cache
@@ -137,7 +137,7 @@ class Batch:
     ) -> None:
         lane, self._shared, self._parallel, options = work
         self._size, self._devices = size, local_devices()
-        schedule = _run_vectorised if self._parallel else _run_in_turn
+        schedule = _run_parallel if self._parallel else _run_sequential
         self._sharding: NamedSharding | None = None
         if len(self._devices) > 1:
             mesh = Mesh(np.array(self._devices), ("jaxstruct_devices",))
@@ -245,6 +245,7 @@ class Work(NamedTuple):
         """Return the results as JAX arrays. Under `jit` or `vmap`, this is traced as a `vmap`."""
         if is_traced(self.shared):
             lanes = jnp.arange(size, dtype=jnp.int32)
-            name = LANES if self.parallel else None
-            return jax.vmap(self.lane, (0, None), axis_name=name)(lanes, self.shared)
+            if self.parallel:
+                return in_parallel(lambda index: self.lane(index, self.shared), lanes)
+            return jax.vmap(self.lane, (0, None))(lanes, self.shared)
         return jax.device_put(Batch(self, size).run(progress))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxstruct._core.checks import is_traced
-from jaxstruct._core.loops import LANES
+from jaxstruct._core.schedule import in_parallel
 
 
 def default_device() -> Any:
@@ -21,9 +21,7 @@ def on_accelerator() -> bool:
     return default_device().platform != "cpu"
 
 
-def lanewise(
-    function: Callable[..., Any], refusal: str, parallel: Callable[..., Any] | None = None
-) -> Callable[..., Any]:
+def lanewise(function: Callable[..., Any], refusal: str) -> Callable[..., Any]:
     """Under `jax.vmap`, run lanes one after another on a CPU and together elsewhere.
 
     Vectorised loops make every lane wait for the slowest and turn scalar updates into scatters,
@@ -33,10 +31,7 @@ def lanewise(
 
     Args:
         refusal: The message of that error.
-        parallel: What each lane runs when lanes are vectorised, if not `function`.
     """
-
-    vector_lane = parallel or function
 
     @jax.custom_batching.custom_vmap
     def one_lane(*args: Any) -> Any:
@@ -44,7 +39,7 @@ def lanewise(
         args = lax.optimization_barrier(args)
         if not on_accelerator():
             return function(*args)
-        batch = jax.vmap(lambda: vector_lane(*args), axis_size=1, axis_name=LANES)()
+        batch = in_parallel(lambda _: function(*args), jnp.zeros(1))
         return jax.tree.map(lambda leaf: leaf[0], batch)
 
     @one_lane.def_vmap
@@ -60,9 +55,7 @@ def lanewise(
 
         result = lax.platform_dependent(
             cpu=lambda: lax.map(lambda lane: one_lane(*arguments(lane)), batched),
-            default=lambda: jax.vmap(lambda lane: vector_lane(*arguments(lane)), axis_name=LANES)(
-                batched
-            ),
+            default=lambda: in_parallel(lambda lane: function(*arguments(lane)), batched),
         )
         return result, jax.tree.map(lambda _: True, result)
 

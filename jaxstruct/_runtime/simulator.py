@@ -1,8 +1,9 @@
 """Makes one run or a batch of runs of any family, from its function for a single run."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,9 @@ from jaxstruct._core import checks, limits, random
 from jaxstruct._runtime.batch import Lane, Work, check_results, is_parallel
 from jaxstruct._runtime.lanes import lanewise, not_differentiable, on_accelerator
 from jaxstruct._runtime.status import raise_for
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class Job(NamedTuple):
@@ -32,7 +36,7 @@ class Job(NamedTuple):
 class Simulator:
     """Runs a family's jobs with `run`, which maps a `Job`'s fields to results with a `status`.
 
-    `run_parallel` replaces it when runs are vectorised. `result_bytes` estimates the size of
+    `result_bytes` estimates the size of
     one run's results, and `refusal` is the message for an attempt to differentiate a run.
     `cpu_options` are XLA's options for a batch on a CPU.
     """
@@ -40,16 +44,15 @@ class Simulator:
     def __init__(
         self,
         run: Callable[..., Any],
-        run_parallel: Callable[..., Any] | None = None,
         *,
         result_bytes: Callable[[Job], int],
         refusal: str,
         cpu_options: dict[str, Any] | None = None,
     ) -> None:
-        self._run, self._run_parallel, self._refusal = run, run_parallel, refusal
+        self._run, self._refusal = run, refusal
         self._versions: dict[str, Simulator] = {}
-        self._sequential = lanewise(run, refusal, run_parallel)
-        self._parallel = not_differentiable(run_parallel or run, refusal)
+        self._sequential = lanewise(run, refusal)
+        self._parallel = not_differentiable(run, refusal)
         self._result_bytes, self._cpu_options = result_bytes, cpu_options
 
     def trace(self, job: Job) -> Any:
@@ -63,9 +66,7 @@ class Simulator:
         """
         if name not in self._versions:
             options: dict = {"result_bytes": self._result_bytes, "cpu_options": self._cpu_options}
-            self._versions[name] = Simulator(
-                self._run, self._run_parallel, refusal=self._refusal, **options
-            )
+            self._versions[name] = Simulator(self._run, refusal=self._refusal, **options)
         return self._versions[name]
 
     def program(self, parallel: bool) -> Callable[..., Any]:
@@ -95,6 +96,59 @@ class Simulator:
         runs = checks.whole_number("runs", runs, 1, limits.RUNS)
         check_results(runs * self._result_bytes(job))
         return self.work(job, schedule).run(runs, progress)
+
+    def entry_points(
+        self,
+        make_job: Callable[Arguments, Job],
+        finish: Callable[[Job, Result], Result] = lambda job, run: run,
+        check: Callable[[Job, int | None], None] = lambda job, runs: None,
+    ) -> tuple[Callable[Arguments, Result], Callable[..., Result]]:
+        """Return a family's `simulate` and `simulate_many`.
+
+        Both take the arguments of `make_job`, whose docstring is that of `simulate`.
+
+        Args:
+            finish: Completes the results on the host.
+            check: Is given the job and the number of runs, or None for `simulate`, beforehand.
+        """
+
+        def simulate(*args: Arguments.args, **options: Arguments.kwargs) -> Result:
+            job = make_job(*args, **options)
+            check(job, None)
+            return finish(job, self.run_one(job))
+
+        def simulate_many(
+            *args: object,
+            runs: int,
+            schedule: str = "auto",
+            progress: Callable[[int], object] | None = None,
+            **options: object,
+        ) -> Result:
+            """Make `runs` independent runs, on every usable CPU core or on an accelerator.
+
+            Run i is `simulate(jax.random.fold_in(key, i), ...)`, and every field of the result has
+            a leading axis of runs, as from `jax.vmap`. Under `jit` or `vmap` it is such a `vmap`,
+            which uses one core and reports no progress. The other arguments are `simulate`'s.
+
+            Args:
+                schedule: "sequential" makes runs one after another on each core, and "parallel"
+                    advances them all at once; "auto" is sequential on a CPU only.
+                progress: Called with the number of runs just finished, like `tqdm`'s `update`.
+            """
+            job = untyped_make_job(*args, **options)
+            runs = checks.whole_number("runs", runs, 1, limits.RUNS)
+            check(job, runs)
+            return finish(job, self.run_many(job, runs, schedule, progress))
+
+        untyped_make_job: Callable[..., Job] = make_job
+        own = list(inspect.signature(make_job).parameters.values())
+        more = list(inspect.signature(simulate_many).parameters.values())[1:-1]
+        many = sorted(more + own, key=lambda parameter: parameter.kind)
+        simulate.__doc__ = make_job.__doc__
+        for function, parameters in ((simulate, own), (simulate_many, many)):
+            function.__module__, function.__qualname__ = make_job.__module__, function.__name__
+            vars(function)["__signature__"] = inspect.Signature(parameters)
+        return simulate, simulate_many
 
 
 @functools.cache  # so that JAX sees the same function again, and reuses its compiled program

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxstruct._core import PyTree, floats, materialize, random, rows, static
+from jaxstruct._core import PyTree, floats, materialize, random, rows, schedule, static
 from jaxstruct._core.limits import HORIZON
-from jaxstruct._core.loops import lane_count
 from jaxstruct._mdp import partitions
 from jaxstruct._mdp.counts import Counts, observed
 from jaxstruct._mdp.engine import blocks, plans, recording
@@ -356,6 +355,6 @@ def _each(function: Callable[..., Any], *trees: Any) -> Any:
     """Call a function that has loops for each agent: in turn on a CPU, and at once elsewhere."""
     if len(jax.tree.leaves(trees)[0]) == 1:
         return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], trees)))
-    if lane_count() is None:
+    if not schedule.is_parallel():
         return lax.map(lambda own: function(*own), trees)
     return jax.vmap(function)(*trees)

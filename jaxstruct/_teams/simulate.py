@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxstruct._core import checks, floats, random
 from jaxstruct._core.limits import HORIZON
+from jaxstruct._core.schedule import is_parallel
 from jaxstruct._mdp import limits
 from jaxstruct._mdp.engine import schedules
 from jaxstruct._mdp.engine.jobs import check_learner
@@ -109,8 +110,7 @@ def make_job(
 
 
 SIMULATOR = Simulator(
-    lambda *job: schedules.in_turn(Runner(*job)),
-    lambda *job: schedules.together(Runner(*job)),
+    lambda *job: (schedules.together if is_parallel() else schedules.in_turn)(Runner(*job)),
     result_bytes=lambda job: job.request.agents * (8 * job.request.times.size + job.request.agents),
     refusal="teams.simulate cannot be differentiated, as one run is a step function of its "
     "parameters; use jaxstruct.expected with teams.population and teams.team",

@@ -10,7 +10,7 @@ import pytest
 import jaxstruct as js
 from benchmarks.loops import count_iterations
 from jaxstruct import colme
-from jaxstruct._core.loops import LANES
+from jaxstruct._core.schedule import in_parallel
 from jaxstruct._mdp.engine import blocks
 from jaxstruct._mdp.family import LEARNERS
 from jaxstruct._mdp.structure import matching
@@ -114,7 +114,9 @@ def test_matching_all_at_once_is_matching_in_turn():
     distances = np.where(allowed, rng.integers(0, 4, allowed.shape), np.inf)  # with many ties
     orders = jax.vmap(matching.precedence)(*rng.integers(0, 5, (2, 300, 14)))
     guesses = rng.integers(0, 14, orders.shape, np.int32)
-    together = jax.jit(jax.vmap(matching.match, axis_name=LANES))(distances, orders, guesses)
+    together = jax.jit(lambda *x: in_parallel(lambda y: matching.match(*y), x))(
+        distances, orders, guesses
+    )
     assert_same(together, jax.jit(jax.vmap(matching.match))(distances, orders))
 
 

@@ -8,8 +8,7 @@ from jax import Array, lax
 
 from jaxstruct._colme.local import Local, moderated_variances, root
 from jaxstruct._colme.protocol import Algorithm
-from jaxstruct._core import floats, materialize, rows, static
-from jaxstruct._core.loops import LANES, lane_count
+from jaxstruct._core import floats, materialize, rows, schedule, static
 
 _ROUNDS = 200  # of EM
 _GROWTH = 1.125  # of the samples, after which the priors are fitted afresh
@@ -177,7 +176,7 @@ class Shrinkage(Algorithm):
             return jax.tree.map(lambda x, y: jnp.where(is_due, x, y), new, memory)
 
         # Vectorised runs skip the branch only if its test is the same for all.
-        wanted = is_due if lane_count() is None else lax.pmax(is_due.astype(jnp.int32), LANES) > 0
+        wanted = schedule.any_run(is_due)
         memory = lax.cond(wanted, afresh, lambda: memory)
         return memory, jax.vmap(posterior)(memory.fits, means)[0].reshape(local.means.shape)
 

@@ -12,8 +12,7 @@ from jaxstruct._colme.protocol import Algorithm
 from jaxstruct._colme.simulation import state as online
 from jaxstruct._colme.simulation.populations import Population
 from jaxstruct._colme.simulation.results import Measures, Run
-from jaxstruct._core import PyTree, floats, random, static
-from jaxstruct._core.loops import lane_count
+from jaxstruct._core import PyTree, floats, random, schedule, static
 from jaxstruct._runtime import Status
 
 
@@ -115,7 +114,7 @@ def run_once(key: Array, population: Population, algorithm: Algorithm, request: 
 
 def sum_by_label(values: Array, labels: Array, count: int) -> Array:
     """Sum [agent, ...] values by class, in an order that is the same on every call."""
-    if lane_count() is None:
+    if not schedule.is_parallel():
         return jax.ops.segment_sum(values, labels, count)
 
     # On a GPU, that would add colliding floats in no fixed order.

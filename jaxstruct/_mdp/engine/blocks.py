@@ -4,8 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxstruct._core import materialize, random, rows
-from jaxstruct._core.loops import lane_count
+from jaxstruct._core import materialize, random, rows, schedule
 from jaxstruct._mdp.engine.sampler import Sampler
 from jaxstruct._mdp.engine.stepping import PolicyTable, Step, Trajectory, increments
 
@@ -19,7 +18,7 @@ _WORK = 2**26
 
 def block_length(states: int, longest: int = LONGEST) -> int:
     """Return the steps in a block: many for a narrow batch or a small MDP, and otherwise few."""
-    affordable = _WORK // (states * (lane_count() or 1))
+    affordable = _WORK // (states * schedule.width())
     return (
         min(longest, 1 << affordable.bit_length() - 1) if affordable >= 4 * _SHORTEST else _SHORTEST
     )

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxstruct._core.loops import LANES
+from jaxstruct._core import schedule
 from jaxstruct._mdp.engine.recording import Progress, Request
 from jaxstruct._mdp.engine.results import Run
 from jaxstruct._mdp.engine.run import Runner, State
@@ -58,7 +58,7 @@ def together(runner: Any) -> Any:
     """
 
     def count(flag: Array) -> Array:
-        return lax.psum(flag.astype(jnp.int32), LANES)
+        return schedule.total(flag)
 
     def plan_then_step(state: State) -> State:
         running = runner.is_running(state)

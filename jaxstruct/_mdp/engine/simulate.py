@@ -1,7 +1,6 @@
 """`simulate` and `simulate_many`, which run a learner in an MDP."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxstruct._core.schedule import is_parallel
 from jaxstruct._mdp.engine import legs
 from jaxstruct._mdp.engine.jobs import make_job
 from jaxstruct._mdp.engine.recording import DEFAULT_EPSILON
@@ -147,8 +147,7 @@ def _dated(job: Job, run: Run) -> Run:
 
 
 SIMULATOR = Simulator(
-    functools.partial(run_transformed, run_sequential),
-    functools.partial(run_transformed, run_parallel),
+    lambda *job: run_transformed(run_parallel if is_parallel() else run_sequential, *job),
     result_bytes=lambda job: (
         size_in_bytes(job.environment.mdp.successors) * 2 + 3 * size_in_bytes(job.request)
     ),

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxstruct._core import floats, random
-from jaxstruct._core.loops import LANES, lane_count
+from jaxstruct._core import floats, random, schedule
 from jaxstruct._core.native import native
 from jaxstruct._mdp.engine.recording import INIT, Progress, Recorder, Request
 from jaxstruct._mdp.engine.results import Run
@@ -31,7 +30,7 @@ class _State(NamedTuple):
 
 
 def run_steps(key: Array, truth: GroundTruth, learner: StepLearner, request: Request) -> Run:
-    recorder, is_vectorised = Recorder(key, truth, learner, request), lane_count() is not None
+    recorder, is_vectorised = Recorder(key, truth, learner, request), schedule.is_parallel()
     environment, actions = recorder.environment, truth.mdp.n_actions
     mask = None if truth.mask is None else truth.mask.ravel()
 
@@ -69,7 +68,7 @@ def run_steps(key: Array, truth: GroundTruth, learner: StepLearner, request: Req
         now, progress = state
         count = recorder.next_stop(progress) - now.trajectory.time
         if is_vectorised:
-            count = lax.pmin(count, LANES)
+            count = schedule.least(count)
             now = steps(lax.fori_loop(jnp.int32(0), count // _BLOCK, block, now), count % _BLOCK)
         else:
             windows = (count - 1) // _WINDOW + 1
@@ -86,7 +85,7 @@ def run_steps(key: Array, truth: GroundTruth, learner: StepLearner, request: Req
 
     def goes_on(state: tuple[_State, Progress]) -> Array:
         going = (state[0].trajectory.time < request.end) & state[0].is_valid & (status == Status.OK)
-        return lax.pmax(going.astype(jnp.int32), LANES) > 0 if is_vectorised else going
+        return schedule.any_run(going)
 
     memory, status = (
         first_memory(learner, recorder.keys[INIT], recorder.briefing()),

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxstruct._core import PyTree, checks, floats, materialize, random, rows
-from jaxstruct._core.loops import lane_count
+from jaxstruct._core import PyTree, checks, floats, materialize, random, rows, schedule
 from jaxstruct._mdp.learners.grouping import known_profiles, learned_classes
 from jaxstruct._mdp.learners.planner import Planner, planner_fields
 from jaxstruct._mdp.learners.posterior import reward_shapes
@@ -89,7 +88,7 @@ class LeaningMDP(PyTree):
         rewards = self.rewards + leans * self.hope
         tables = self.successors, self.probabilities, leans, rewards
         # A CPU wants states on the last axis, so that every operation is one long vector.
-        alone = lane_count() is None and self.successors.shape[-1] <= rows.NARROW
+        alone = not schedule.is_parallel() and self.successors.shape[-1] <= rows.NARROW
         successors, probabilities, leans, rewards = materialize(
             [x.T if alone else x for x in tables]
         )

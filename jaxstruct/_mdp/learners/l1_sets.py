@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxstruct._core import PyTree, checks, rows
-from jaxstruct._core.loops import lane_count
+from jaxstruct._core import PyTree, checks, rows, schedule
 from jaxstruct._mdp import radii
 from jaxstruct._mdp.counts import frequencies
 from jaxstruct._mdp.model import MDP, unit_rewards
@@ -63,7 +62,7 @@ class L1Set(PyTree):
         narrow = width <= rows.NARROW
         # A CPU wants states on the last axis, so that every operation is one long vector. On a GPU
         # a transposition, or a slice of the gathered values, would be a kernel of its own.
-        alone = lane_count() is None
+        alone = not schedule.is_parallel()
         if narrow:
             reward, moved = (x.T if alone else x for x in (reward, moved))
             successors, mass = (

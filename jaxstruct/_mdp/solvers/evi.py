@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxstruct._core import PyTree, random, rows
+from jaxstruct._core import PyTree, random, rows, schedule
 from jaxstruct._core.checks import expect_shape, floats
 from jaxstruct._core.fusion import largest_of_each
-from jaxstruct._core.loops import lane_count
 from jaxstruct._mdp.availability import checked_mask
 from jaxstruct._mdp.protocol import Backup, ConfidenceSet, restricted
 from jaxstruct._mdp.solvers import implicit
@@ -129,7 +128,7 @@ def _iterate(
         last = jnp.where(goes_on(each), block - 1, number).min()
         return jax.tree.map(lambda x: rows.take(x, last), each)
 
-    if lane_count() is None:
+    if not schedule.is_parallel():
         last = lax.while_loop(goes_on, sweep, start)
         return last, last.source.T
     last = lax.while_loop(goes_on, several, start._replace(source=start.values))

@@ -6,9 +6,8 @@ A result gives each item's partner, or the item itself if it has none.
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxstruct._core import rows
+from jaxstruct._core import rows, schedule
 from jaxstruct._core.fusion import fold
-from jaxstruct._core.loops import lane_count
 
 # A precedence is (rank << _BITS) + index, so that one integer minimum finds the first item.
 _BITS = 15
@@ -50,7 +49,7 @@ def match(distance: Array, order: Array, guess: Array | None = None) -> Array:
 
     A `guess` at the result may save time.
     """
-    if lane_count() is not None:
+    if schedule.is_parallel():
         return _match_together(distance, order, order & _INDEX if guess is None else guess)
     index = order & _INDEX
     queue = jnp.where(distance.min(1) < jnp.inf, order, _NOBODY)
