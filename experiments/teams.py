@@ -21,8 +21,8 @@ REFERENCE = {  # by member, number of types and sharing: the mean and its standa
     ("frontier", 2, "none"): (7_202, 31),
     ("frontier", 2, "all"): (99_102, 8_570),
     ("frontier", 2, "oracle"): (2_015, 12),
-    ("frontier", 2, "learned"): (2_300, 16),
-    ("frontier", 8, "learned"): (7_254, 35),
+    ("frontier", 2, "learned"): (2_746, 19),
+    ("frontier", 8, "learned"): (7_289, 34),
 }
 RIVER = {"env": "ergodic-riverswim-25", "member": "frontier", "horizon": 50_000}
 

@@ -28,7 +28,7 @@ from jaxstruct._teams.team import Run, Team
 from jaxstruct._teams.types import Types
 
 # Children of a run's key. Agent 0 has that key itself, so a team of one is a run of `simulate`.
-_ROUNDING, _FIRST_AGENT = 7, 16
+_ROUNDING, _TRUSTING, _FIRST_AGENT = 7, 8, 16
 _STATIC: Any = None
 _BLOCK = 256  # steps at most, on an accelerator; a team's episodes are short
 
@@ -51,7 +51,7 @@ class _Round(NamedTuple):
 
     policies: Any
     memories: Any
-    trust: Array
+    peers: sharing.Peers
     heard: Sums | None  # from the other peers at the last talk, if talks have a period
     told: Array | None  # each agent's transition counts then
     next_talk: Array
@@ -188,7 +188,9 @@ class Runner:
         first = _Round(
             policies=self._begin(self._blank[None], budgets, now)[0],
             memories=self._memories,
-            trust=sharing.first_trust(self._sharing, self._agents, self._types),
+            peers=sharing.Peers(
+                *[sharing.first_trust(self._sharing, self._agents, self._types)] * 3
+            ),
             heard=own if shares and self._team.period is not None else None,
             told=own.transitions if shares else None,
             next_talk=zero,
@@ -217,15 +219,16 @@ class Runner:
 
     def _talk(self, before: _Round, own: Sums, time: Array) -> tuple[_Round, Sums]:
         """Exchange counts if that is due. Return the new round, and what each agent has heard."""
-        trust, period = before.trust, self._team.period
+        chosen, period = before.peers, self._team.period
         assert before.told is not None
-        peers = trust.sum(1)
+        peers = chosen.linked.sum(1)
         sent = sharing.numbers_sent(own.transitions, before.told, peers)
         if self._sharing == "learned":
-            trust &= ~sharing.disagree(own, self._team.risk)
-        heard = sharing.from_peers(self._sharing, own, trust, self._types)
+            key = random.child(random.child(self._key, _TRUSTING), before.number)
+            chosen = sharing.choose_peers(key, own, chosen.linked, self._team.risk)
+        heard = sharing.from_peers(self._sharing, own, chosen.pooled, self._types)
         after = before._replace(
-            trust=trust,
+            peers=chosen,
             told=own.transitions,
             rounds=before.rounds + (peers > 1).any(),
             numbers_sent=before.numbers_sent + sent,
@@ -258,7 +261,7 @@ class Runner:
             current.number, current.memories, counts
         )
         budgets = self._shares(
-            budgets, counts, own, self._planners(current.trust).sum(1, dtype=jnp.int32)
+            budgets, counts, own, self._planners(current.peers.pooled).sum(1, dtype=jnp.int32)
         )
         policies, trajectories = self._begin(policies, budgets, now.trajectories)
         return current._replace(
@@ -338,7 +341,7 @@ class Runner:
             pseudo_regret=pseudo_regret,
             rounds=last.rounds,
             numbers_sent=last.numbers_sent,
-            trust=last.trust,
+            trust=last.peers.trusted,
             types=jnp.arange(self._agents, dtype=jnp.int32) % self._types,
             episodes=last.number,
             cap_hits=last.cap_hits,

@@ -1,10 +1,12 @@
 """What agents tell each other, whom they trust, and how they pool it."""
 
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxstruct._core import floats, materialize, random, rows
 from jaxstruct._core.fusion import fold_rows
@@ -61,11 +63,38 @@ def first_trust(sharing: str, agents: int, types: int) -> Array:
     return groups[:, None] == groups
 
 
-def from_peers(sharing: str, own: Sums, trust: Array, types: int) -> Sums:
+class Peers(NamedTuple):
+    """[agent, peer] masks, each of which includes the agent itself."""
+
+    linked: Array  # not cut, so they still talk
+    trusted: Array  # more likely than not to be pooled
+    pooled: Array  # in this round
+
+
+def choose_peers(key: Array, own: Sums, linked: Array, delta: ArrayLike) -> Peers:
+    """Decide whose counts each agent pools in one round of learned sharing.
+
+    Strong evidence of a difference cuts a peer for good. Weaker evidence leaves it out for a round,
+    if it passes a threshold that each agent draws. Without that draw, samples from two types can
+    average to a poor pair that nobody tries again, so that the evidence stops growing.
+    """
+    agents, pairs = len(linked), own.rewards[0].size
+    evidence = jnp.where(jnp.eye(agents, dtype=bool), -jnp.inf, disagreement(own))
+    linked &= evidence <= jnp.log(agents * pairs / delta)
+    chance = random.uniform(random.table_bits(key, (agents, 1)))
+    logistic = jnp.log(chance) - jnp.log1p(-chance)
+    return Peers(
+        linked=linked,
+        trusted=linked & (evidence < math.log(pairs)),
+        pooled=linked & (evidence < math.log(pairs) + logistic),
+    )
+
+
+def from_peers(sharing: str, own: Sums, peers: Array, types: int) -> Sums:
     """Add up the counts of each agent's other peers, in an order that no device changes."""
-    agents = len(trust)
+    agents = len(peers)
     if sharing == "learned":
-        is_other = trust & ~jnp.eye(agents, dtype=bool)
+        is_other = peers.T & ~jnp.eye(agents, dtype=bool)  # [peer, agent]
 
         def total(table: Array) -> Array:
             mask = is_other.reshape(agents, agents, *[1] * (table.ndim - 1))
@@ -98,9 +127,10 @@ def capped(key: Array, others: Sums, most: Array) -> Sums:
     return Sums(transitions, kept * others.rewards, kept * others.squares)
 
 
-def disagree(own: Sums, delta: Any) -> Array:
-    """Return [agent, peer] whether a likelihood-ratio test parts two agents on any pair.
+def disagreement(own: Sums) -> Array:
+    """Return [agent, peer] the evidence that two agents' MDPs differ; −∞ with no pair in common.
 
+    That is the largest, over pairs, of a log-likelihood ratio less (w / 2) ln(1 + min(n_a, n_b)).
     The ratio is a sum of terms c ln(c / e) − c + e, for each count c and its expectation e, so that
     no large logarithms cancel. Pairs go on the last axis, where they make one long vector.
     """
@@ -118,8 +148,8 @@ def disagree(own: Sums, delta: Any) -> Array:
     terms = cells * jnp.log1p(jnp.maximum(excess, -1 + 1e-7)) - expected * excess
     half, fewest = materialize(rows.total(terms, 0)), jnp.minimum(n, n.swapaxes(0, 1))
     seen = rows.total(floats(both[:-2] > 0), 0)
-    level = jnp.log(agents * n.shape[-1] / delta) + seen / 2 * jnp.log1p(fewest)
-    return ((fewest > 0) & (half + half.swapaxes(0, 1) > level)).any(-1)
+    evidence = half + half.swapaxes(0, 1) - seen / 2 * jnp.log1p(fewest)
+    return jnp.where(fewest > 0, evidence, -jnp.inf).max(-1)
 
 
 def numbers_sent(own: Array, before: Array, peers: Array) -> Array:

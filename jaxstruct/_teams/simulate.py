@@ -51,8 +51,8 @@ def simulate(
         mdps: One MDP for all; a stack or a list of types, which the agents take in turn; a result
             of `swapped`; or a function that JAX can trace from a key to one MDP or a stack.
         learner: Any learner that plans.
-        sharing: "none"; "all"; "oracle", which is told the types; or "learned", which cuts a peer
-            for good once their counts of some pair disagree.
+        sharing: "none"; "all"; "oracle", which is told the types; or "learned", which leaves a
+            peer out the more often the more their counts disagree, and at last cuts it for good.
         period: Talk every so many steps instead. In between, agents plan on their own new counts
             and what they last heard. Traced.
         alpha: Under "learned", peers' counts of a pair are scaled down to this many times the

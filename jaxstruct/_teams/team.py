@@ -83,7 +83,8 @@ class Run(PyTree):
         pseudo_regret: [agent, checkpoints] likewise.
         rounds: The rounds of communication, with one at the start; 0 if nobody has a peer.
         numbers_sent: The changed counts and reward sums, once for each peer that they were sent to.
-        trust: [agent, peer] whose counts each agent pooled at the end, its own included.
+        trust: [agent, peer] whose counts each agent pooled at the end, its own included. Under
+            learned sharing, those that it was more likely than not to pool.
         types: [agent] the number of its type.
         episodes: The times that the members planned.
         cap_hits: The number of plans that stopped at their cap.

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxstruct._core import InputError, PyTree, checks, random, static
+from jaxstruct._core import InputError, PyTree, checks, random, rows, static
 from jaxstruct._mdp.engine.sampler import distinct_thresholds
 from jaxstruct._mdp.engine.truth import GroundTruth, find_truth, relabelled, solved
 from jaxstruct._mdp.model import MDP, centred, checked_mdp, mask_of, offset_of
@@ -37,25 +37,66 @@ class Swapped(PyTree):
         )
 
 
-def swapped(mdp: Any, types: int, share: ArrayLike = 0.25) -> Swapped:
-    """Types of one MDP, drawn afresh in each run. The first is the MDP itself.
+def swapped(mdp: MDP | Callable[[Array], MDP], types: int, share: ArrayLike = 0.25) -> Swapped:
+    """Different types of one MDP, drawn afresh in each run. The first is the MDP itself.
 
-    In each later type, each state has its actions rotated by one with probability `share`. `mdp`
-    may be a function from a key to an MDP.
+    In each later type, each state has its actions rotated by one with probability `share`. A type
+    that equals an earlier one is then changed in one random state at a time until it does not,
+    unless `share` is 0. `mdp` may be a function from a key to an MDP.
     """
-    fields: dict = {"mdp": None, "draw": mdp} if callable(mdp) else {"mdp": checked_mdp(mdp)}
-    count = checks.whole_number("types", types, 1, MOST_AGENTS)
-    return Swapped(share=SHARE.scalar(share), count=count, **fields)
+    count, share = checks.whole_number("types", types, 1, MOST_AGENTS), SHARE.scalar(share)
+    if callable(mdp):
+        return Swapped(share=share, count=count, mdp=None, draw=mdp)
+    mdp = checked_mdp(mdp)
+    if not checks.is_traced(mdp):
+        with jax.ensure_compile_time_eval():
+            states = int(_has_a_choice(mdp).sum())
+        if states < _states_needed(count):
+            raise InputError(
+                f"types is {count}, but the actions differ in {states} of this MDP's states, so "
+                f"swapping them gives at most {2**states}"
+            )
+    return Swapped(share=share, count=count, mdp=mdp)
+
+
+def _states_needed(types: int) -> int:
+    return (types - 1).bit_length()
+
+
+@jax.jit
+def _has_a_choice(mdp: MDP) -> Array:
+    """Return [S] whether rotating a state's actions changes the MDP."""
+    successors, chances, rewards = mdp.successors, mdp.probabilities, centred(mdp).rewards
+    own = rows.lookup(successors, chances, successors)
+    rotated = rows.lookup(jnp.roll(successors, 1, 1), jnp.roll(chances, 1, 1), successors)
+    return (own != rotated).any((1, 2)) | (rewards != rewards[:, :1]).any(1)
 
 
 def _swaps(key: Array, mdp: MDP, count: int, share: Array) -> Relabelling:
     states, actions = mdp.rewards.shape
     turns = random.bernoulli(random.table_bits(random.child(key, 1), (count, states)), share)
-    turns = turns.astype(jnp.int32).at[0].set(0)[..., None]
+    turns = (turns > 0).at[0].set(False)
+    turns = _made_distinct(random.child(key, 2), turns, _has_a_choice(mdp) & (share > 0))
     return Relabelling(
         states=jnp.tile(jnp.arange(states, dtype=jnp.int32), (count, 1)),
-        actions=(jnp.arange(actions, dtype=jnp.int32) + turns) % actions,
+        actions=(jnp.arange(actions, dtype=jnp.int32) + turns[..., None]) % actions,
     )
+
+
+def _made_distinct(key: Array, turns: Array, matters: Array) -> Array:
+    """Flip entries of a [type, S] mask until no two rows agree on all the states that matter."""
+    count, states = turns.shape
+
+    def flip_repeats(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        attempt, turns, _ = carry
+        words = random.table_bits(random.child(key, attempt), turns.shape)
+        hashes = jnp.where(turns & matters, words[0], 0).sum(1, dtype=jnp.uint32)
+        is_repeat = jnp.tril(hashes[:, None] == hashes, -1).any(1)
+        chosen = jnp.where(matters, words | 1, 0).argmax(1)[:, None] == jnp.arange(states)
+        return attempt + 1, turns ^ (is_repeat[:, None] & chosen), is_repeat.any()
+
+    is_possible = matters.sum() >= _states_needed(count)
+    return lax.while_loop(lambda x: x[2], flip_repeats, (jnp.int32(0), turns, is_possible))[1]
 
 
 class Types(PyTree):
@@ -80,7 +121,9 @@ class Types(PyTree):
             return truths
         base = jax.tree.map(lambda x: x[0], truths)
         swaps = _swaps(key, base.mdp, self.count, self.share)
-        status = jnp.where(SHARE.holds(self.share), base.status, int(Status.INVALID_MDP))
+        can_differ = _has_a_choice(base.mdp).sum() >= _states_needed(self.count)
+        is_valid = SHARE.holds(self.share) & can_differ
+        status = jnp.where(is_valid, base.status, int(Status.INVALID_MDP))
         return jax.vmap(lambda one: relabelled(dataclasses.replace(base, status=status), one))(
             swaps
         )

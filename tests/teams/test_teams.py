@@ -112,10 +112,64 @@ def test_the_test_of_disagreement_is_the_likelihood_ratio(scale):
         + fit(counts, paid)
         - fit(both, paid[:, None].astype(float) + paid)
     )
-    expected = (ratio > np.log(60 / 0.5) + (both > 0).sum(-1) / 2 * np.log1p(fewest)).any((2, 3))
-    found = sharing.disagree(sharing.Sums(*map(jnp.asarray, (counts, paid, paid))), 0.5)
-    np.testing.assert_array_equal(found, expected)
-    assert expected.any() == (scale == 1)
+    evidence = ratio - (both > 0).sum(-1) / 2 * np.log1p(fewest)
+    expected = np.where(fewest > 0, evidence, -np.inf).max((2, 3))
+    own = sharing.Sums(*map(jnp.asarray, (counts, paid, paid)))
+    np.testing.assert_allclose(jax.jit(sharing.disagreement)(own), expected, atol=0.02)
+    peers = jax.jit(sharing.choose_peers)(KEY, own, np.ones((30, 30), bool), 0.5)
+    np.testing.assert_array_equal(peers.linked, expected <= np.log(60 / 0.5))
+    np.testing.assert_array_equal(peers.trusted, expected < np.log(2))
+    assert peers.linked.all() == (scale > 1)
+
+
+def test_each_agent_draws_whether_to_pool_a_doubtful_peer():
+    counts = jnp.array([[2, 0], [0, 2]]).reshape(2, 1, 1, 2)
+    own = sharing.Sums(counts, *jnp.zeros((2, 2, 1, 1)))
+
+    def heard(key):
+        linked, _, pooled = sharing.choose_peers(key, own, jnp.ones((2, 2), bool), 0.05)
+        return linked, pooled, sharing.from_peers("learned", own, pooled, 2).visits.ravel()
+
+    linked, pooled, visits = jax.jit(jax.vmap(heard))(jax.random.split(KEY, 4000))
+    first, second = np.asarray(pooled)[:, [0, 1], [1, 0]].T
+    chance = special.expit(np.log(3) - 4 * np.log(2))  # P(e < ln 1 + z), with e = 4 ln 2 − ln 3
+    assert linked.all()
+    shares = [first.mean(), second.mean(), (first & second).mean()]
+    np.testing.assert_allclose(shares, [chance, chance, chance**2], atol=0.02)
+    np.testing.assert_array_equal(visits.T, [2 * first, 2 * second])
+
+
+@pytest.mark.parametrize("share", [1e-9, 0.25, 1])
+def test_no_two_swapped_types_are_equal(share):
+    moves = deterministic([[0, 1], [2, 2], [0, 0], [1, 3]])  # swapping state 1 changes nothing
+    mdp = js.MDP.from_arrays(moves, [[0, 0], [0, 0], [0, 1], [0, 0]])
+    stacks = _drawn(teams.swapped(mdp, 8, share))
+    tables = np.concatenate([stacks.successors[..., 0], stacks.rewards], -1).reshape(50, 8, -1)
+    assert all(len(np.unique(types, axis=0)) == 8 for types in tables)
+    assert (stacks.successors[:, 0] == mdp.successors).all()
+    with pytest.raises(ValueError, match="differ in 3 of this MDP's states"):
+        teams.swapped(mdp, 9)
+
+
+@jax.jit
+def _drawn(types):
+    return jax.vmap(types)(jax.random.split(KEY, 50))
+
+
+@SLOW_TO_COMPILE
+def test_two_swapped_types_are_told_apart():
+    types = teams.swapped(js.envs.river_swim(4), 2)
+    runs = teams.simulate_many(KEY, types, js.frontier(), 3000, agents=2, runs=40)
+    assert runs.trust[:, 0, 1].sum() <= 2
+
+
+@pytest.mark.slow
+def test_learned_sharing_leaves_no_run_stuck_on_six_arms():
+    types = teams.swapped(js.envs.six_arms(), 2)
+    runs = teams.simulate_many(KEY, types, js.frontier(), 100_000, runs=40, checkpoints=1)
+    totals = np.asarray(runs.pseudo_regret[..., -1].sum(1))
+    assert totals.max() < 42_355  # the mean of agents that share nothing
+    assert abs(totals.mean() - 16_486) < 4 * stats.sem(totals)
 
 
 def test_scaled_counts_are_whole_and_unbiased():
