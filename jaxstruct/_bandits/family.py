@@ -1,6 +1,8 @@
 """Describes multi-armed bandits to studies, gradients, reports and commands."""
 
+from collections.abc import Callable
 from operator import attrgetter
+from typing import TypedDict
 
 import jax
 import numpy as np
@@ -15,7 +17,18 @@ EXAMPLE_MEANS = [0.5, 0.4, 0.2]  # the commands' default; a study must give its 
 _CURVES = ("regret", "pseudo_regret", "simple_regret")
 
 
-def _bandit(settings: family.Settings) -> arms.Bandit:
+class _Settings(TypedDict):
+    seed: int
+    horizon: int
+    checkpoints: int | list[int]
+    means: list[float]
+    rewards: str
+    sigma: float
+    hard: int
+    best: int
+
+
+def _bandit(settings: _Settings) -> arms.Bandit:
     rewards, means, hard = settings["rewards"].lower(), settings["means"], settings["hard"]
     if rewards not in ("gaussian", "bernoulli"):
         raise checks.InputError(f"rewards must be gaussian or bernoulli, not {rewards!r}")
@@ -30,7 +43,7 @@ def _bandit(settings: family.Settings) -> arms.Bandit:
     return arms.gaussian(means, settings["sigma"])
 
 
-def _cell(settings: family.Settings, build: family.Build, once: family.Once) -> Cell:
+def _cell(settings: _Settings, build: Callable[..., policies.Policy], once: family.Once) -> Cell:
     key, bandit = jax.random.key(settings["seed"]), _bandit(settings)
     job = make_job(key, bandit, build(), settings["horizon"], settings["checkpoints"])
     return Cell(job, {"arm": bandit.means.size})
@@ -52,8 +65,6 @@ def _bounds(job: Job, once: family.Once) -> dict[str, np.ndarray]:
 
 BANDITS = family.Family(
     name="bandits",
-    command="bandit",
-    purpose="compare policies on a multi-armed bandit",
     subject="policy",
     algorithms={"ucb": policies.ucb, "uniform": policies.uniform_exploration},
     settings={
@@ -64,20 +75,28 @@ BANDITS = family.Family(
         "hard": Setting(0, "run the lower bound's hard family with this many arms"),
         "best": Setting(0),
     },
-    flags={checks.DELTA: "UCB's risk (default 1 / horizon squared)"},
-    environment_type=arms.Bandit,
-    environment=_bandit,
-    cell=_cell,
     simulator=SIMULATOR,
-    bounds=_bounds,
-    variables={name: Variable(attrgetter(name), ("time",)) for name in _CURVES}
-    | {"pulls": Variable(attrgetter("pulls"), ("arm",), np.int32)},
-    reported=_CURVES,
-    table_columns=("simple_regret",),
-    plots=(family.Plot("regret"),),
-    measures={name: family.at_horizon(name) for name in _CURVES},
-    measure_job=lambda key, bandit, policy, horizon, *_: make_job(key, bandit, policy, horizon, 1),
-    gradient_settings={"horizon": 10_000, "runs": 200, "means": EXAMPLE_MEANS}
-    | dict.fromkeys(("rewards", "sigma")),
-    searches={"delta": family.Search((1e-4, 1e-2, 0.1), 0.01, (1e-6, 0.5))},
+    command=family.ForCommands(
+        name="bandit",
+        purpose="compare policies on a multi-armed bandit",
+        flags={checks.DELTA: "UCB's risk (default 1 / horizon squared)"},
+    ),
+    studies=family.ForStudies(
+        cell=_cell,
+        variables={name: Variable(attrgetter(name), ("time",)) for name in _CURVES}
+        | {"pulls": Variable(attrgetter("pulls"), ("arm",), np.int32)},
+        bounds=_bounds,
+    ),
+    reports=family.ForReports(
+        measures=_CURVES, plots=(family.Plot("regret"),), columns=("simple_regret",)
+    ),
+    gradients=family.ForGradients(
+        environment_type=arms.Bandit,
+        environment=_bandit,
+        job=lambda key, bandit, policy, horizon, *_: make_job(key, bandit, policy, horizon, 1),
+        measures={name: family.at_horizon(name) for name in _CURVES},
+        settings={"horizon": 10_000, "runs": 200, "means": EXAMPLE_MEANS}
+        | dict.fromkeys(("rewards", "sigma")),
+        searches={"delta": family.Search((1e-4, 1e-2, 0.1), 0.01, (1e-6, 0.5))},
+    ),
 )

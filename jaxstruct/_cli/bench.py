@@ -15,13 +15,13 @@ from jaxstruct._io import results
 from jaxstruct._mdp import reference
 from jaxstruct._mdp.engine.jobs import make_job
 from jaxstruct._mdp.envs import catalog
-from jaxstruct._mdp.family import MDPS
+from jaxstruct._mdp.family import LEARNERS, MDPS
 from jaxstruct._report.bench import BENCH
 from jaxstruct._runtime import batch
 
 _ENV, _HORIZON = reference.FIRST_SETTING
 # PSRL's mean comes from a few runs, so it would be no check of a small batch.
-_LEARNERS = [name for name in reference.REGRET if name in MDPS.algorithms and name != "psrl"]
+_LEARNERS = [name for name in reference.REGRET if name in LEARNERS and name != "psrl"]
 _FEWEST_TO_CHECK = 16  # regret is skewed, so the mean of fewer runs is too far from normal
 
 
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _measure(name: str, runs: int, args: argparse.Namespace) -> dict[str, float]:
-    mdp, learner = catalog.environment(_ENV)(), MDPS.algorithms[name]()
+    mdp, learner = catalog.environment(_ENV)(), LEARNERS[name]()
     job = make_job(jax.random.key(0), mdp, learner, _HORIZON, checkpoints=1)
     with tqdm(total=runs, desc=name, unit="run", disable=args.json) as bar:
         began = time.perf_counter()

@@ -14,7 +14,7 @@ from jaxstruct._io.environments import map_of
 from jaxstruct._io.logs import COLUMNS, load_log
 from jaxstruct._io.tables import is_table
 from jaxstruct._mdp import radii
-from jaxstruct._mdp.family import MDPS
+from jaxstruct._mdp.family import DEFAULT_HORIZON
 from jaxstruct._mdp.model import centred, identity, offset_of
 from jaxstruct._mdp.structure.clustering import ALPHA
 from jaxstruct._mdp.structure.profiles import exact_classes, sorted_weights
@@ -77,7 +77,7 @@ def _dataset(
 
 
 def _from_environment(args: argparse.Namespace) -> Any:
-    mdp = options.mdp(args.source, args, MDPS.settings["horizon"].default)
+    mdp = options.mdp(args.source, args, DEFAULT_HORIZON)
     study = {"env": options.title(args.source), "env_sha256": results.digest(identity(mdp))}
     rewards = restored_exactly(offset_of(mdp), centred(mdp).rewards)
     by_pair = {"profile": sorted_weights(mdp.probabilities), "reward": rewards}

@@ -21,8 +21,10 @@ from jaxstruct._study.layouts import ColmeLayout, RegretLayout
 
 def add_parser(commands: Any) -> None:
     for family in FAMILIES:
-        description = f"{family.purpose[0].upper()}{family.purpose[1:]}."
-        parser = commands.add_parser(family.command, help=family.purpose, description=description)
+        description = f"{family.command.purpose[0].upper()}{family.command.purpose[1:]}."
+        parser = commands.add_parser(
+            family.command.name, help=family.command.purpose, description=description
+        )
         add, defaults = parser.add_argument, family.defaults()
         if family.takes_mdp:
             add("env", metavar="ENV", help=", ".join([*catalog.ENVIRONMENTS, catalog.OTHERS]))
@@ -37,18 +39,18 @@ def add_parser(commands: Any) -> None:
                 )
             else:
                 options.add_setting(parser, name, defaults[name], text, own and own.value_type)
-        if family.command == "colme":
+        if family.command.name == "colme":
             samples.add_flags(parser)
             named.required = False  # --data has a default
         options.add_output(parser)
-        if family.bounds:
+        if family.studies.bounds:
             options.add_bounds(parser)
         parser.set_defaults(command=_run, family=family, bounds=False)
 
 
 def _flags(family: Family) -> dict[str, str]:
     settings = {name: setting.help for name, setting in family.settings.items() if setting.help}
-    return settings | {domain.name: text for domain, text in family.flags.items()}
+    return settings | {domain.name: text for domain, text in family.command.flags.items()}
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -59,7 +61,7 @@ def _run(args: argparse.Namespace) -> None:
     if family.takes_mdp:
         label, more = options.title(args.env), options.file_options(args.env, args)
         study["env"] = {"name": args.env, "label": label, **more}
-    _SPECIAL.get(family.command, run_and_print)(args, study)
+    _SPECIAL.get(family.command.name, run_and_print)(args, study)
 
 
 def _regret(args: argparse.Namespace, study: dict[str, Any]) -> None:

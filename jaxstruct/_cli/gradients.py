@@ -38,7 +38,7 @@ def add_parser(commands: Any) -> None:
         parser.set_defaults(command=command)
     add, pair = search.add_argument, {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH")}
     for name in PARAMETERS:
-        known = {x: x.searches[name] for x in FAMILIES if name in x.searches}
+        known = {x: x.gradients.searches[name] for x in FAMILIES if name in x.gradients.searches}
         grids, starts, bounds = ({x: own[i] for x, own in known.items()} for i in range(3))
         grid.add_argument(options.flag(name), help=f"a list like 1,2,4; {by_family(grids)}")
         add(options.flag(name), type=float, help=f"its value or start; {by_family(starts)}")
@@ -112,7 +112,7 @@ def _sensitivity(args: argparse.Namespace) -> None:
 def _tune(args: argparse.Namespace) -> None:
     others = assignments("--bounds", args.bounds, 2)
     problem, start, bounds = _read(args, bool(others or args.tune), "--bounds"), {}, {}
-    for name, search in problem.family.searches.items():
+    for name, search in problem.family.gradients.searches.items():
         value = getattr(args, name)
         start[name] = problem.settings.get(name, search.start) if value is None else value
         bounds[name] = getattr(args, f"{name}_bounds") or search.bounds

@@ -70,7 +70,7 @@ def read_setting(family: Family, name: str, value: Any) -> Any:
         return numbers(flag(name), value)
     if setting and setting.value_type is int:
         return checks.whole_number(flag(name), value, *setting.limits or (0, 2**31))
-    for domain in family.flags:
+    for domain in family.command.flags:
         if domain.name == name:
             domain.check(value)
     return value

@@ -19,9 +19,9 @@ from jaxstruct._mdp.model import identity
 from jaxstruct._runtime.family import Family, Search
 from jaxstruct._teams.family import TEAMS
 
-_BY_WORD = {family.command: family for family in FAMILIES if not family.takes_mdp}
-_SETTINGS = list(dict.fromkeys(name for x in FAMILIES for name in x.gradient_settings))
-PARAMETERS = list(dict.fromkeys(name for family in FAMILIES for name in family.searches))
+_BY_WORD = {family.command.name: family for family in FAMILIES if not family.takes_mdp}
+_SETTINGS = list(dict.fromkeys(name for x in FAMILIES for name in x.gradients.settings))
+PARAMETERS = list(dict.fromkeys(name for family in FAMILIES for name in family.gradients.searches))
 _OF_POPULATIONS = ("sigma", "rates", "share")
 
 
@@ -30,13 +30,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("env", metavar="ENV", help=f"an MDP as for regret, or one of {', '.join(_BY_WORD)}")
     add("learner", metavar="LEARNER", help="a learner, a variant or a policy")
     for name in _SETTINGS:
-        known = {x: _defaults(x)[name] for x in FAMILIES if name in x.gradient_settings}
+        known = {x: _defaults(x)[name] for x in FAMILIES if name in x.gradients.settings}
         kind = str if isinstance(next(iter(known.values())), str) else float
         add(options.flag(name), type=kind, help=by_family(known))
     add("--set", action="append", metavar="NAME=VALUE", help="any other parameter; repeatable")
     add("--seed", type=int, default=0, help="the seed of all runs (default 0)")
     add("--radius-scale", type=float, default=1.0, help="multiplies the radii (default 1)")
-    add("--measure", help=by_family({x: ", or ".join(x.measures) for x in FAMILIES}))
+    add("--measure", help=by_family({x: ", or ".join(x.gradients.measures) for x in FAMILIES}))
     options.add_setting(parser, "tail", DEFAULTS["tail"], "average this share of worst runs")
     options.add_setting(parser, "width", DEFAULTS["width"], "of the finite difference")
     options.add_file_options(parser)
@@ -68,7 +68,7 @@ def assignments(
 def _defaults(family: Family) -> dict[str, Any]:
     """The defaults of the family's flags, as they would be typed."""
     usual = family.defaults() | DEFAULTS
-    own = {name: usual[name] if x is None else x for name, x in family.gradient_settings.items()}
+    own = {name: usual[name] if x is None else x for name, x in family.gradients.settings.items()}
     return {name: ",".join(map(str, x)) if isinstance(x, list) else x for name, x in own.items()}
 
 
@@ -86,12 +86,12 @@ class Problem(NamedTuple):
         """Return the algorithm's parameters, with their values."""
         own = names.parameters(self.function)
         if self.family is TEAMS and names.normalize(self.settings["sharing"]) == "learned":
-            own |= {name: search.start for name, search in TEAMS.searches.items()}
+            own |= {name: search.start for name, search in TEAMS.gradients.searches.items()}
         return own | {name: x for name, x in self.settings.items() if name in own}
 
     @property
     def searches(self) -> dict[str, Search]:
-        searches = self.family.searches.items()
+        searches = self.family.gradients.searches.items()
         return {
             name: x
             for name, x in searches
@@ -117,7 +117,7 @@ class Problem(NamedTuple):
         own = {name: x for name, x in values.items() if name in self.own()}
         outer = {name.removeprefix(PREFIX): x for name, x in values.items() if name not in own}
         settings = self.settings | own
-        algorithm = self.family.algorithm(settings, names.call(self.function, **settings))
+        algorithm = self.family.gradients.algorithm(settings, names.call(self.function, **settings))
         return functools.partial(self.build, **self.outer | outer), algorithm
 
 
@@ -139,7 +139,7 @@ def read_problem(args: argparse.Namespace) -> Problem:
     settings = {key: x.default for key, x in family.settings.items() if not (x.needs or x.kind)}
     settings |= {key: options.read_setting(family, key, x) for key, x in typed.items()}
     checks.whole_number("--runs", settings["runs"], 2, limits.RUNS)
-    settings["measure"] = args.measure or next(iter(family.measures))
+    settings["measure"] = args.measure or next(iter(family.gradients.measures))
     build, outer = (_recorded if args.data else _simulated)(args, family, settings)
     for key, value in given.items():
         known = [
@@ -172,13 +172,13 @@ def _simulated(
     """Return the function that builds the environment, and its float parameters."""
     outer = {key: settings.get(key) for key in _OF_POPULATIONS if key in family.settings}
     if not family.takes_mdp:
-        return lambda **values: family.environment(settings | values), outer
+        return lambda **values: family.gradients.environment(settings | values), outer
     function, more = environments.environment(args.env), options.file_options(args.env, args)
     outer |= {key: x for key, x in names.parameters(function).items() if isinstance(x, float)}
 
     def build(**values: Any) -> Any:
         mdp = names.call(function, horizon=settings["horizon"], **more, **values)
-        return family.environment(settings | values | {"env": mdp})
+        return family.gradients.environment(settings | values | {"env": mdp})
 
     return build, outer
 

@@ -1,15 +1,19 @@
 """Describes collaborative mean estimation to studies, gradients, reports and commands."""
 
+from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from jaxstruct._colme import graphs, limits
 from jaxstruct._colme.algorithms import catalog
 from jaxstruct._colme.algorithms.catalog import VARIANTS
+from jaxstruct._colme.protocol import Algorithm
 from jaxstruct._colme.simulation import populations, recorded
 from jaxstruct._colme.simulation.simulate import EPSILONS, SIMULATOR, make_job
 from jaxstruct._colme.simulation.state import checked_algorithm
@@ -22,19 +26,32 @@ from jaxstruct._runtime.family import Cell, Plot, Search, Setting, Variable
 _AXES = {"error": "time", "precision": "time", "conv": "epsilon", "unsettled": "epsilon"}
 
 
-def _population(settings: family.Settings) -> populations.Population:
-    size, rates = settings["agents"], settings.get("rates")
-    if rates is not None:
-        rates = np.resize(checks.vector("rates", np.ravel(rates), "rates", size), size)
+class _Settings(TypedDict):
+    seed: int
+    horizon: int
+    checkpoints: int | list[int]
+    agents: int
+    means: list[float]
+    sigma: float
+    rates: NotRequired[list[float]]
+    estimate_sigma: NotRequired[bool]
+    degree: NotRequired[int]
+    edges: NotRequired[np.ndarray | None]
+
+
+def _population(settings: _Settings) -> populations.Population:
+    size, rates = settings["agents"], None
+    if (given := settings.get("rates")) is not None:
+        rates = np.resize(checks.vector("rates", np.ravel(given), "rates", size), size)
     return populations.gaussian(settings["means"], settings["sigma"], n_agents=size, rates=rates)
 
 
-def _check(settings: family.Settings, build: family.Build) -> None:
+def _check(settings: _Settings, build: Callable[..., Algorithm]) -> None:
     if "edges" not in settings:  # an algorithm on a graph needs the graph, which is slow to draw
         checked_algorithm(build(), settings["agents"], has_means=True)
 
 
-def _cell(settings: family.Settings, build: family.Build, once: family.Once) -> Cell:
+def _cell(settings: _Settings, build: Callable[..., Algorithm], once: family.Once) -> Cell:
     population, graph = _population(settings), {}
     given = {"sigma": None} if settings.get("estimate_sigma") else {}
     if "edges" in settings:
@@ -50,7 +67,12 @@ def _cell(settings: family.Settings, build: family.Build, once: family.Once) -> 
 
 
 def _measure_job(
-    key: Any, population: Any, algorithm: Any, horizon: float, measure: str, epsilon: Any
+    key: Array,
+    population: populations.Population,
+    algorithm: Algorithm,
+    horizon: float,
+    measure: str,
+    epsilon: ArrayLike,
 ) -> Job:
     if measure == "held_out_error":
         population = recorded.held_out(population)
@@ -81,8 +103,6 @@ def _variables() -> dict[str, Variable]:
 
 COLME = family.Family(
     name="ColME",
-    command="colme",
-    purpose="compare ways of estimating means together, by default as in Asadi (2022)",
     subject="variant",
     algorithms=VARIANTS,
     settings={
@@ -100,33 +120,40 @@ COLME = family.Family(
         "edges": Setting("", "a graph as a file, two agent numbers a line, from 0", needs="edges"),
         "encoding": Setting(None, needs="edges", kind=str),
     },
-    flags={
-        checks.DELTA: "the risk, in (0, 1)",
-        checks.RADIUS_SCALE: "multiplies the confidence radii",
-        ETA: "the largest gap between means within a class",
-    },
-    environment_type=populations.Population,
-    environment=_population,
-    check=_check,
-    cell=_cell,
     simulator=SIMULATOR,
-    variables=_variables(),
-    coordinates={"epsilon": list(EPSILONS)},
-    reported=(*_AXES, "messages"),
-    table_columns=(*(f"conv_{epsilon}" for epsilon in EPSILONS), "messages"),
-    plots=(Plot("precision", "Class estimation"), Plot("error", "Mean estimation", log=True)),
-    measures={
-        "conv": lambda run: run.overall.conv[0],
-        "error": family.at_horizon("overall.error"),
-        "mean_error": lambda run: jnp.nanmean(run.overall.error),
-        "held_out_error": attrgetter("held_out_error"),
-    },
-    censored={"conv": lambda run: run.overall.unsettled[0]},
-    measure_job=_measure_job,
-    gradient_settings={"horizon": None, "runs": 10}
-    | dict.fromkeys(("agents", "means", "sigma", "eta", "epsilon")),
-    searches={
-        "delta": Search((1e-4, 1e-3, 1e-2), catalog.DEFAULT_DELTA, (1e-6, 0.5)),
-        "alpha": Search((0.0, 1.0, 4.0), 1.0, (0, 100), ("rr", "restricted")),
-    },
+    command=family.ForCommands(
+        name="colme",
+        purpose="compare ways of estimating means together, by default as in Asadi (2022)",
+        flags={
+            checks.DELTA: "the risk, in (0, 1)",
+            checks.RADIUS_SCALE: "multiplies the confidence radii",
+            ETA: "the largest gap between means within a class",
+        },
+    ),
+    studies=family.ForStudies(
+        cell=_cell, variables=_variables(), coordinates={"epsilon": list(EPSILONS)}, check=_check
+    ),
+    reports=family.ForReports(
+        measures=(*_AXES, "messages"),
+        plots=(Plot("precision", "Class estimation"), Plot("error", "Mean estimation", log=True)),
+        columns=(*(f"conv_{epsilon}" for epsilon in EPSILONS), "messages"),
+    ),
+    gradients=family.ForGradients(
+        environment_type=populations.Population,
+        environment=_population,
+        job=_measure_job,
+        measures={
+            "conv": lambda run: run.overall.conv[0],
+            "error": family.at_horizon("overall.error"),
+            "mean_error": lambda run: jnp.nanmean(run.overall.error),
+            "held_out_error": attrgetter("held_out_error"),
+        },
+        censored={"conv": lambda run: run.overall.unsettled[0]},
+        settings={"horizon": None, "runs": 10}
+        | dict.fromkeys(("agents", "means", "sigma", "eta", "epsilon")),
+        searches={
+            "delta": Search((1e-4, 1e-3, 1e-2), catalog.DEFAULT_DELTA, (1e-6, 0.5)),
+            "alpha": Search((0.0, 1.0, 4.0), 1.0, (0, 100), ("rr", "restricted")),
+        },
+    ),
 )

@@ -51,17 +51,17 @@ def make_problem(
     fits = (
         x
         for x in FAMILIES
-        if isinstance(env, x.environment_type) or (x.takes_mdp and callable(env))
+        if isinstance(env, x.gradients.environment_type) or (x.takes_mdp and callable(env))
     )
     family = next(fits, None)
     if family is None:
-        kinds = ", ".join(one.environment_type.__name__ for one in FAMILIES)
+        kinds = ", ".join(one.gradients.environment_type.__name__ for one in FAMILIES)
         raise checks.InputError(f"env must be one of {kinds}, not {type(env).__name__}")
-    measure = next(iter(family.measures)) if measure is None else measure
-    if measure not in family.measures:
-        known = ", ".join(family.measures)
+    measure = next(iter(family.gradients.measures)) if measure is None else measure
+    if measure not in family.gradients.measures:
+        known = ", ".join(family.gradients.measures)
         raise checks.InputError(f"measure must be one of {known}, not {measure!r}")
-    job = family.measure_job(key, env, algorithm, horizon, measure, epsilon)
+    job = family.gradients.job(key, env, algorithm, horizon, measure, epsilon)
     return Problem(
         job=job._replace(algorithm=None),
         tail=_TAIL.scalar(tail),
@@ -88,9 +88,9 @@ def _lane(varied: tuple[Parameter, ...]) -> Lane:
         algorithm = with_values(algorithm, varied, [column[variant] for column in table])
         program = problem.family.simulator.program(problem.parallel)
         run = program(*problem.reseeded(seed).job._replace(algorithm=algorithm))
-        censored = problem.family.censored.get(problem.measure)
+        censored = problem.family.gradients.censored.get(problem.measure)
         share = None if censored is None else checks.floats(censored(run))
-        return _Outcome(problem.family.measures[problem.measure](run), share, run.status)
+        return _Outcome(problem.family.gradients.measures[problem.measure](run), share, run.status)
 
     return lane
 

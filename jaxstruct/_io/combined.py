@@ -111,7 +111,7 @@ def _joined(family: Family, parts: dict[str, Any]) -> Any:
     filled = {name: data.reindex(labels) for name, data in parts.items()}
     joined, main = (
         functools.reduce(lambda x, y: x.combine_first(y), filled.values()),
-        family.reported[0],
+        family.reports.measures[0],
     )
     for name, data in filled.items():
         if (abs(data[main] - joined[main]) > 1e-4 * abs(joined[main]).max()).any():
@@ -130,10 +130,10 @@ def _measures(family: Family, data: Any) -> Any:
     data = with_sizes(data).reset_coords()
     if "steps" not in data:
         data = data.assign(steps=("time", data["time"].values)).drop_vars("time")
-    axes = data[family.reported[0]].isel(run=0, time=0, drop=True)
-    kept = data[[x for x in (*family.reported, *SIZES, "steps") if x in data.data_vars]].astype(
-        float
-    )
+    axes = data[family.reports.measures[0]].isel(run=0, time=0, drop=True)
+    kept = data[
+        [x for x in (*family.reports.measures, *SIZES, "steps") if x in data.data_vars]
+    ].astype(float)
     return kept.assign(
         {x: kept[x].broadcast_like(axes) for x in (*SIZES, "steps") if x in kept.data_vars}
     )

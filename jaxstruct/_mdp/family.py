@@ -3,17 +3,20 @@
 import operator
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 import jax
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from jaxstruct._core import checks
 from jaxstruct._mdp import limits, theory
 from jaxstruct._mdp.engine import jobs
 from jaxstruct._mdp.engine.recording import DEFAULT_EPSILON
+from jaxstruct._mdp.engine.results import Run
 from jaxstruct._mdp.engine.simulate import SIMULATOR
-from jaxstruct._mdp.engine.truth import DrawnMDPs
+from jaxstruct._mdp.engine.truth import DrawnMDPs, GroundTruth
 from jaxstruct._mdp.episodes import episodic
 from jaxstruct._mdp.learners import baselines, frontier, imed, posterior, q_learning, ucbvi, ucrl
 from jaxstruct._mdp.model import MDP, centred
@@ -24,6 +27,11 @@ from jaxstruct._mdp.structure.clustering import ALPHA, DEFAULT_ALPHA
 from jaxstruct._mdp.structure.profiles import TOLERANCE, exact_classes
 from jaxstruct._runtime import Job, family
 from jaxstruct._runtime.family import Cell, Search, Setting, Variable
+
+if TYPE_CHECKING:
+    import xarray
+
+Environment = MDP | Callable[[Array], MDP]
 
 LEARNERS: dict[str, Callable[..., Learner]] = {
     "ucrl2": ucrl.ucrl2,
@@ -47,6 +55,7 @@ LEARNERS: dict[str, Callable[..., Learner]] = {
     "random": baselines.random_play,
     "optimal": baselines.optimal_play,
 }
+DEFAULT_HORIZON = 100_000
 _CAVEAT = (
     "c-ucrl's radius has no coverage guarantee, and much of its lead is narrowness, not structure:"
     "\ncompare with ucrl2-l at a radius scale of 0.2."
@@ -56,11 +65,27 @@ _MISCLUSTERING = ("misclustering_ratio", "misclustering_bias")
 _DISCOUNTED = ("discounted_gaps", "large_gaps")
 
 
-def _unsolved(run: Any) -> Any:
+class EnvironmentSettings(TypedDict):
+    env: Environment
+    episode_length: NotRequired[int]
+
+
+class _Settings(EnvironmentSettings):
+    seed: int
+    horizon: int
+    checkpoints: int | list[int]
+    relabel: bool
+    misclustering: bool
+    discount: NotRequired[float]
+    gap_epsilon: NotRequired[float]
+    keep: NotRequired[list[str]]
+
+
+def _unsolved(run: Run) -> Array | None:
     return None if run.time_to_solve is None else run.time_to_solve > run.times[:, -1]
 
 
-def _last_policy(run: Any) -> Any:
+def _last_policy(run: Run) -> Array | None:
     """Return each state's likeliest action, at the first stage if there are stages."""
     if (policy := run.policy) is None:
         return None
@@ -90,24 +115,25 @@ _VARIABLES = {
 }
 
 
-def _environment(settings: family.Settings, once: family.Once = operator.call) -> Any:
+def environment(settings: EnvironmentSettings, once: family.Once = operator.call) -> Environment:
     env, length = settings["env"], settings.get("episode_length")
     return env if length is None else once(_episodic, env, length)
 
 
-def _episodic(env: Any, length: int) -> Any:
+def _episodic(env: Environment, length: int) -> Environment:
     return (lambda key: episodic(env(key), length)) if callable(env) else episodic(env, length)
 
 
-def _check(settings: family.Settings, build: family.Build) -> None:
-    jobs.check_learner(jobs.form_of(_environment(settings)), build(), settings["relabel"])
+def _check(settings: _Settings, build: Callable[..., Learner]) -> None:
+    jobs.check_learner(jobs.form_of(environment(settings)), build(), settings["relabel"])
 
 
-def _cell(settings: family.Settings, build: family.Build, once: family.Once) -> Cell:
+def _cell(settings: _Settings, build: Callable[..., Learner], once: family.Once) -> Cell:
+    env, learner = environment(settings, once), build()
     job = jobs.make_job(
         jax.random.key(settings["seed"]),
-        _environment(settings, once),
-        build(),
+        env,
+        learner,
         settings["horizon"],
         settings["checkpoints"],
         discount=settings.get("discount") if settings.get("episode_length") is None else None,
@@ -123,7 +149,9 @@ def _cell(settings: family.Settings, build: family.Build, once: family.Once) -> 
     constants = {"gain": np.nan if is_drawn else truth.exact_gain()}
     constants |= {"n_states": shape[0], "n_actions": shape[1]}
     sizes = dict(zip(_SLOTS, shape, strict=True)) if kept else {}
-    return Cell(job, sizes, constants, _records(job).union(kept))
+    records = _records(job).union(kept)
+    discount = settings.get("discount", getattr(learner, "discount", None))
+    return Cell(job, sizes, constants, records, (env, discount if "discount" in records else None))
 
 
 def _records(job: Job) -> frozenset[str]:
@@ -158,7 +186,7 @@ def _bounds(job: Job, once: family.Once) -> dict[str, np.ndarray]:
         and learner.radius_scale == 1
         and learner.growth == 1 == learner.discount
     ):
-        sizes: dict = {"n_states": states, "diameter": two_way}
+        sizes = {"n_states": states, "diameter": two_way}
         if kind is ucrl.ucrl2:
             found["upper_bound"] = theory.ucrl2_regret_bound(
                 times, n_actions=actions, delta=learner.delta, **sizes
@@ -173,7 +201,7 @@ def _bounds(job: Job, once: family.Once) -> dict[str, np.ndarray]:
     return {name: span * np.asarray(curve) for name, curve in found.items()}
 
 
-def _episodic_bound(truth: Any, times: np.ndarray) -> np.ndarray:
+def _episodic_bound(truth: GroundTruth, times: np.ndarray) -> np.ndarray:
     span, gaps = np.ptp(np.asarray(centred(truth.mdp).reward_range)), np.asarray(truth.gaps)
     gaps = gaps[(gaps > TOLERANCE * span) & (gaps < np.inf)] / span
     return span * np.asarray(
@@ -181,7 +209,7 @@ def _episodic_bound(truth: Any, times: np.ndarray) -> np.ndarray:
     )
 
 
-def _notes(data: Any, learners: list[str]) -> list[str]:
+def _notes(data: "xarray.Dataset", learners: list[str]) -> list[str]:
     totals = data[["cap_hits", "episodes"]].sum(set(data["episodes"].dims) - {"learner"})
     shares = 100 * (totals["cap_hits"] / totals["episodes"]).to_series()
     capped = "\n".join(
@@ -192,7 +220,7 @@ def _notes(data: Any, learners: list[str]) -> list[str]:
 
 
 def _measure_job(
-    key: Any, mdp: Any, learner: Any, horizon: float, measure: str, epsilon: Any
+    key: Array, mdp: Environment, learner: Learner, horizon: float, measure: str, epsilon: ArrayLike
 ) -> Job:
     discount = None if measure in _DISCOUNTED else 1
     job = jobs.make_job(
@@ -217,12 +245,10 @@ def _measure_job(
 
 MDPS = family.Family(
     name="MDPs",
-    command="regret",
-    purpose="compare learners' regret in one MDP",
     subject="learner",
     algorithms=LEARNERS,
     settings={
-        **family.common_settings(horizon=100_000, runs=100),
+        **family.common_settings(horizon=DEFAULT_HORIZON, runs=100),
         "relabel": Setting(False, "renumber states and actions at random in each run"),
         "misclustering": Setting(False),
         "discount": Setting(None, "plan with this discount, and report its gaps", kind=float),
@@ -248,33 +274,39 @@ MDPS = family.Family(
             kind=bool,
         ),
     },
-    revised=("printed_interval",),
-    flags={
-        checks.DELTA: "the risk, in (0, 1)",
-        checks.RADIUS_SCALE: "multiplies the confidence radii",
-        ALPHA: "c-ucrl merges classes only if their samples per member are within this factor",
-        GROWTH: "an episode ends once a count has grown by this share; for frontier 0.25",
-        frontier.LEAN: "a frontier learner's weight on what it has not seen",
-    },
     takes_mdp=True,
-    environment_type=MDP,
-    environment=_environment,
-    check=_check,
-    cell=_cell,
     simulator=SIMULATOR,
-    bounds=_bounds,
-    variables=_VARIABLES | _KEPT,
-    reported=tuple(_VARIABLES),
-    table_columns=(*_DISCOUNTED, "time_to_solve", "unsolved"),
-    plots=(family.Plot("regret"), family.Plot("discounted_gaps")),
-    notes=_notes,
-    measures={name: family.at_horizon(name) for name in _REGRETS + _MISCLUSTERING + _DISCOUNTED}
-    | {"time_to_solve": attrgetter("time_to_solve")},
-    censored={"time_to_solve": lambda run: run.time_to_solve > run.times[-1]},
-    measure_job=_measure_job,
-    gradient_settings={"horizon": 20_000, "runs": 200},
-    searches={
-        "delta": Search((0.005, 0.05, 0.3), DEFAULT_DELTA, (1e-6, 0.5)),
-        "alpha": Search((1.5, 2.0, 4.0, 8.0, 16.0), DEFAULT_ALPHA, (1, 1000)),
-    },
+    command=family.ForCommands(
+        name="regret",
+        purpose="compare learners' regret in one MDP",
+        flags={
+            checks.DELTA: "the risk, in (0, 1)",
+            checks.RADIUS_SCALE: "multiplies the confidence radii",
+            ALPHA: "c-ucrl merges classes only if their samples per member are within this factor",
+            GROWTH: "an episode ends once a count has grown by this share; for frontier 0.25",
+            frontier.LEAN: "a frontier learner's weight on what it has not seen",
+        },
+    ),
+    studies=family.ForStudies(
+        cell=_cell, variables=_VARIABLES | _KEPT, check=_check, bounds=_bounds
+    ),
+    reports=family.ForReports(
+        measures=tuple(_VARIABLES),
+        plots=(family.Plot("regret"), family.Plot("discounted_gaps")),
+        columns=(*_DISCOUNTED, "time_to_solve", "unsolved"),
+        notes=_notes,
+    ),
+    gradients=family.ForGradients(
+        environment_type=MDP,
+        environment=environment,
+        job=_measure_job,
+        measures={name: family.at_horizon(name) for name in _REGRETS + _MISCLUSTERING + _DISCOUNTED}
+        | {"time_to_solve": attrgetter("time_to_solve")},
+        censored={"time_to_solve": lambda run: run.time_to_solve > run.times[-1]},
+        settings={"horizon": 20_000, "runs": 200},
+        searches={
+            "delta": Search((0.005, 0.05, 0.3), DEFAULT_DELTA, (1e-6, 0.5)),
+            "alpha": Search((1.5, 2.0, 4.0, 8.0, 16.0), DEFAULT_ALPHA, (1, 1000)),
+        },
+    ),
 )

@@ -55,7 +55,11 @@ def _draw_bounds(axes: Any, panel: Any, lines: list[tuple[str, dict]]) -> None:
 def _split(final: Any, along: str | None = None) -> tuple[list[tuple[str, dict]], list[str]]:
     """Return the lines, and the settings that make panels."""
     family = summaries.family_of(final)
-    own = [x for x in (family.subject, family.line_axis) if x and x in final.dims and x != along]
+    own = [
+        x
+        for x in (family.subject, family.reports.line_axis)
+        if x and x in final.dims and x != along
+    ]
     return lines_of(final, own), [str(x) for x in final.dims if x not in (*own, along, "run")]
 
 
@@ -65,7 +69,7 @@ def study_figure(data: Any, measure: str | None = None, log: bool = False) -> An
     curves = [str(other) for other in data if data[other].dims[-2:] == ("run", "time")]
     if name not in curves:
         raise unknown("curve", name, curves, "; or add --against")
-    plots = [Plot(name)] if measure else [x for x in family.plots if x.variable in data]
+    plots = [Plot(name)] if measure else [x for x in family.reports.plots if x.variable in data]
     lines, settings = _split(final)
     if not measure:  # leave out a curve that only some algorithms have
         plots = [

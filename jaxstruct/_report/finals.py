@@ -60,7 +60,7 @@ def heat_figure(data: Any, x: str, y: str, measure: str | None = None, log: bool
 def distribution_figure(data: Any, measure: str | None = None, log: bool = False) -> Any:
     measure, final = summaries.final(data, measure)
     family = summaries.family_of(final)
-    own = [x for x in (family.subject, family.line_axis) if x and x in final.dims]
+    own = [x for x in (family.subject, family.reports.line_axis) if x and x in final.dims]
     lines, settings = lines_of(final, own), [str(x) for x in final.dims if x not in (*own, "run")]
     panels = Panels(final, settings, size=(4.5, 0.8 + 0.3 * len(lines)))
     for axes, place, _ in panels.each:

@@ -20,7 +20,7 @@ def _summary(data: Any) -> Any:
 
 def _as_json(data: Any, summary: Any) -> dict:
     learners = json_rows(
-        summary, ["regret", "se", *TIMINGS, *(x for x in MDPS.table_columns if x in summary)]
+        summary, ["regret", "se", *TIMINGS, *(x for x in MDPS.reports.columns if x in summary)]
     )
     return {"gain": json_number(data.gain), "classes": data.classes, "learners": learners}
 
@@ -33,7 +33,11 @@ def _as_text(data: Any, summary: Any) -> str:
         "se": ("s.e.", ".2g" if small else usual),
         "median": ("median", usual),
         "p95": ("95th perc.", usual),
-        **{name: (name.replace("_", " "), usual) for name in MDPS.table_columns if name in summary},
+        **{
+            name: (name.replace("_", " "), usual)
+            for name in MDPS.reports.columns
+            if name in summary
+        },
         "episodes": ("episodes", ",.0f"),
         "share_left_confidence_set": ("lost true MDP", ".0%"),
         "seconds": ("seconds", ".2f"),

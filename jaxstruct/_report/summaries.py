@@ -36,9 +36,9 @@ def finals(data: "xarray.Dataset") -> dict[str, "xarray.DataArray"]:
         raise InputError("these results hold no runs to summarise")
     family = family_of(data)
     found: dict[str, xarray.DataArray] = {}
-    for name in (name for name in family.reported if name in data):
+    for name in (name for name in family.reports.measures if name in data):
         last = data[name].reset_coords(drop=True).isel(time=-1, drop=True, missing_dims="ignore")
-        if axis := next((axis for axis in family.coordinates if axis in last.dims), None):
+        if axis := next((axis for axis in family.studies.coordinates if axis in last.dims), None):
             found |= {f"{name}_{x}": last.sel({axis: x}, drop=True) for x in last[axis].values}
         else:
             found[name] = last

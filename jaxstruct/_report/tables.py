@@ -79,7 +79,7 @@ def of_runs(
 ) -> str:
     """Format the summary of a study under a caption. `columns` spreads one axis across."""
     family = summaries.family_of(data)
-    subject, name = family.subject, measure or family.reported[0]
+    subject, name = family.subject, measure or family.reports.measures[0]
     baseline = baseline or str(data[subject].values[0])
     lost = summary.get("share_left_confidence_set")
     runs = study_of(data)["runs"]
@@ -100,7 +100,7 @@ def of_runs(
         caption += ": " + " / ".join(cells)
         cells = _spread(cells.agg(" / ".join, axis=1), columns)
     else:
-        for extra in family.table_columns:
+        for extra in family.reports.columns:
             if extra in summary and summary[extra].notna().any():
                 cells[extra.replace("_", " ")] = summary[extra].map(number)
         if data.sizes[subject] > 1:
@@ -128,4 +128,4 @@ def with_notes(table: str, data: Any) -> str:
     family = summaries.family_of(data)
     entries = study_of(data)[family.subject]
     names = [entry["name"] if isinstance(entry, dict) else entry for entry in entries]
-    return "\n\n".join([table, *family.notes(data, names)])
+    return "\n\n".join([table, *family.reports.notes(data, names)])

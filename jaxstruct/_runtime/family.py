@@ -1,29 +1,52 @@
-"""The record that describes a family of problems to studies, gradients, reports and commands."""
+"""The records that describe a family of problems to commands, studies, reports and gradients.
+
+A family's functions take `settings`, a dictionary with one value for each key of a study. Each
+family states its keys and their types in a `TypedDict`.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from numpy.typing import DTypeLike
 
 from jaxstruct._core import checks, limits, names
 from jaxstruct._runtime.simulator import Job, Simulator
 from jaxstruct._runtime.times import CHECKPOINTS
 
-Settings = dict[str, Any]  # one value for each key of a study
-Build = Callable[..., Any]  # makes the algorithm; keyword arguments replace the settings
-Once = Callable[..., Any]  # `once(function, *arguments)` is computed once for a whole study
+if TYPE_CHECKING:
+    import xarray
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+Settings = dict[str, object]
+
+
+class Once(Protocol):
+    """Calls a function, or returns what it gave for the same arguments earlier in a study."""
+
+    def __call__(
+        self,
+        function: Callable[_Arguments, _Result],
+        /,
+        *arguments: _Arguments.args,
+        **options: _Arguments.kwargs,
+    ) -> _Result: ...
 
 
 class Setting(NamedTuple):
     """A key of a study. If it has `help`, the family's command has a flag for it."""
 
-    default: Any
+    default: object
     help: str = ""
     limits: tuple[int, int] | None = None  # of a whole number
     needs: str | None = None  # it matters only to the algorithms that have this parameter
-    kind: type | None = None  # of a setting whose default is None, which stored studies omit
+    kind: type | None = None  # of a setting whose default is None
     choices: tuple[str, ...] = ()  # if there are any, a value is a list of some of them
     is_listable: bool = False  # whether its flag takes several values, like 1,2,4
 
@@ -41,19 +64,22 @@ def common_settings(*, horizon: int, runs: int) -> dict[str, Setting]:
     }
 
 
+class ForCommands(NamedTuple):
+    """The command that compares a family's algorithms."""
+
+    name: str
+    purpose: str
+    flags: Mapping[checks.Domain, str]  # the algorithms' parameters that have flags, with help
+
+
 class Variable(NamedTuple):
     """An array that a study stores for each run."""
 
-    read: Callable[[Any], Any]  # from the stacked results of several runs
+    read: Callable[..., ArrayLike | None]  # from the stacked results of several runs
     axes: tuple[str, ...] = ()
-    dtype: Any = None  # by default, JAX's floats
+    dtype: DTypeLike | None = None  # by default, JAX's floats
     needs: str | None = None  # if so, it is stored only where a cell `records` this
     blank: int = 0  # what pads an array of integers
-
-
-def at_horizon(curve: str) -> Callable[[Any], Any]:
-    """The measure that is the last value of one of a run's curves."""
-    return lambda run: attrgetter(curve)(run)[-1]
 
 
 class Cell(NamedTuple):
@@ -63,6 +89,23 @@ class Cell(NamedTuple):
     sizes: Mapping[str, int] = {}  # of the variables' axes, other than time
     constants: Mapping[str, float] = {}  # stored numbers that are the same in every run
     records: frozenset[str] = frozenset()  # see `Variable.needs`
+    # What the job's environment was computed from, if it holds a solution. A solution's last
+    # digits depend on the machine, so this takes its place in the runs' identity.
+    unsolved: tuple[object, ...] | None = None
+
+
+class ForStudies(NamedTuple):
+    """How a study's settings become jobs, and what it stores of their results.
+
+    `build` makes the algorithm from the settings; keyword arguments replace some of them.
+    """
+
+    cell: Callable[..., Cell]  # of settings, build and a `Once`
+    variables: Mapping[str, Variable]
+    coordinates: Mapping[str, list[float]] = {}
+    check: Callable[..., object] = lambda settings, build: None  # quick; precedes every `cell`
+    bounds: Callable[[Job, Once], Mapping[str, np.ndarray]] | None = None  # curves over time
+    takes_stacks: bool = False  # whether an entry under `env` may be a stack of MDPs
 
 
 class Plot(NamedTuple):
@@ -71,6 +114,17 @@ class Plot(NamedTuple):
     variable: str
     title: str = ""
     log: bool = False
+
+
+class ForReports(NamedTuple):
+    """What tables and figures show of a study's variables."""
+
+    measures: tuple[str, ...]  # the variables that summaries describe, the main one first
+    plots: tuple[Plot, ...]  # the panels that are drawn for each setting
+    columns: tuple[str, ...] = ()  # the other means that a printed table shows
+    line_axis: str | None = None  # a setting whose values are drawn as lines, not as panels
+    # The remarks below a table, from the results and the algorithms' names.
+    notes: Callable[["xarray.Dataset", list[str]], list[str]] = lambda data, algorithms: []
 
 
 class Search(NamedTuple):
@@ -82,44 +136,44 @@ class Search(NamedTuple):
     algorithms: tuple[str, ...] | None = None  # by default, all that have the parameter
 
 
+def at_horizon(curve: str) -> Callable[[object], Array]:
+    """The measure that is the last value of one of a run's curves."""
+    return lambda run: attrgetter(curve)(run)[-1]
+
+
+class ForGradients(NamedTuple):
+    """What `expected` averages, and the defaults of the `sensitivity` and `tune` commands."""
+
+    environment_type: type  # by which `expected` finds the family
+    environment: Callable[..., object]  # of settings
+    job: Callable[..., Job]  # of key, environment, algorithm, horizon, measure and epsilon
+    measures: Mapping[str, Callable[..., Array]]  # of one run's results, the default first
+    censored: Mapping[str, Callable[..., Array]] = {}  # the share of a measure that was cut off
+    algorithm: Callable[..., object] = lambda settings, built: built  # as `expected` takes it
+    settings: Mapping[str, object] = {}  # the commands' flags; None keeps the usual default
+    searches: Mapping[str, Search] = {}  # the parameters that the commands vary
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Family:
-    """Everything that the layers above need to know about one family of problems."""
+    """One family of problems: what every layer reads, and then a part for each layer."""
 
     name: str
-    command: str  # compares its algorithms
-    purpose: str  # describes that command
     subject: str  # the key of a study that lists the algorithms
-    algorithms: Mapping[str, Callable[..., Any]]  # their parameters are keys of a study too
+    algorithms: Mapping[str, Callable[..., object]]  # their parameters are keys of a study too
     settings: Mapping[str, Setting]  # the other keys
-    flags: Mapping[checks.Domain, str]  # the parameters that the command has flags for, with help
-
-    revised: tuple[str, ...] = ()  # parameters whose default has changed, so studies record them
     takes_mdp: bool = False  # whether a study names MDPs under the key `env`
-    takes_stacks: bool = False  # whether one of those may be a stack of MDPs
-    environment_type: type  # by which `expected` finds the family
-    environment: Callable[[Settings], Any]
-    algorithm: Callable[[Settings, Any], Any] = lambda settings, built: (
-        built
-    )  # as `expected` takes it
-    check: Callable[[Settings, Build], object] = lambda *_: None  # quick; precedes every `cell`
-    cell: Callable[[Settings, Build, Once], Cell]
     simulator: Simulator
-    bounds: Callable[[Job, Once], Mapping[str, np.ndarray]] | None = None  # curves over time
 
-    variables: Mapping[str, Variable]
-    coordinates: Mapping[str, list[float]] = dataclasses.field(default_factory=dict)
-    reported: tuple[str, ...]  # the variables that summaries describe, the main one first
-    table_columns: tuple[str, ...] = ()  # the other means that a printed table shows
-    plots: tuple[Plot, ...]  # the panels that are drawn for each setting
-    line_axis: str | None = None  # a setting whose values are drawn as lines, not as panels
-    notes: Callable[[Any, list[str]], list[str]] = lambda data, algorithms: []  # below a table
+    command: ForCommands
+    studies: ForStudies
+    reports: ForReports
+    gradients: ForGradients
 
-    measures: Mapping[str, Callable[[Any], Any]]  # what `expected` averages, the default first
-    censored: Mapping[str, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)  # shares
-    measure_job: Callable[..., Job]  # of key, environment, algorithm, horizon, measure and epsilon
-    gradient_settings: Settings  # of `sensitivity` and `tune`; None keeps the usual default
-    searches: Mapping[str, Search]  # the parameters that those commands vary
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """The keys of a study that name its environments and its algorithms."""
+        return ("env", self.subject) if self.takes_mdp else (self.subject,)
 
     def defaults(self) -> Settings:
         """Return the default of each setting, and of each parameter of the built-in algorithms."""

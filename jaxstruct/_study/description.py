@@ -49,7 +49,7 @@ class Study(NamedTuple):
         entries, defaults = self.axes[self.family.subject], self.family.defaults()
         revised = {
             name: defaults[name]
-            for name in self.family.revised
+            for name in ["printed_interval"]
             if any(name in entry.parameters().keys() - entry.options.keys() for entry in entries)
         }
         return {"command": "sweep", **revised, **axes, **self.fixed, "runs": self.runs}

@@ -47,7 +47,7 @@ class Expansion:
         settings = {name: self._with_inputs(point) for name, point in distinct.items()}
         for name, point in distinct.items():
             with self._naming(point):
-                self._family.check(settings[name], functools.partial(self._build, point))
+                self._family.studies.check(settings[name], functools.partial(self._build, point))
         made = {name: self._cell(point, settings[name]) for name, point in distinct.items()}
         self.cells = [made[_identity(point)] for point in points]
         self.contents = {
@@ -135,7 +135,11 @@ class Expansion:
             if (name := _identity({"": env, "fresh_env": fresh, **options})) not in self._mdps:
                 built = self._mdps[name] = _drawing(env, options) if fresh else env.build(options)
                 example = built(jax.random.key(0)) if fresh else built
-                mdps = unstacked(example) if self._family.takes_stacks else [checked_mdp(example)]
+                mdps = (
+                    unstacked(example)
+                    if self._family.studies.takes_stacks
+                    else [checked_mdp(example)]
+                )
                 hashed = [(identity(x), x.bernoulli) for x in mdps]
                 self._inputs.setdefault(f"env {env.label}", []).extend(hashed)
                 self._hashes[id(built)] = digest(hashed)
@@ -161,7 +165,7 @@ class Expansion:
 
         built = self._algorithms.setdefault(point[self._family.subject].label, [])
         with self._naming(point):
-            return self._family.cell(settings, build, self.once)
+            return self._family.studies.cell(settings, build, self.once)
 
     def _label(self, point: Settings) -> str:
         return " on ".join(

@@ -42,7 +42,7 @@ class Grid:
         self._distinct = list(firsts.values())
         self._variables = {
             name: variable._replace(dtype=variable.dtype or jnp.result_type(float))
-            for name, variable in study.family.variables.items()
+            for name, variable in study.family.studies.variables.items()
             if variable.needs is None or any(variable.needs in cell.records for cell in cells)
         }
         # A shorter axis, such as one of fewer classes, is padded.
@@ -261,7 +261,7 @@ class Grid:
 
     def bounds(self) -> dict[str, Any]:
         """Return the regret bounds. They need no run and can be refused, so call this first."""
-        find, once = self._family.bounds, self._expansion.once
+        find, once = self._family.studies.bounds, self._expansion.once
         curves = {i: find(self._cells[i].job, once) if find else {} for i in self._distinct}
         blank = np.full(self._sizes["time"], np.nan)
         return {
@@ -284,7 +284,7 @@ class Grid:
         times = np.stack([cell.job.request.times for cell in self._cells])
         shared = (times == times[0]).all()
         clock = {"time": times[0]} if shared else {"steps": self._over_axes(times, "time")}
-        return {"run": np.arange(self._runs), **clock, **self._family.coordinates}
+        return {"run": np.arange(self._runs), **clock, **self._family.studies.coordinates}
 
 
 def _blank(variable: Variable) -> float:

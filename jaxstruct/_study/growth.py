@@ -55,7 +55,7 @@ class Growth:
     def _points(self, record: dict[str, Any]) -> Iterator[_Point | None]:
         """Describe each cell in order. One of an entry that this study lacks is None."""
         axes = self._axes(record)
-        fixed = {x: records.EARLIER_DEFAULTS[x] for x in self._family.revised} | record
+        fixed = {x: records.EARLIER_DEFAULTS[x] for x in records.EARLIER_DEFAULTS} | record
         points = [
             fixed | dict(zip(axes, x, strict=True)) for x in itertools.product(*axes.values())
         ]

@@ -53,7 +53,7 @@ class Layout:
         settings = family.defaults() | self._study.record()
         keys = (family.subject, "horizon", "runs", "seed", "delta", "radius_scale", *keys)
         own_code = {name: x for name, x in digests.items() if name.startswith(family.subject)}
-        record = {"command": family.command, **{key: settings[key] for key in keys}}
+        record = {"command": family.command.name, **{key: settings[key] for key in keys}}
         return record | {"sha256": own_code} if own_code else record
 
 

@@ -1,13 +1,18 @@
 """Describes teams to studies, gradients, reports and commands."""
 
+import operator
+from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from typing import NotRequired
 
 import jax
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from jaxstruct._core import checks, limits
-from jaxstruct._mdp.family import LEARNERS, MDPS
+from jaxstruct._mdp.family import LEARNERS, MDPS, EnvironmentSettings, environment
+from jaxstruct._mdp.protocol import Learner
 from jaxstruct._runtime import Job, family
 from jaxstruct._runtime.family import Cell, Search, Setting, Variable
 from jaxstruct._teams import types
@@ -17,6 +22,7 @@ from jaxstruct._teams.team import (
     DEFAULT_AGENTS,
     DEFAULT_SHARING,
     Population,
+    Run,
     Team,
     population,
     team,
@@ -25,14 +31,27 @@ from jaxstruct._teams.team import (
 _STEP_LEARNERS = ("optimistic-q", "q-learning", "imed-rl")
 
 
-def _population(settings: family.Settings, once: family.Once = lambda f, *x: f(*x)) -> Population:
-    mdps = MDPS.environment(settings)
+class _Settings(EnvironmentSettings):
+    seed: int
+    horizon: int
+    checkpoints: int | list[int]
+    agents: int
+    sharing: str
+    types: int
+    share: float
+    period: NotRequired[int]
+    alpha: NotRequired[float]
+    delta: NotRequired[float]
+
+
+def _population(settings: _Settings, once: family.Once = operator.call) -> Population:
+    mdps = environment(settings, once)
     if settings["types"] > 1:
         mdps = once(types.swapped, mdps, settings["types"], settings["share"])
     return population(mdps, settings["agents"])
 
 
-def _team(settings: family.Settings, learner: Any) -> Team:
+def _team(settings: _Settings, learner: Learner) -> Team:
     is_learned = settings["sharing"].strip().lower() == "learned"
     return team(
         learner,
@@ -43,25 +62,22 @@ def _team(settings: family.Settings, learner: Any) -> Team:
     )
 
 
-def _cell(settings: family.Settings, build: family.Build, once: family.Once) -> Cell:
+def _cell(settings: _Settings, build: Callable[..., Learner], once: family.Once) -> Cell:
     key, members = jax.random.key(settings["seed"]), _team(settings, build())
-    job = make_job(
-        key,
-        _population(settings, once),
-        members,
-        settings["horizon"],
-        settings["checkpoints"],
-        once,
-    )
+    agents = _population(settings, once)
+    job = make_job(key, agents, members, settings["horizon"], settings["checkpoints"], once)
     states, actions = job.environment.mdp.rewards.shape
-    return Cell(job, {"agent": settings["agents"]}, {"n_states": states, "n_actions": actions})
+    constants = {"n_states": states, "n_actions": actions}
+    return Cell(job, {"agent": settings["agents"]}, constants, unsolved=(agents,))
 
 
-def _measure_job(key: Any, env: Any, members: Any, horizon: float, *_: Any) -> Job:
+def _measure_job(
+    key: Array, env: Population, members: Team | Learner, horizon: float, *_: object
+) -> Job:
     return make_job(key, env, members if isinstance(members, Team) else team(members), horizon, 1)
 
 
-def _share_trusted(run: Any, same_type: bool) -> np.ndarray:
+def _share_trusted(run: Run, same_type: bool) -> ArrayLike:
     """Return the share of the other agents, of its own type or of others, that an agent trusts."""
     own = np.asarray(run.types[0])
     chosen = ((own[:, None] == own) == same_type) & ~np.eye(own.size, dtype=bool)
@@ -79,8 +95,6 @@ _VARIABLES = {
 }
 TEAMS = family.Family(
     name="teams",
-    command="team",
-    purpose="compare ways for a team of agents to share what they see of their MDPs",
     subject="member",
     algorithms={name: x for name, x in LEARNERS.items() if name not in _STEP_LEARNERS},
     settings={
@@ -109,31 +123,43 @@ TEAMS = family.Family(
         ),
         **{x: MDPS.settings[x] for x in ("episode_length", "fresh_env")},
     },
-    flags={x: text for x, text in MDPS.flags.items() if x.name not in ("delta", "alpha")},
     takes_mdp=True,
-    takes_stacks=True,
-    environment_type=Population,
-    environment=_population,
-    algorithm=_team,
-    check=lambda settings, build: _team(settings, build()),
-    cell=_cell,
     simulator=SIMULATOR,
-    variables=_VARIABLES | {"agent_regret": Variable(lambda run: run.regret[..., -1], ("agent",))},
-    reported=tuple(_VARIABLES),
-    table_columns=("pseudo_regret", "rounds", "numbers_sent", "trust_across_types"),
-    plots=(family.Plot("regret"),),
-    line_axis="sharing",
-    measures={
-        "regret": lambda run: run.regret[:, -1].sum(),
-        "pseudo_regret": lambda run: run.pseudo_regret[:, -1].sum(),
-        "rounds": lambda run: checks.floats(run.rounds),
-        "numbers_sent": attrgetter("numbers_sent"),
-    },
-    measure_job=_measure_job,
-    gradient_settings={"horizon": 10_000, "runs": 50}
-    | dict.fromkeys(("agents", "sharing", "types")),
-    searches={
-        "delta": MDPS.searches["delta"],
-        "alpha": Search((1.0, 4.0, 16.0), DEFAULT_AGENTS, (0, 1000)),
-    },
+    command=family.ForCommands(
+        name="team",
+        purpose="compare ways for a team of agents to share what they see of their MDPs",
+        flags={
+            x: text for x, text in MDPS.command.flags.items() if x.name not in ("delta", "alpha")
+        },
+    ),
+    studies=family.ForStudies(
+        cell=_cell,
+        variables=_VARIABLES
+        | {"agent_regret": Variable(lambda run: run.regret[..., -1], ("agent",))},
+        check=lambda settings, build: _team(settings, build()),
+        takes_stacks=True,
+    ),
+    reports=family.ForReports(
+        measures=tuple(_VARIABLES),
+        plots=(family.Plot("regret"),),
+        columns=("pseudo_regret", "rounds", "numbers_sent", "trust_across_types"),
+        line_axis="sharing",
+    ),
+    gradients=family.ForGradients(
+        environment_type=Population,
+        environment=_population,
+        job=_measure_job,
+        measures={
+            "regret": lambda run: run.regret[:, -1].sum(),
+            "pseudo_regret": lambda run: run.pseudo_regret[:, -1].sum(),
+            "rounds": lambda run: checks.floats(run.rounds),
+            "numbers_sent": attrgetter("numbers_sent"),
+        },
+        algorithm=_team,
+        settings={"horizon": 10_000, "runs": 50} | dict.fromkeys(("agents", "sharing", "types")),
+        searches={
+            "delta": MDPS.gradients.searches["delta"],
+            "alpha": Search((1.0, 4.0, 16.0), DEFAULT_AGENTS, (0, 1000)),
+        },
+    ),
 )

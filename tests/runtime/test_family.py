@@ -46,23 +46,24 @@ def target(settings):
 
 ARCHERY = family.Family(
     name="archery",
-    command="shoot",
-    purpose="compare archers",
     subject="archer",
     algorithms={"robin": Archer},
     settings=family.common_settings(horizon=10, runs=50) | {"distance": family.Setting(2.0, "far")},
-    flags={checks.DELTA: "the spread"},
-    environment_type=Target,
-    environment=target,
-    cell=lambda s, build, once: family.Cell(make_job(KEY, target(s), build(), s["horizon"])),
     simulator=Simulator(shoot, result_bytes=lambda job: 8, refusal=""),
-    variables={"miss": family.Variable(attrgetter("miss"), ("time",))},
-    reported=("miss",),
-    plots=(family.Plot("miss"),),
-    measures={"miss": family.at_horizon("miss")},
-    measure_job=make_job,
-    gradient_settings={},
-    searches={},
+    command=family.ForCommands(
+        name="shoot", purpose="compare archers", flags={checks.DELTA: "the spread"}
+    ),
+    studies=family.ForStudies(
+        cell=lambda s, build, once: family.Cell(make_job(KEY, target(s), build(), s["horizon"])),
+        variables={"miss": family.Variable(attrgetter("miss"), ("time",))},
+    ),
+    reports=family.ForReports(measures=("miss",), plots=(family.Plot("miss"),)),
+    gradients=family.ForGradients(
+        environment_type=Target,
+        environment=target,
+        job=make_job,
+        measures={"miss": family.at_horizon("miss")},
+    ),
 )
 LUCK = np.mean([jax.random.uniform(jax.random.fold_in(KEY, run)) for run in range(50)])
 
