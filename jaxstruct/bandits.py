@@ -3,8 +3,9 @@
 from jaxstruct._bandits.arms import adversary, bernoulli, gaussian, hard_family, hard_first
 from jaxstruct._bandits.policies import Policy, ucb, uniform_exploration
 from jaxstruct._bandits.simulate import simulate, simulate_many
+from jaxstruct._bandits.state import State
 
 __all__ = [
     "gaussian", "bernoulli", "hard_first", "adversary", "hard_family",
-    "Policy", "ucb", "uniform_exploration", "simulate", "simulate_many",
+    "Policy", "ucb", "uniform_exploration", "simulate", "simulate_many", "State",
 ]  # fmt: skip

@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -55,11 +55,11 @@ class Bandit(PyTree):
         return MEANS.holds(self.means).all() & SIGMA.holds(self.sigma)
 
 
-def _means(means: Any, domain: checks.Domain) -> Array:
+def _means(means: object, domain: checks.Domain) -> Array:
     return domain.check(checks.vector("means", means, "arms", MOST_ARMS))
 
 
-def gaussian(means: Any, sigma: ArrayLike = 1.0) -> Bandit:
+def gaussian(means: npt.ArrayLike, sigma: ArrayLike = 1.0) -> Bandit:
     """Gaussian rewards with standard deviation `sigma`."""
     bandit = Bandit(means=_means(means, MEANS), sigma=SIGMA.scalar(sigma))
     if (offset := find_offset(means, bandit.sigma)) is None:
@@ -67,12 +67,12 @@ def gaussian(means: Any, sigma: ArrayLike = 1.0) -> Bandit:
     return dataclasses.replace(bandit, offset=offset, centred=offset.subtracted_from(means))
 
 
-def bernoulli(means: Any) -> Bandit:
+def bernoulli(means: npt.ArrayLike) -> Bandit:
     """Rewards that are 0 or 1."""
     return Bandit(means=_means(means, BERNOULLI_MEANS), sigma=None)
 
 
-def checked_bandit(bandit: Any) -> Bandit:
+def checked_bandit(bandit: object) -> Bandit:
     return checks.expect_type("bandit", bandit, Bandit, "a result of gaussian or bernoulli")
 
 
@@ -95,7 +95,7 @@ def hard_first(n_arms: int, horizon: float) -> Bandit:
     return _one_better(n_arms, horizon, 0, 1)
 
 
-def adversary(first: Bandit, pulls: Any) -> Bandit:
+def adversary(first: Bandit, pulls: npt.ArrayLike) -> Bandit:
     """The second instance: the least played of the other arms rises by twice its gap.
 
     Args:
@@ -122,7 +122,7 @@ def hard_family(n_arms: int, horizon: float, *, best: int | None = 0) -> Bandit:
     return _one_better(n_arms, horizon, best, 0)
 
 
-def mean_plays(plays: Any, shape: tuple[int, ...]) -> Array:
+def mean_plays(plays: object, shape: tuple[int, ...]) -> Array:
     """Average counts of that shape over any leading axes."""
     counts = checks.non_negative("the play counts").check(plays)
     if counts.shape[max(0, counts.ndim - len(shape)) :] != shape:

@@ -45,7 +45,7 @@ def _bandit(settings: _Settings) -> arms.Bandit:
 
 def _cell(settings: _Settings, build: Callable[..., policies.Policy], once: family.Once) -> Cell:
     key, bandit = jax.random.key(settings["seed"]), _bandit(settings)
-    job = make_job(key, bandit, build(), settings["horizon"], settings["checkpoints"])
+    job = make_job(key, bandit, build(), settings["horizon"], checkpoints=settings["checkpoints"])
     return Cell(job, {"arm": bandit.means.size})
 
 
@@ -93,7 +93,9 @@ BANDITS = family.Family(
     gradients=family.ForGradients(
         environment_type=arms.Bandit,
         environment=_bandit,
-        job=lambda key, bandit, policy, horizon, *_: make_job(key, bandit, policy, horizon, 1),
+        job=lambda key, bandit, policy, horizon, *_: make_job(
+            key, bandit, policy, horizon, checkpoints=1
+        ),
         measures={name: family.at_horizon(name) for name in _CURVES},
         settings={"horizon": 10_000, "runs": 200, "means": EXAMPLE_MEANS}
         | dict.fromkeys(("rewards", "sigma")),

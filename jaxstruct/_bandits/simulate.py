@@ -3,27 +3,28 @@
 A policy decides at every step, so a run is one loop over steps, with no episodes around it.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
-
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxstruct._bandits.arms import Bandit, checked_bandit
 from jaxstruct._bandits.policies import Policy
-from jaxstruct._core import Compensated, PyTree, checks, random
-from jaxstruct._core.offsets import between
+from jaxstruct._bandits.state import State, Totals
+from jaxstruct._core import Compensated, PyTree, checks, random, static
 from jaxstruct._core.schedule import while_in_blocks
 from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, Simulator, Status, checkpoint_times
-from jaxstruct._stats import laplace
+from jaxstruct._runtime.batch import size_in_bytes
+from jaxstruct._runtime.checkpoints import at_checkpoints
+from jaxstruct._runtime.measures import Measures, Record, checked_measures, measured
 
 _REWARDS, _ORDER = range(2)  # the children of a run's key
 _WINDOW = 256  # steps whose random words are drawn at once
 
 
-class _Request(NamedTuple):
+class _Request(PyTree):
     times: Array
+    record: Measures[State] = static(())
 
 
 class Run(PyTree):
@@ -37,6 +38,7 @@ class Run(PyTree):
         pulls: [arm] plays by the horizon.
         reward_sums: [arm] total rewards by the horizon.
         status: A `Status` value.
+        recorded: For each name in `record`, a row for each checkpoint.
     """
 
     times: Array
@@ -46,44 +48,30 @@ class Run(PyTree):
     pulls: Array
     reward_sums: Array
     status: Array
-
-
-def simulate(
-    key: Array,
-    bandit: Bandit,
-    policy: Policy,
-    horizon: float,
-    *,
-    checkpoints: Checkpoints = CHECKPOINTS,
-) -> Run:
-    """Play `policy` for `horizon` steps. `jit` and `vmap` work as for `jaxstruct.simulate`.
-
-    Ties go by one random order of the arms, drawn for the run.
-    """
-    return SIMULATOR.run_one(make_job(key, bandit, policy, horizon, checkpoints))
-
-
-def simulate_many(
-    key: Array,
-    bandit: Bandit,
-    policy: Policy,
-    horizon: float,
-    *,
-    runs: int,
-    schedule: str = "auto",
-    progress: Callable[[int], object] | None = None,
-    checkpoints: Checkpoints = CHECKPOINTS,
-) -> Run:
-    """`simulate` for the keys `jax.random.fold_in(key, i)`, batched like `js.simulate_many`."""
-    job = make_job(key, bandit, policy, horizon, checkpoints)
-    return SIMULATOR.run_many(job, runs, schedule, progress)
+    recorded: dict[str, Array] | None = None
 
 
 def make_job(
-    key: Array, bandit: Bandit, policy: Policy, horizon: float, checkpoints: Checkpoints
+    key: Array,
+    bandit: Bandit,
+    policy: Policy,
+    horizon: float,
+    *,
+    checkpoints: Checkpoints = CHECKPOINTS,
+    record: Record[State] | None = None,
 ) -> Job:
+    """Play `policy` for `horizon` steps. `jit` and `vmap` work as for `jaxstruct.simulate`.
+
+    Ties go by one random order of the arms, drawn for the run.
+
+    Args:
+        checkpoints: When to record: a number of times, or the times.
+        record: Functions of the `State`, by name. `run.recorded[name]` gets a row of each one's
+            values for each checkpoint.
+    """
     checks.expect_type("policy", policy, Policy, "like ucb()")
-    request = _Request(checkpoint_times(checkpoints, horizon))
+    times = checkpoint_times(checkpoints, horizon)
+    request = _Request(times=times, record=checked_measures(record))
     if checked_bandit(bandit).offset and not (policy.shift_invariant or checks.is_traced(bandit)):
         checks.warn_if(
             np.any(np.spacing(abs(np.asarray(bandit.means))) > 1e-3 * np.asarray(bandit.sigma)),
@@ -93,65 +81,76 @@ def make_job(
     return Job(random.as_key(key), bandit, policy, request)
 
 
-class _Totals(NamedTuple):
-    time: Array
-    pulls: Array
-    sums: Compensated
-
-    def means(self) -> Array:
-        return self.sums.high / laplace.samples(self.pulls)
-
-
 def _run_once(key: Array, bandit: Bandit, policy: Policy, request: _Request) -> Run:
-    times = request.times
-    arms, reward_key = jnp.arange(bandit.means.size), random.child(key, _REWARDS)
+    arms = jnp.arange(bandit.means.size)
     order = jnp.argsort(random.bits(random.child(key, _ORDER), arms, 0)[0])
-    means, gaps = checks.floats(bandit.levels)[order], checks.floats(bandit.gaps)[order]
+    means = checks.floats(bandit.levels)[order]
+    gaps = checks.floats(bandit.gaps)[order]
+    places = jnp.argsort(order)
+    reward_key = random.child(key, _REWARDS)
 
-    def window(totals: _Totals, stop: Array) -> _Totals:
-        first = totals.time
-        words = random.bits(reward_key, first + jnp.arange(_WINDOW, dtype=jnp.int32), 0)[0]
-        draws = words if bandit.sigma is None else checks.floats(random.normal(words, bandit.sigma))
+    def play(totals: Totals, draw: Array) -> Totals:
+        """Play the arm with the highest score, and add its reward."""
+        shown = totals.means()
+        if bandit.offset and not policy.shift_invariant:
+            shown = jnp.where(totals.pulls > 0, bandit.offset.added_to(shown), 0)
+        scores = jnp.asarray(policy.scores(totals.pulls, shown, request.times[-1]))
+        checks.expect_shape("a policy's scores", scores, arms.shape, "[arm]")
+        played = arms == scores.argmax()
+        rewards = random.bernoulli(draw, means) if bandit.sigma is None else means + draw
+        sums = totals.sums.plus(jnp.where(played, rewards, 0))
+        return Totals(totals.time + 1, totals.pulls + played, sums)
 
-        def step(totals: _Totals) -> _Totals:
-            shown = totals.means()
-            if bandit.offset and not policy.shift_invariant:
-                shown = jnp.where(totals.pulls > 0, bandit.offset.added_to(shown), 0)
-            scores = jnp.asarray(policy.scores(totals.pulls, shown, times[-1]))
-            checks.expect_shape("a policy's scores", scores, arms.shape, "[arm]")
-            played, draw = arms == scores.argmax(), draws[totals.time - first]
-            rewards = random.bernoulli(draw, means) if bandit.sigma is None else means + draw
-            sums = totals.sums.plus(jnp.where(played, rewards, 0))
-            return _Totals(totals.time + 1, totals.pulls + played, sums)
+    def advance(totals: Totals, stop: Array) -> Totals:
+        def window(totals: Totals) -> Totals:
+            first = totals.time
+            draws = random.bits(reward_key, first + jnp.arange(_WINDOW, dtype=jnp.int32), 0)[0]
+            if bandit.sigma is not None:
+                draws = checks.floats(random.normal(draws, bandit.sigma))
 
-        last = jnp.minimum(stop, first + _WINDOW)
-        return while_in_blocks(lambda totals: totals.time < last, step, totals, block=64)
+            def step(totals: Totals) -> Totals:
+                return play(totals, draws[totals.time - first])
 
-    def to_checkpoint(totals: _Totals, stop: Array) -> tuple[_Totals, Array]:
-        totals = lax.while_loop(lambda now: now.time < stop, lambda now: window(now, stop), totals)
-        noise = (totals.sums.high - totals.pulls * means + totals.sums.low).sum()
-        pseudo_regret = (totals.pulls * gaps).sum()
-        recommended = jnp.where(totals.pulls > 0, totals.means(), -jnp.inf).argmax()
-        return totals, jnp.stack([pseudo_regret - noise, pseudo_regret, gaps[recommended]])
+            last = jnp.minimum(stop, first + _WINDOW)
+            return while_in_blocks(lambda totals: totals.time < last, step, totals, block=64)
 
-    start = _Totals(jnp.int32(0), jnp.zeros(arms.size, jnp.int32), Compensated.zeros(arms.size))
-    end, curves = lax.scan(to_checkpoint, start, times)
-    valid, back = bandit.is_valid() & policy.is_valid(), jnp.argsort(order)
-    regret, pseudo_regret, simple_regret = jnp.where(valid, curves.T, jnp.nan)
+        return lax.while_loop(lambda totals: totals.time < stop, window, totals)
+
+    def state_of(totals: Totals) -> State:
+        return State(totals=totals, levels=means, gaps=gaps, places=places, offset=bandit.offset)
+
+    def measure(totals: Totals) -> tuple[Array, dict[str, Array]]:
+        state = state_of(totals)
+        regrets = jnp.stack([state.regret, state.pseudo_regret, state.simple_regret])
+        return regrets, measured(request.record, state)
+
+    start = Totals(jnp.int32(0), jnp.zeros(arms.size, jnp.int32), Compensated.zeros(arms.size))
+    totals, (regrets, recorded) = at_checkpoints(advance, measure, start, request.times)
+    end = state_of(totals)
+    valid = bandit.is_valid() & policy.is_valid()
+    regret, pseudo_regret, simple_regret = jnp.where(valid, regrets.T, jnp.nan)
     return Run(
-        times=times,
+        times=request.times,
         regret=regret,
         pseudo_regret=pseudo_regret,
         simple_regret=simple_regret,
-        pulls=end.pulls[back],
-        reward_sums=(end.sums.high + end.pulls * between(None, bandit.offset))[back],
+        pulls=end.pulls,
+        reward_sums=end.reward_sums,
         status=jnp.where(valid, jnp.int32(Status.OK), int(Status.INVALID_PARAMETER)),
+        recorded=recorded,
     )
+
+
+def _result_bytes(job: Job) -> int:
+    _, bandit, _, request = job
+    recorded = size_in_bytes(jax.eval_shape(_run_once, *job).recorded) if request.record else 0
+    return recorded + 4 * (4 * request.times.size + 2 * bandit.means.size)
 
 
 SIMULATOR = Simulator(
     _run_once,
-    result_bytes=lambda job: 4 * (4 * job.request.times.size + 2 * job.environment.means.size),
+    result_bytes=_result_bytes,
     refusal="bandits.simulate cannot be differentiated: one run is a step function of its "
     "parameters; use jaxstruct.expected",
 )
+simulate, simulate_many = SIMULATOR.entry_points(make_job)

@@ -1,5 +1,7 @@
 """Bandits, and the lower bounds for them and for MDPs."""
 
+import operator
+
 import jax
 import numpy as np
 import pytest
@@ -44,6 +46,21 @@ def test_the_books_balance_and_every_schedule_gives_the_same_run():
     )
     assert_same(one(0.01), lane(run, 7))
     assert one(2.0).status == js.Status.INVALID_PARAMETER
+
+
+def test_a_recorded_measure_sees_the_state_at_each_checkpoint():
+    means = 1e6 + np.array([0.25, 1, 0.5, 0])
+    names = "time", "pulls", "estimates", "pseudo_regret"
+    record = {name: operator.attrgetter(name) for name in names}
+    bandit, policy = bandits.gaussian(means, 0), bandits.uniform_exploration()
+    run = play(bandit, policy, 8, runs=5, checkpoints=[1], record=record)
+    time, pulls, estimates, pseudo_regret = map(run.recorded.get, names)
+    np.testing.assert_array_equal(time, [[1, 8]] * 5)
+    np.testing.assert_array_equal(pulls.sum(2), time)
+    np.testing.assert_array_equal(estimates, np.where(pulls > 0, means, np.nan))
+    np.testing.assert_allclose(pseudo_regret, np.asarray(pulls) @ (means.max() - means))
+    with pytest.raises(ValueError, match="past the limit"):
+        play(bandit, runs=10**5, record={"large": lambda state: np.zeros(10**4)})
 
 
 def test_uniform_exploration_has_the_closed_form_simple_regret():

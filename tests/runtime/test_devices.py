@@ -10,7 +10,7 @@ from jaxstruct import bandits
 from jaxstruct._bandits.simulate import SIMULATOR, make_job
 from jaxstruct._runtime import batch
 batch._ACCELERATOR_LANES = 2
-job = make_job(jax.random.key(0), bandits.gaussian([0, 1]), bandits.ucb(), 99, 1)
+job = make_job(jax.random.key(0), bandits.gaussian([0, 1]), bandits.ucb(), 99, checkpoints=1)
 work = SIMULATOR.work(job, "parallel")
 sharded = batch.Batch(work, 7)
 assert len(jax.tree.leaves(sharded._program.output_shardings)[0].device_set) == 3
