@@ -26,6 +26,7 @@ from jaxstruct._colme.simulation.online import init, peers, replay, step
 from jaxstruct._colme.simulation.populations import bernoulli, gaussian, linear
 from jaxstruct._colme.simulation.recorded import from_samples
 from jaxstruct._colme.simulation.simulate import draw, simulate, simulate_many
+from jaxstruct._colme.simulation.state import State
 from jaxstruct._colme.theory import guarantees, inverse_radius
 from jaxstruct._colme.view import View, optimistic_class, optimistic_distance, radius, soft_class
 from jaxstruct._report.estimates import plot
@@ -35,7 +36,7 @@ __all__ = [
     "gaussian", "bernoulli", "linear", "from_samples", "random_regular_graph",
     "collaborative", "local", "oracle", "b_colme", "c_colme",
     "james_stein", "mixture", "regression",
-    "simulate", "simulate_many", "draw", "init", "step", "replay", "peers",
+    "simulate", "simulate_many", "draw", "State", "init", "step", "replay", "peers",
     "View", "radius", "optimistic_distance", "optimistic_class", "soft_class",
     "round_robin", "restricted_round_robin",
     "simple_weighting", "soft_weighting", "aggressive_weighting", "class_uniform_weighting",

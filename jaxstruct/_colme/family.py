@@ -61,7 +61,7 @@ def _cell(settings: _Settings, build: Callable[..., Algorithm], once: family.Onc
             graph["edges"] = once(graphs.random_regular_graph, *sizes, seed=settings["seed"])
     key, horizon = jax.random.key(settings["seed"]), settings["horizon"]
     job = make_job(
-        key, population, build(**graph, **given), horizon, EPSILONS, settings["checkpoints"]
+        key, population, build(**graph, **given), horizon, checkpoints=settings["checkpoints"]
     )
     return Cell(job, {"class": len(settings["means"]), "epsilon": len(EPSILONS)})
 
@@ -86,7 +86,7 @@ def _measure_job(
         population = recorded.resampled(population)
     epsilons = checks.non_negative("epsilon").scalar(epsilon)
     checkpoints = CHECKPOINTS if measure == "mean_error" else 1
-    return make_job(key, population, algorithm, horizon, epsilons, checkpoints)
+    return make_job(key, population, algorithm, horizon, epsilons=epsilons, checkpoints=checkpoints)
 
 
 def _variables() -> dict[str, Variable]:

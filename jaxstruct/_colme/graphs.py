@@ -1,7 +1,5 @@
 """Communication graphs, as [E, 2] arrays of undirected edges."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxstruct._colme import limits
@@ -12,7 +10,7 @@ DEFAULT_DEGREE = 10
 _SHUFFLES = 20
 
 
-def checked_edges(edges: Any) -> np.ndarray:
+def checked_edges(edges: object) -> np.ndarray:
     """Return each edge once, as (smaller, larger), sorted. Self-loops are dropped."""
     if checks.is_traced(edges):
         raise checks.InputError("edges must be static: build the algorithm outside jit")

@@ -1,14 +1,16 @@
 """What each agent knows from its own samples. The agent is the last axis of every array."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxstruct._core import Compensated, floats, materialize, rows
 
 POOLED_WEIGHT = 50  # the samples that the pooled variance counts as, in an agent's own
+Numbers = TypeVar("Numbers", Array, np.ndarray)
 
 
 class Local(NamedTuple):
@@ -16,12 +18,21 @@ class Local(NamedTuple):
 
     counts: Array  # [agent], or one number if no sample can be missing
     running: Compensated  # the means
-    variances: Array | None  # the mean squared deviations, if they are needed
+    variances: Array  # the mean squared deviations
 
     @staticmethod
-    def blank(shape: tuple[int, ...], is_ragged: bool, with_variances: bool) -> "Local":
-        counts = jnp.zeros(shape[-1:] if is_ragged else (), jnp.int32)
-        return Local(counts, Compensated.zeros(shape), jnp.zeros(shape) if with_variances else None)
+    def blank(shape: tuple[int, ...], has_gaps: bool) -> "Local":
+        counts = jnp.zeros(shape[-1:] if has_gaps else (), jnp.int32)
+        return Local(counts, Compensated.zeros(shape), jnp.zeros(shape))
+
+    @property
+    def n_agents(self) -> int:
+        return self.means.shape[-1]
+
+    @property
+    def width(self) -> int:
+        """The numbers in one sample."""
+        return self.means.size // self.n_agents
 
     @property
     def means(self) -> Array:
@@ -30,24 +41,22 @@ class Local(NamedTuple):
 
     @property
     def squares(self) -> Array:
-        assert self.variances is not None
         return self.variances * self.counts
 
     @property
     def freedom(self) -> Array:
         """[agent] the degrees of freedom of `squares`."""
-        return floats(jnp.broadcast_to(jnp.maximum(self.counts - 1, 0), self.means.shape[-1:]))
+        return floats(jnp.broadcast_to(jnp.maximum(self.counts - 1, 0), (self.n_agents,)))
 
     def plus(self, samples: Array) -> "Local":
         """Add one sample for each agent, or NaN for none."""
-        change, counts = samples - self.running.high - self.running.low, self.counts + 1
-        arrived: Any = 1
-        if counts.ndim:
-            arrived = have_arrived(samples)
-            change, counts = jnp.where(arrived, change, 0), self.counts + arrived
-        n, variances = jnp.maximum(counts, 1), self.variances
-        if variances is not None:  # a running mean, since a float32 sum would stop growing
-            variances += (change**2 * (1 - 1 / n) - arrived * variances) / n
+        change = samples - self.running.high - self.running.low
+        arrived = have_arrived(samples) if self.counts.ndim else True
+        change = jnp.where(arrived, change, 0)
+        counts = self.counts + arrived
+        n = jnp.maximum(counts, 1)
+        # The variance is a running mean too, since a float32 sum would stop growing.
+        variances = self.variances + (change**2 * (1 - 1 / n) - arrived * self.variances) / n
         return Local(counts, materialize(self.running.plus(change / n)), variances)
 
 
@@ -56,7 +65,7 @@ def have_arrived(samples: Array) -> Array:
     return ~jnp.isnan(jnp.atleast_2d(samples)).any(0)
 
 
-def moderated_variances(squares: Any, freedom: Any) -> Any:
+def moderated_variances(squares: Numbers, freedom: Numbers) -> Numbers:
     """Estimate each agent's variance from its own spread and the pooled one, in JAX or NumPy.
 
     It is 0 while no agent has two samples.

@@ -1,17 +1,20 @@
 """The interface that every estimation algorithm provides."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxstruct._colme.local import Local, moderated_variances, root
+from jaxstruct._colme.local import Local
+from jaxstruct._colme.noise import Noise, estimated_noise
 from jaxstruct._colme.view import ETA, radius
 from jaxstruct._core import PyTree, checks
 from jaxstruct._core.checks import SIGMA
+from jaxstruct._runtime.lanes import warning_if_differentiated
 
-_FEW_DEGREES = 10  # of freedom, below which an estimate of σ may be far too low
+Memory = TypeVar("Memory")
+Tree = TypeVar("Tree")
 
 
 class PeerCounts(NamedTuple):
@@ -22,7 +25,7 @@ class PeerCounts(NamedTuple):
     possible: Array  # in its true class, and its neighbours if there is a graph
 
 
-class Algorithm(PyTree):
+class Algorithm(PyTree, Generic[Memory]):
     """The base class. Its own methods are those of the Local baseline.
 
     `sigma` is one number, one for each agent, or None if it is to be estimated.
@@ -36,7 +39,7 @@ class Algorithm(PyTree):
     has_prior: ClassVar[bool] = False  # if so, an agent with no sample has an estimate
     takes_features: ClassVar[bool] = False  # if so, they are a sample's first coordinates
 
-    def sized(self, n_agents: int, dimension: int | None) -> "Algorithm":
+    def sized(self, n_agents: int, dimension: int | None) -> Self:
         """Check the sizes, and fill in what depends on them. Runs outside `jit`."""
         return self
 
@@ -51,48 +54,51 @@ class Algorithm(PyTree):
             return checks.floats(0)
         return jnp.where(SIGMA.holds(self.sigma), self.sigma, jnp.nan).min()
 
-    def sigmas(self, local: Local) -> Array:
-        """Return σ, or each agent's estimate of it, which for vectors is the largest."""
-        if self.sigma is not None:
-            return self.sigma
-        variances = moderated_variances(local.squares, local.freedom)
-        has_samples = jnp.broadcast_to(local.counts > 0, local.means.shape)
-        between = jnp.nan_to_num(local.means.var(-1, where=has_samples, keepdims=True))
-        variances += jnp.where(local.freedom.sum() < _FEW_DEGREES, between, 0)
-        return root(jnp.atleast_2d(variances).max(0))
+    def noise(self, local: Local) -> Noise:
+        if self.sigma is None:
+            return estimated_noise(local.squares, local.freedom)
+        return Noise(self.sigma)
 
-    def radius(self, n: ArrayLike, local: Local, events: int) -> Array:
-        """Return each agent's radius at n samples. Each coordinate is tested at δ / d."""
-        sigma, coordinates = (
-            self.radius_scale * self.sigmas(local),
-            len(jnp.atleast_2d(local.means)),
-        )
-        return radius(n, sigma=sigma, delta=self.delta, n_agents=events * coordinates)
+    def radius(self, n: ArrayLike, noise: Noise, events: int) -> Array:
+        """Return each agent's radius β at n samples, with δ shared among so many events."""
+        sigma = self.radius_scale * noise.sigma
+        return noise.if_known(radius(n, sigma=sigma, delta=self.delta, n_agents=events))
 
     def needs_means(self) -> bool:
         return False
 
-    def start(self, local: Local, means: Array | None) -> Any:
+    def start(self, local: Local, means: Array | None) -> Memory | None:
         """The memory before any sample. `means` is None unless `needs_means`."""
         return None
 
-    def update(self, key: Array, memory: Any, local: Local, samples: Array) -> tuple[Any, Array]:
+    def update(
+        self, key: Array, memory: Memory, local: Local, samples: Array
+    ) -> tuple[Memory, Array]:
         """The memory and the estimates, once `local` includes this step's samples."""
         return memory, local.means
 
-    def messages(self, memory: Any, time: Array, n_agents: int) -> Array:
+    def messages(self, memory: Memory, time: Array, n_agents: int) -> Array:
         """The number of messages that an agent has received, on average."""
         return checks.floats(0)
 
-    def peers(self, memory: Any) -> Array:
+    def peers(self, memory: Memory) -> Array:
         raise checks.InputError("only ColME and its versions have peers")
 
-    def count_peers(self, memory: Any, means: Array, class_sizes: Array) -> PeerCounts:
+    def count_peers(self, memory: Memory, means: Array, class_sizes: Array) -> PeerCounts:
         alone = jnp.ones_like(class_sizes)
         return PeerCounts(alone, alone, class_sizes)
 
 
-def checked_sigma(sigma: Any) -> Array | None:
+def warning_of_steps(parameters: Tree) -> Tree:
+    """Return the parameters of a hard test, and warn if a derivative is taken through them."""
+    return warning_if_differentiated(
+        parameters,
+        "these estimates are step functions of delta and sigma, so autodiff gives 0; "
+        "use jaxstruct.expected, or collaborative(temperature=...)",
+    )
+
+
+def checked_sigma(sigma: object) -> Array | None:
     if sigma is None:
         return None
     if (array := SIGMA.check(sigma)).ndim > 1:
@@ -100,6 +106,6 @@ def checked_sigma(sigma: Any) -> Array | None:
     return array
 
 
-def expect_by_agent(name: str, value: Any, n_agents: int) -> None:
+def expect_by_agent(name: str, value: Array | None, n_agents: int) -> None:
     if value is not None and value.ndim:
         checks.expect_shape(name, value, (n_agents,), "[agent]")

@@ -1,10 +1,12 @@
 """Checks a user's samples: their form, their size beside σ, and whether they bear σ out."""
 
 import warnings
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from jaxstruct._colme import limits
 from jaxstruct._colme.protocol import Algorithm
@@ -15,20 +17,20 @@ _SAMPLES_FOR_OFFSET = 100_000
 _RISK = 1e-4  # of a warning about a σ that is right
 
 
-def checked_dimension(dimension: Any) -> int:
+def checked_dimension(dimension: object) -> int:
     return checks.whole_number("the dimension", dimension, 1, limits.DIMENSION)
 
 
-def with_gaps(name: str, value: Any) -> Any:
+def with_gaps(name: str, value: object) -> Array | np.ndarray:
     """Return an array of numbers, with NaN for every masked entry."""
     if isinstance(value, list | tuple) and any(map(np.ma.isMaskedArray, value)):
         value = np.ma.stack(value)
-    if np.ma.isMaskedArray(value) and value.dtype.kind in "biuf":
+    if isinstance(value, np.ma.MaskedArray) and value.dtype.kind in "biuf":
         value = np.ma.filled(value.astype(float), np.nan)
     return checks.numbers(name, value)
 
 
-def joined(samples: Any, features: Any) -> Any:
+def joined(samples: object, features: object) -> Array | np.ndarray:
     """Return the samples, which follow their features on the last axis if there are any."""
     samples = with_gaps("samples", samples)
     if features is None:
@@ -39,11 +41,11 @@ def joined(samples: Any, features: Any) -> Any:
             f"features must have the shape of the samples, {list(samples.shape)}, and one more "
             f"axis, not {list(features.shape)}"
         )
-    xp: Any = jnp if checks.is_traced(samples, features) else np
+    xp = jnp if checks.is_traced(samples, features) else np
     return xp.concatenate([features, samples[..., None]], -1)
 
 
-def offset_of(samples: Any, sigma: Any = 0.0) -> Offset | None:
+def offset_of(samples: Array | np.ndarray, sigma: ArrayLike = 0.0) -> Offset | None:
     """Find an offset from the first of some [time, agent, ...] samples."""
     if checks.is_traced(samples):
         return None
@@ -54,7 +56,7 @@ def offset_of(samples: Any, sigma: Any = 0.0) -> Offset | None:
     return find_offset(early, sigma, 1e-9 * np.nanmax(abs(early.astype(float)), initial=0))
 
 
-def resolvable(values: Any, sigma: Any) -> Any:
+def resolvable(values: Array | np.ndarray, sigma: Array | np.ndarray | float) -> Array | np.ndarray:
     """Whether values are finite, and their rounding is below a thousandth of σ."""
     rounding = float(jnp.finfo(jnp.result_type(float)).eps) * abs(values)
     return (rounding <= 1e-3 * sigma) | ((sigma == 0) & (rounding < np.inf))
@@ -87,7 +89,10 @@ def refuse_infinite(samples: np.ndarray, first_step: int = 1) -> None:
 
 
 def warn_if_contradicted(
-    algorithm: Algorithm, squares: Any, freedom: Any, agents: Any = None
+    algorithm: Algorithm,
+    squares: ArrayLike,
+    freedom: ArrayLike,
+    agents: Sequence[object] | None = None,
 ) -> None:
     """Warn if sums of squared deviations make the algorithm's σ both unlikely and far off."""
     from scipy.special import chdtr, chdtrc

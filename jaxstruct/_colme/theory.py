@@ -1,9 +1,10 @@
 """Theorems 10 to 13 of Asadi (2022): when collaboration pays."""
 
-from typing import Any
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy.typing as npt
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -50,7 +51,12 @@ class Guarantees(PyTree):
 
 
 def guarantees(
-    means: Any, *, sigma: ArrayLike, delta: ArrayLike, epsilon: ArrayLike, eta: ArrayLike = 0.0
+    means: npt.ArrayLike,
+    *,
+    sigma: ArrayLike,
+    delta: ArrayLike,
+    epsilon: ArrayLike,
+    eta: ArrayLike = 0.0,
 ) -> Guarantees:
     """The theorems for agents with these [agent] means.
 
@@ -72,18 +78,19 @@ def guarantees(
 @jax.jit
 def _guarantees(means: Array, sigma: Array, delta: Array, epsilon: Array, eta: Array) -> Guarantees:
     others = means.size - 1
-    setting: dict = {"sigma": sigma, "delta": delta, "n_agents": means.size}
+    beta = partial(radius, sigma=sigma, delta=delta, n_agents=means.size)
+    inverse_beta = partial(inverse_radius, sigma=sigma, delta=delta, n_agents=means.size)
     inside = class_table(means, eta)
     margin = jnp.where(inside, jnp.inf, abs(means[:, None] - means) - ETA.or_nan(eta))
-    samples = inverse_radius(jnp.where(inside, margin.min(0), margin) / 4, **setting)
+    samples = inverse_beta(jnp.where(inside, margin.min(0), margin) / 4)
     hardest = samples.diagonal()
     class_time = hardest + others - (~inside & (hardest > samples + others)).sum(0)
-    alone, size = inverse_radius(epsilon, **setting), inside.sum(0)
+    alone, size = inverse_beta(epsilon), inside.sum(0)
     pooled = jnp.where(eta > 0, alone + size - 1, alone / size + (size - 1) / 2)
     return Guarantees(
         samples=samples,
         class_time=class_time,
         mean_time=jnp.maximum(class_time, pooled),
         local_time=alone,
-        threshold=jnp.where(class_time == jnp.inf, 0, radius(class_time, **setting)),
+        threshold=jnp.where(class_time == jnp.inf, 0, beta(class_time)),
     )

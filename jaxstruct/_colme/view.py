@@ -1,10 +1,14 @@
 """What an agent knows of its peers, and the class that it infers from that."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxstruct._colme.local import Local, of_agents
+from jaxstruct._colme.noise import Noise
 from jaxstruct._core import PyTree, checks
 from jaxstruct._core.checks import SIGMA
 from jaxstruct._stats import laplace
@@ -27,7 +31,8 @@ class View(PyTree):
     """The agents' memories. Tables are [peer, agent], so they broadcast against [agent] vectors.
 
     An agent is its own peer, always up to date. A peer never queried has count 0, mean 0 and an
-    infinite radius. For vectors, `means` is [d, peer, agent] and `own_mean` is [d, 1, agent].
+    infinite radius, and one whose reply was too noisy to use has count 0. For vectors,
+    `means` is [d, peer, agent] and `own_mean` is [d, 1, agent].
 
     Attributes:
         means: [peer, agent] the local mean that the peer last reported.
@@ -48,6 +53,56 @@ class View(PyTree):
     eta: Array
     last: Array
     temperature: Array | None = None
+
+
+def blank_view(local: Local, radii: Array, eta: Array, temperature: Array | None) -> View:
+    """Return the agents' memories before any sample."""
+    *coordinates, size = local.means.shape
+    return View(
+        means=jnp.zeros((*coordinates, size, size)),
+        counts=jnp.zeros((size, size)),
+        radii=jnp.full((size, size), jnp.inf, local.means.dtype),
+        own_mean=_own_mean(local),
+        own_radius=radii,
+        eta=eta,
+        last=jnp.arange(size, dtype=jnp.int32),
+        temperature=temperature,
+    )
+
+
+def with_own_means(view: View, local: Local, radii: Array) -> View:
+    """Bring each agent's own mean, count and radius up to date."""
+    view = dataclasses.replace(view, own_mean=_own_mean(local), own_radius=radii)
+    return _stored(view, jnp.arange(local.n_agents, dtype=jnp.int32), local, None)
+
+
+def with_replies(view: View, peer: Array, local: Local, noise: Noise) -> View:
+    """Store the mean, count and radius of each agent's `peer`, which may be the agent itself."""
+    agent = jnp.arange(peer.size, dtype=jnp.int32)
+    listens = noise.listens(agent, peer)
+    view = _stored(view, peer, local, None if listens is None else listens | (peer == agent))
+    return dataclasses.replace(view, last=jnp.where(peer == agent, view.last, peer))
+
+
+def _own_mean(local: Local) -> Array:
+    return local.means[:, None] if local.means.ndim > 1 else local.means
+
+
+def _stored(view: View, peer: Array, local: Local, is_used: Array | None) -> View:
+    cells = ..., peer, jnp.arange(peer.size, dtype=jnp.int32)
+
+    def store(table: Array, values: Array) -> Array:
+        return table.at[cells].set(
+            values, mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False
+        )
+
+    counts = of_agents(checks.floats(local.counts), peer)
+    return dataclasses.replace(
+        view,
+        means=store(view.means, of_agents(local.means, peer)),
+        counts=store(view.counts, counts if is_used is None else jnp.where(is_used, counts, 0)),
+        radii=store(view.radii, of_agents(view.own_radius, peer)),
+    )
 
 
 def gaps(view: View) -> Array:

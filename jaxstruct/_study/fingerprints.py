@@ -50,4 +50,5 @@ def fingerprint(built: list[Any], code: str) -> str:
                 stored = stored.replace(name, stored_name)
             structures = structures.replace(own, stored)
     structures = structures.replace(", CustomNode(_Absent[()], [])", "")
+    structures = structures.replace("CustomNode(ColME[", "CustomNode(Dense[")
     return digest(built, (code + re.sub(r" at 0x\w+", "", structures)).encode())

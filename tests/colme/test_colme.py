@@ -1,4 +1,5 @@
 import math
+import pickle
 
 import chex
 import jax
@@ -86,6 +87,37 @@ def test_a_users_own_strategy_and_weighting():
     np.testing.assert_array_equal(
         colme.step(colme.init(algorithm, 3), [1, 2, 3]).estimates, [1, 1, 1]
     )
+
+
+def test_recorded_measures_see_the_states_that_step_gives():
+    population, algorithm = colme.gaussian([1000, 1001, 1000, 1001], 0.5), colme.collaborative(0.5)
+    record = {
+        "error": lambda state: abs(state.estimates - state.means),
+        "counts": lambda state: state.counts,
+        "peers": colme.peers,
+    }
+    many = colme.simulate_many(KEY, population, algorithm, 90, runs=2, checkpoints=3, record=record)
+    means, samples = colme.draw(jax.random.fold_in(KEY, 1), population, 90)
+    state = colme.init(algorithm, 4, means=means, gaps=False)
+    for row, block in enumerate(np.split(np.asarray(samples), 3)):
+        state, _ = colme.replay(state, block)
+        for name, measure in record.items():
+            np.testing.assert_allclose(many.recorded[name][1, row], measure(state), atol=2e-4)
+    np.testing.assert_array_equal(many.recorded["counts"][0, :, 0], [30, 60, 90])
+    np.testing.assert_allclose(many.recorded["error"].mean(2), many.overall.error, atol=2e-4)
+    with pytest.raises(ValueError, match="gaps=False"):
+        colme.step(state, [1000, np.nan, 1000, 1000])
+    with pytest.raises(ValueError, match="outside jit and record"):
+        colme.simulate(KEY, population, colme.c_colme(0.5), 9, record=record)
+
+
+def test_pickles_of_earlier_versions_find_their_classes():
+    def stored(module, name):
+        return pickle.loads(f"cjaxstruct._colme.{module}\n{name}\n.".encode())
+
+    assert stored("dense", "Dense") is type(colme.collaborative())
+    assert stored("state", "State") is colme.State
+    assert stored("weightings", "soft_weighting") is colme.soft_weighting
 
 
 def test_batches_traced_parameters_and_flags():

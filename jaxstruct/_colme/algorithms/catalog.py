@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TypedDict
 
 import jax.numpy as jnp
+import numpy.typing as npt
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._colme import limits
 from jaxstruct._colme.algorithms import strategies, weightings
-from jaxstruct._colme.algorithms.colme import Dense
+from jaxstruct._colme.algorithms.colme import ColME
 from jaxstruct._colme.algorithms.on_graph import Consensus, Messages
 from jaxstruct._colme.algorithms.regression import BOUND, POOLINGS, RIDGE, Regression
 from jaxstruct._colme.algorithms.strategies import Strategy, restricted_round_robin
@@ -24,7 +26,7 @@ DEFAULT_DELTA = 0.001
 
 
 def collaborative(
-    sigma: ArrayLike | None = None,
+    sigma: npt.ArrayLike | None = None,
     delta: ArrayLike = DEFAULT_DELTA,
     *,
     strategy: Strategy = restricted_round_robin,
@@ -54,12 +56,13 @@ def collaborative(
     """
     if not (callable(strategy) and callable(weighting)):
         raise checks.InputError("strategy and weighting must be functions, like soft_weighting")
-    parameters = _parameters(sigma, delta, eta, radius_scale)
-    if alpha is not None:
-        parameters["alpha"] = EXPONENT.scalar(alpha)
-    if temperature is not None:
-        parameters["temperature"] = checks.TEMPERATURE.scalar(temperature)
-    return Dense(strategy=strategy, weighting=weighting, **parameters)
+    return ColME(
+        strategy=strategy,
+        weighting=weighting,
+        alpha=None if alpha is None else EXPONENT.scalar(alpha),
+        temperature=None if temperature is None else checks.TEMPERATURE.scalar(temperature),
+        **_parameters(sigma, delta, eta, radius_scale),
+    )
 
 
 def local(*, eta: ArrayLike = 0.0) -> Algorithm:
@@ -70,16 +73,16 @@ def local(*, eta: ArrayLike = 0.0) -> Algorithm:
 def oracle(*, eta: ArrayLike = 0.0) -> Algorithm:
     """Each agent is told its true class, cycles over it, and weighs its peers by their samples."""
     parameters = _parameters(0.0, 0.5, eta, 1.0)
-    return Dense(
+    return ColME(
         strategy=restricted_round_robin, weighting=simple_weighting, oracle=True, **parameters
     )
 
 
 def b_colme(
-    sigma: ArrayLike | None = None,
+    sigma: npt.ArrayLike | None = None,
     delta: ArrayLike = DEFAULT_DELTA,
     *,
-    edges: Any = None,
+    edges: npt.ArrayLike | None = None,
     depth: int = 4,
     eta: ArrayLike = 0.0,
     radius_scale: ArrayLike = 1.0,
@@ -97,10 +100,10 @@ def b_colme(
 
 
 def c_colme(
-    sigma: ArrayLike | None = None,
+    sigma: npt.ArrayLike | None = None,
     delta: ArrayLike = DEFAULT_DELTA,
     *,
-    edges: Any = None,
+    edges: npt.ArrayLike | None = None,
     eta: ArrayLike = 0.0,
     radius_scale: ArrayLike = 1.0,
 ) -> Algorithm:
@@ -113,12 +116,12 @@ def c_colme(
     return Consensus(**_graph(edges), **_parameters(sigma, delta, eta, radius_scale))
 
 
-def james_stein(sigma: ArrayLike | None = None) -> Algorithm:
+def james_stein(sigma: npt.ArrayLike | None = None) -> Algorithm:
     """Shrink every local mean towards the common mean: `mixture` with a prior of one Gaussian."""
     return Shrinkage(sizes=(1,), **_parameters(sigma, 0.5, 0.0, 1.0))
 
 
-def mixture(sigma: ArrayLike | None = None) -> Algorithm:
+def mixture(sigma: npt.ArrayLike | None = None) -> Algorithm:
     """Empirical Bayes: each agent's posterior mean, under a prior fitted to all the local means.
 
     Priors of 1, 2, 3, 4, 6 and 8 Gaussians are fitted by 200 rounds of EM, and averaged with
@@ -135,7 +138,7 @@ def mixture(sigma: ArrayLike | None = None) -> Algorithm:
 
 
 def regression(
-    sigma: ArrayLike | None = None,
+    sigma: npt.ArrayLike | None = None,
     delta: ArrayLike = DEFAULT_DELTA,
     *,
     pooling: str = "learned",
@@ -173,9 +176,21 @@ def for_features(algorithm: Algorithm) -> Algorithm:
     raise checks.InputError("samples with features need regression(), local() or oracle()")
 
 
+class _Parameters(TypedDict):
+    sigma: Array | None
+    delta: Array
+    eta: Array
+    radius_scale: Array
+
+
+class _Graph(TypedDict):
+    graph: Array | None
+    fewest_agents: int
+
+
 def _parameters(
-    sigma: ArrayLike | None, delta: ArrayLike, eta: ArrayLike, scale: ArrayLike
-) -> dict:
+    sigma: npt.ArrayLike | None, delta: ArrayLike, eta: ArrayLike, scale: ArrayLike
+) -> _Parameters:
     return {
         "sigma": checked_sigma(sigma),
         "delta": checks.DELTA.scalar(delta),
@@ -184,15 +199,15 @@ def _parameters(
     }
 
 
-def _graph(edges: Any) -> dict:
+def _graph(edges: npt.ArrayLike | None) -> _Graph:
     if edges is None:
-        return {"graph": None}
+        return {"graph": None, "fewest_agents": 0}
     pairs = checked_edges(edges)
     return {"graph": jnp.asarray(pairs.T), "fewest_agents": int(pairs.max(initial=-1)) + 1}
 
 
 GRAPH_VARIANTS = {"b-colme": b_colme, "c-colme": c_colme}
-VARIANTS: dict[str, Callable[..., Any]] = {
+VARIANTS: dict[str, Callable[..., Algorithm]] = {
     "rr": partial(collaborative, strategy=strategies.round_robin),
     "restricted": collaborative,
     "soft": partial(collaborative, weighting=weightings.soft_weighting),

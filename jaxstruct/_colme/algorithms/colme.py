@@ -1,37 +1,38 @@
 """ColME, Algorithm 9 of Asadi (2022): every agent may query every other."""
 
-import dataclasses
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxstruct._colme import classes, limits
 from jaxstruct._colme.algorithms import weightings
-from jaxstruct._colme.algorithms.strategies import Strategy
+from jaxstruct._colme.algorithms.strategies import Strategy, chosen_peers
 from jaxstruct._colme.algorithms.weightings import Weighting, estimate, overlap_power
-from jaxstruct._colme.local import Local, of_agents
-from jaxstruct._colme.protocol import Algorithm, PeerCounts
-from jaxstruct._colme.view import EXPONENT, View, optimistic_class, soft_class
-from jaxstruct._core import checks, static
-from jaxstruct._runtime.lanes import warning_if_differentiated
-
-STEP_FUNCTION = (
-    "these estimates are step functions of delta and sigma, so autodiff gives 0; "
-    "use jaxstruct.expected, or collaborative(temperature=...)"
+from jaxstruct._colme.local import Local
+from jaxstruct._colme.noise import Noise
+from jaxstruct._colme.protocol import Algorithm, PeerCounts, warning_of_steps
+from jaxstruct._colme.view import (
+    EXPONENT,
+    View,
+    blank_view,
+    optimistic_class,
+    soft_class,
+    with_own_means,
+    with_replies,
 )
+from jaxstruct._core import checks, static
 
 
 class Memory(NamedTuple):
     view: View
-    told: Array | None  # the oracle's [peer, agent] true classes
-    answers: Array  # [agent] the number of its queries
-
-    def members(self) -> Array:
-        return optimistic_class(self.view) if self.told is None else self.told
+    true_classes: Array | None  # [peer, agent], for the oracle
+    queries: Array  # [agent] how many it has made
 
 
-class Dense(Algorithm):
+class ColME(Algorithm[Memory]):
+    """Algorithm 9, for all agents at once. `collaborative` describes the fields."""
+
     scales: ClassVar[dict[str, str]] = {"alpha": "non_negative"}
 
     alpha: Array | None = None
@@ -40,12 +41,61 @@ class Dense(Algorithm):
     weighting: Weighting = static(None)
     oracle: bool = static(False)
 
-    def sized(self, n_agents: int, dimension: int | None) -> Algorithm:
+    def start(self, local: Local, means: Array | None) -> Memory:
+        """Lines 1 and 2: x̄(a, l) = 0 and n(a, l) = 0, so every agent is in every class."""
+        view = blank_view(local, self._radii(local)[0], self.eta, self.temperature)
+        true_classes = None if means is None else classes.class_table(means, self.eta)
+        return Memory(view, true_classes, jnp.zeros(local.n_agents, jnp.int32))
+
+    def update(
+        self, key: Array, memory: Memory, local: Local, samples: Array
+    ) -> tuple[Memory, Array]:
+        """Lines 4 to 14. Agent a holds the mean x̄(a, l) of n(a, l) samples of each peer l.
+
+        Perceive:  x̄(a, a) = the mean of a's own samples, and n(a, a) = their number
+        Query:     C(a) = {l : |x̄(a, a) − x̄(a, l)| − β(n(a, a)) − β(n(a, l)) ≤ η}
+                   l = strategy(C(a)); x̄(a, l) = x̄(l, l), and n(a, l) = n(l, l)
+        Estimate:  C(a) again; μ(a) = Σ over l in C(a) of α(a, l) x̄(a, l), where Σ α(a, l) = 1
+        """
+        # Perceive
+        radii, noise = self._radii(local)
+        view = with_own_means(memory.view, local, radii)
+
+        # Query
+        members = self._class(view, memory)
+        peer = chosen_peers(self.strategy, key, view, members)
+        view = with_replies(view, peer, local, noise)
+        queries = memory.queries + (peer != jnp.arange(local.n_agents))
+
+        # Estimate
+        members = self._class(view, memory, self.temperature)
+        estimates = estimate(view, members, self._scores)
+        return Memory(view, memory.true_classes, queries), estimates
+
+    def _class(self, view: View, memory: Memory, temperature: Array | None = None) -> Array:
+        """C(a) as a [peer, agent] mask, or at a temperature as degrees of membership."""
+        if memory.true_classes is not None:
+            return memory.true_classes
+        return optimistic_class(view) if temperature is None else soft_class(view, temperature)
+
+    def _scores(self, view: View) -> Array:
+        """α(a, l) before it is normalised."""
+        scores = self.weighting(view)
+        return scores if self.alpha is None else scores * overlap_power(view, self.alpha)
+
+    def _radii(self, local: Local) -> tuple[Array, Noise]:
+        """β(n(a, a)) of each agent, and the noise that it rests on."""
+        flat = weightings.simple_weighting, weightings.class_uniform_weighting
+        is_stepwise = self.weighting in flat and self.alpha is None and self.temperature is None
+        algorithm = warning_of_steps(self) if is_stepwise else self
+        noise = algorithm.noise(local)
+        return algorithm.radius(local.counts, noise, local.n_agents * local.width), noise
+
+    def sized(self, n_agents: int, dimension: int | None) -> Self:
         advice = "; use the graph versions, b-colme or c-colme"
         checks.within_limit("the number of agents", n_agents, limits.DENSE_AGENTS, advice)
-        checks.within_limit(
-            "agents² × dimension", n_agents**2 * (dimension or 1), limits.TABLE, advice
-        )
+        cells = n_agents**2 * (dimension or 1)
+        checks.within_limit("agents² × dimension", cells, limits.TABLE, advice)
         return self
 
     def is_valid(self) -> Array:
@@ -57,80 +107,11 @@ class Dense(Algorithm):
     def needs_means(self) -> bool:
         return self.oracle
 
-    def start(self, local: Local, means: Array | None) -> Memory:
-        *coordinates, size = local.means.shape
-        blank = jnp.zeros((size, size))
-        view = View(
-            means=jnp.zeros((*coordinates, size, size)),
-            counts=blank,
-            radii=blank + jnp.inf,
-            own_mean=_own_mean(local),
-            own_radius=self.radius(local.counts, local, size),
-            eta=self.eta,
-            last=jnp.arange(size, dtype=jnp.int32),
-            temperature=self.temperature,
-        )
-        told = None if means is None else classes.class_table(means, self.eta)
-        return Memory(view, told, jnp.zeros(size, jnp.int32))
-
-    def update(
-        self, key: Array, memory: Memory, local: Local, samples: Array
-    ) -> tuple[Memory, Array]:
-        size = local.means.shape[-1]
-        agent, algorithm = jnp.arange(size, dtype=jnp.int32), self
-        is_flat = self.weighting in (
-            weightings.simple_weighting,
-            weightings.class_uniform_weighting,
-        )
-        if is_flat and self.alpha is None and self.temperature is None:
-            algorithm = warning_if_differentiated(self, STEP_FUNCTION)
-        radius = algorithm.radius(local.counts, local, size)
-        view = dataclasses.replace(memory.view, own_mean=_own_mean(local), own_radius=radius)
-        memory = memory._replace(view=_store_replies(view, agent, local))
-
-        peer = jnp.asarray(self.strategy(key, memory.view, memory.members()))
-        if peer.shape != agent.shape or not jnp.issubdtype(peer.dtype, jnp.integer):
-            raise checks.InputError("a strategy must return one integer peer for each agent")
-        exists = (peer >= 0) & (peer < size)
-        peer = jnp.where(exists, peer, agent).astype(jnp.int32)
-        last = jnp.where(peer == agent, view.last, peer)
-        view = dataclasses.replace(_store_replies(memory.view, peer, local), last=last)
-        memory = Memory(view, memory.told, memory.answers + (peer != agent))
-        soft = self.temperature
-        members = memory.members() if soft is None else soft_class(memory.view, soft)
-        return memory, estimate(memory.view, members, self._score)
-
-    def _score(self, view: View) -> Array:
-        scores = self.weighting(view)
-        return scores if self.alpha is None else scores * overlap_power(view, self.alpha)
-
     def messages(self, memory: Memory, time: Array, n_agents: int) -> Array:
-        return checks.floats(memory.answers).mean()
+        return checks.floats(memory.queries).mean()
 
     def peers(self, memory: Memory) -> Array:
-        return memory.members() & (memory.view.counts > 0)
+        return self._class(memory.view, memory) & (memory.view.counts > 0)
 
     def count_peers(self, memory: Memory, means: Array, class_sizes: Array) -> PeerCounts:
-        return classes.count_peers(memory.members(), means, self.eta, class_sizes)
-
-
-def _own_mean(local: Local) -> Array:
-    return local.means[:, None] if local.means.ndim > 1 else local.means
-
-
-def _store_replies(view: View, peer: Array, local: Local) -> View:
-    """Store in each agent's memory its peer's current local mean."""
-    cells = ..., peer, jnp.arange(peer.size, dtype=jnp.int32)
-
-    def store(table: Array, values: Array) -> Array:
-        return table.at[cells].set(
-            of_agents(values, peer),
-            mode="promise_in_bounds",
-            unique_indices=True,
-            wrap_negative_indices=False,
-        )
-
-    means, counts = store(view.means, local.means), store(view.counts, checks.floats(local.counts))
-    return dataclasses.replace(
-        view, means=means, counts=counts, radii=store(view.radii, view.own_radius)
-    )
+        return classes.count_peers(self._class(memory.view, memory), means, self.eta, class_sizes)

@@ -1,17 +1,16 @@
 """Collaborative linear regression. The agent is the last axis of every matrix."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstruct._colme import classes, limits
-from jaxstruct._colme.algorithms.colme import STEP_FUNCTION
 from jaxstruct._colme.algorithms.strategies import next_member
-from jaxstruct._colme.local import Local, have_arrived, moderated_variances, root
-from jaxstruct._colme.protocol import Algorithm, PeerCounts
+from jaxstruct._colme.local import Local, have_arrived, root
+from jaxstruct._colme.noise import Noise, estimated_noise
+from jaxstruct._colme.protocol import Algorithm, PeerCounts, warning_of_steps
 from jaxstruct._core import Compensated, checks, floats, materialize, static
-from jaxstruct._runtime.lanes import warning_if_differentiated
 
 RIDGE, BOUND = checks.positive("ridge"), checks.non_negative("bound")
 POOLINGS = ("learned", "local", "oracle")
@@ -53,14 +52,14 @@ def _solve(system: Array) -> tuple[Array, Array]:
     return table[:, -1], logarithm
 
 
-class Regression(Algorithm):
+class Regression(Algorithm[_Memory]):
     ridge: Array
     bound: Array | None
     pooling: str = static("learned")
 
     takes_features: ClassVar[bool] = True
 
-    def sized(self, n_agents: int, dimension: int | None) -> Algorithm:
+    def sized(self, n_agents: int, dimension: int | None) -> Self:
         if dimension is None:
             raise checks.InputError("a regression needs features; give init their dimension")
         size = n_agents * dimension * (dimension + 1)
@@ -95,7 +94,7 @@ class Regression(Algorithm):
 
     def update(
         self, key: Array, memory: _Memory, local: Local, samples: Array
-    ) -> tuple[Any, Array]:
+    ) -> tuple[_Memory, Array]:
         samples = jnp.where(have_arrived(samples), samples, 0)
         x, y = samples[:-1], samples[-1]
         sums = materialize(memory.sums.plus(x[:, None] * samples))
@@ -105,23 +104,28 @@ class Regression(Algorithm):
         memory = _Memory(sums, own, memory.squares + jnp.nan_to_num(residuals), memory.peers)
         if memory.peers is None:
             return memory, own
-        peers = self._query(memory.peers, memory, system, self._radii(memory, local, logarithm))
+        radii, noise = self._radii(memory, local, logarithm)
+        peers = self._query(memory.peers, memory, system, radii, noise)
         return memory._replace(peers=peers), _solve(system + peers.total.high)[0]
 
-    def _radii(self, memory: _Memory, local: Local, logarithm: Array) -> Array:
+    def _radii(self, memory: _Memory, local: Local, logarithm: Array) -> tuple[Array, Noise]:
         """Return β of Theorem 2 of Abbasi-Yadkori, Pál and Szepesvári (2011), at δ / agents."""
-        (dimension, size), given = memory.own.shape, (self.sigma, self.delta, self.radius_scale)
-        sigma, delta, scale = warning_if_differentiated(given, STEP_FUNCTION)
+        dimension, size = memory.own.shape
+        sigma, delta, scale = warning_of_steps((self.sigma, self.delta, self.radius_scale))
         if sigma is None:
             freedom = floats(jnp.broadcast_to(jnp.maximum(local.counts - dimension, 0), (size,)))
-            sigma = jnp.where(
-                freedom > 0, root(moderated_variances(memory.squares, freedom)), jnp.inf
-            )
+            # Until it has a residual to spare, an agent fits any samples, however wild.
+            noise = estimated_noise(memory.squares, freedom, is_judged=freedom > 0)
+            sigma = noise.if_known(jnp.where(freedom > 0, noise.sigma, jnp.inf))
+        else:
+            noise = Noise(sigma)
         bound = root((memory.own**2).sum(0)) if self.bound is None else self.bound
         level = logarithm - dimension * jnp.log(self.ridge) + 2 * (jnp.log(size) - jnp.log(delta))
-        return scale * (sigma * jnp.sqrt(level) + jnp.sqrt(self.ridge) * bound)
+        return scale * (sigma * jnp.sqrt(level) + jnp.sqrt(self.ridge) * bound), noise
 
-    def _query(self, peers: _Peers, memory: _Memory, system: Array, radii: Array) -> _Peers:
+    def _query(
+        self, peers: _Peers, memory: _Memory, system: Array, radii: Array, noise: Noise
+    ) -> _Peers:
         """Each agent asks its next peer for its sums, and keeps them unless the two now part."""
         peer, agent = next_member(peers.last, peers.kept), jnp.arange(radii.size, dtype=jnp.int32)
         is_other, parts = peer != agent, jnp.zeros(radii.size, bool)
@@ -132,7 +136,10 @@ class Regression(Algorithm):
             distance = ((own * gap).sum(1) * _solve(both)[0]).sum(0)
             parts = is_other & (distance > radii**2 + radii[peer] ** 2)
         old = peers.heard[peer, agent].T.reshape(system.shape)
-        new, old = materialize((jnp.where(is_other & ~parts, memory.sums.high[..., peer], 0), old))
+        is_used = is_other & ~parts
+        if (listens := noise.listens(agent, peer)) is not None:
+            is_used &= listens
+        new, old = materialize((jnp.where(is_used, memory.sums.high[..., peer], 0), old))
         return _Peers(
             kept=peers.kept.at[peer, agent].set(~parts, unique_indices=True),
             heard=peers.heard.at[peer, agent].set(

@@ -10,9 +10,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxstruct._colme.view import View
+from jaxstruct._core import InputError
 from jaxstruct._core.fusion import fold_rows
 
 Strategy = Callable[[Array, View, Array], Array]
+
+
+def chosen_peers(strategy: Strategy, key: Array, view: View, members: Array) -> Array:
+    """Ask a strategy for each agent's peer. One that does not exist becomes the agent itself."""
+    agent = jnp.arange(view.last.size, dtype=jnp.int32)
+    peer = jnp.asarray(strategy(key, view, members))
+    if peer.shape != agent.shape or not jnp.issubdtype(peer.dtype, jnp.integer):
+        raise InputError("a strategy must return one integer peer for each agent")
+    return jnp.where((peer >= 0) & (peer < agent.size), peer, agent).astype(jnp.int32)
 
 
 def round_robin(key: Array, view: View, members: Array) -> Array:

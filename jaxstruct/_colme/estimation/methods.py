@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxstruct._colme import limits
 from jaxstruct._colme.algorithms.catalog import VARIANTS
-from jaxstruct._colme.algorithms.colme import Dense
+from jaxstruct._colme.algorithms.colme import ColME
 from jaxstruct._colme.estimation import shrinkage
 from jaxstruct._colme.estimation.logs import Log, Moments
 from jaxstruct._colme.local import POOLED_WEIGHT
@@ -53,7 +53,7 @@ class Method(NamedTuple):
         algorithm = dataclasses.replace(
             self.algorithm, sigma=checks.SIGMA.check(self.sigmas(moments))
         )
-        if isinstance(algorithm, Dense):
+        if isinstance(algorithm, ColME):
             algorithm.sized(size, None)
             checks.within_limit(
                 "steps × agents²", steps * size**2, limits.COMPARISONS, "; use mixture"

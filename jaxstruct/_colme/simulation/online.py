@@ -2,18 +2,20 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax import Array
 
 from jaxstruct._colme import limits, sample_checks
+from jaxstruct._colme.local import Local
 from jaxstruct._colme.protocol import Algorithm
-from jaxstruct._colme.simulation.state import State, advance, begin, checked_algorithm
+from jaxstruct._colme.simulation.state import QUERIES, State, advance, checked_algorithm
 from jaxstruct._core import checks, random
 from jaxstruct._core.offsets import find_offset, find_offsets, less, restored_exactly
+from jaxstruct._runtime import Status
 
 _advance = jax.jit(advance)
 
@@ -23,29 +25,44 @@ def init(
     n_agents: int,
     *,
     dimension: int | None = None,
-    means: Any = None,
+    means: npt.ArrayLike | None = None,
     key: Array | None = None,
+    gaps: bool = True,
 ) -> State:
     """The state before any sample.
 
     Args:
         dimension: The length of a sample that is a vector, or a regression's number of features.
-        means: The true means or coefficients, by agent, which only the oracle needs or sees.
+        means: The true means or coefficients, by agent. No algorithm but the oracle sees them.
         key: For a strategy that is random; key 0 by default.
+        gaps: Whether a sample may be missing. Without gaps a step is faster, and NaN is refused.
     """
     size = checks.whole_number("n_agents", n_agents, 1, limits.AGENTS)
     dimension = None if dimension is None else sample_checks.checked_dimension(dimension)
     algorithm = checked_algorithm(algorithm, size, means is not None, dimension)
+    shape, axes = ((size, dimension), "[agent, d]") if dimension else ((size,), "[agent]")
+    true_means = shown = None
     if means is not None:
-        shape, axes = ((size, dimension), "[agent, d]") if dimension else ((size,), "[agent]")
-        checks.expect_shape("means", checks.MEANS.check(means), shape, axes)
-        means = checks.numbers("means", means)  # of which only the differences matter
-        means = less((find_offsets if dimension else find_offset)(means), means)
-    key = random.as_key(jax.random.key(0) if key is None else key)
-    return begin(key, algorithm, size, dimension, means, is_ragged=True, with_variances=True)
+        true_means = checks.MEANS.check(means)
+        checks.expect_shape("means", true_means, shape, axes)
+    if algorithm.needs_means():
+        exact = checks.numbers("means", means)  # of which only the differences matter
+        shown = less((find_offsets if dimension else find_offset)(exact), exact)
+    widths = () if dimension is None else (dimension + algorithm.takes_features,)
+    local = Local.blank((*widths, size), bool(gaps))
+    return State(
+        time=jnp.int32(0),
+        estimates=jnp.zeros(shape),
+        status=jnp.where(algorithm.is_valid(), jnp.int32(Status.OK), int(Status.INVALID_PARAMETER)),
+        algorithm=algorithm,
+        key=random.child(random.as_key(jax.random.key(0) if key is None else key), QUERIES),
+        local=local,
+        memory=algorithm.start(local, shown),
+        means=true_means,
+    )
 
 
-def step(state: State, samples: Any, *, features: Any = None) -> State:
+def step(state: State, samples: npt.ArrayLike, *, features: npt.ArrayLike | None = None) -> State:
     """Give every agent its next sample, or NaN for none; they perceive, query and estimate.
 
     A masked entry is no sample either. For a regression, the samples are the responses to
@@ -63,7 +80,9 @@ def step(state: State, samples: Any, *, features: Any = None) -> State:
     return restored(state)
 
 
-def replay(state: State, samples: Any, *, features: Any = None) -> tuple[State, Array]:
+def replay(
+    state: State, samples: npt.ArrayLike, *, features: npt.ArrayLike | None = None
+) -> tuple[State, Array]:
     """`step` through [time, agent] samples; return the last state and [time, agent] estimates.
 
     Estimates have exact derivatives in the samples and the algorithm's parameters, given who
@@ -78,7 +97,9 @@ def replay(state: State, samples: Any, *, features: Any = None) -> tuple[State, 
     return restored(state), restored_exactly(state.offset, estimates)
 
 
-def _checked(state: State, samples: Any, features: Any, leading: tuple[str, ...]) -> Any:
+def _checked(
+    state: State, samples: object, features: object, leading: tuple[str, ...]
+) -> Array | np.ndarray:
     if state.algorithm.takes_features != (features is not None):
         raise checks.InputError("features= and the algorithm regression() go together")
     table, own = sample_checks.with_gaps("samples", samples), state.estimates.shape
@@ -93,11 +114,14 @@ def _checked(state: State, samples: Any, features: Any, leading: tuple[str, ...]
     return sample_checks.joined(table, features)
 
 
-def centred(state: State, samples: Any) -> tuple[State, Array]:
+def centred(state: State, samples: Array | np.ndarray) -> tuple[State, Array]:
     """Check [time, agent] samples, and take the offset from them. The first samples set that."""
     if checks.is_traced(samples, state):
         return state, less(state.offset, samples)
+    samples = np.asarray(samples)
     sample_checks.refuse_infinite(samples, int(state.time) + 1)
+    if not state.local.counts.ndim and np.isnan(samples).any():
+        raise checks.InputError("a sample is missing, but init was given gaps=False")
     if not state.algorithm.takes_features:
         sigma = np.asarray(state.algorithm.resolution)
         if not np.any(np.asarray(state.local.counts)):

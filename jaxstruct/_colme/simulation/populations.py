@@ -1,15 +1,16 @@
 """Simulated populations: the agents' true means, and where their samples come from."""
 
-from typing import Any
+from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._colme import limits
-from jaxstruct._colme.protocol import checked_sigma, expect_by_agent
+from jaxstruct._colme.protocol import Tree, checked_sigma, expect_by_agent
 from jaxstruct._colme.sample_checks import checked_dimension, refuse_unresolvable, resolvable
 from jaxstruct._core import PyTree, checks, random, static
 from jaxstruct._core.checks import MEANS, SIGMA
@@ -54,14 +55,14 @@ class Population(PyTree):
         words = random.bits(key, jnp.arange(self.n_agents), 0)[0]
         return (words % len(self.levels)).astype(jnp.int32)
 
-    def sample(self, key: Array, means: Any, time: Array) -> Array:
+    def sample(self, key: Array, means: Array | None, time: Array) -> Array:
         """[agent, ...] the samples of step `time`, counted from 0; NaN where none arrives."""
         values = self.values(key, means, time)
         if self.rates is None:
             return values
         return jnp.where(self.arrivals(key, time, self.rates), values.T, jnp.nan).T
 
-    def arrivals(self, key: Array, time: Array, rates: Any) -> Array:
+    def arrivals(self, key: Array, time: Array, rates: ArrayLike) -> Array:
         return random.bernoulli(random.bits(key, time, jnp.arange(self.n_agents))[1], rates) > 0
 
     def words(self, key: Array, time: Array, *shape: int) -> Array:
@@ -69,7 +70,7 @@ class Population(PyTree):
         positions = jnp.arange(self.n_agents * int(np.prod(shape))).reshape(self.n_agents, *shape)
         return random.bits(key, time, positions)[0]
 
-    def values(self, key: Array, means: Any, time: Array) -> Array:
+    def values(self, key: Array, means: Array | None, time: Array) -> Array:
         raise NotImplementedError
 
     def held_out_error(self, key: Array, estimates: Array) -> Array | None:
@@ -86,7 +87,8 @@ class Population(PyTree):
 class Gaussian(Population):
     sigma: Array
 
-    def values(self, key: Array, means: Array, time: Array) -> Array:
+    def values(self, key: Array, means: Array | None, time: Array) -> Array:
+        assert means is not None
         return means + random.normal(self.words(key, time, *means.shape[1:]).T, self.sigma).T
 
     def is_valid(self) -> ArrayLike:
@@ -99,23 +101,33 @@ class Gaussian(Population):
 
 
 class Linear(Gaussian):
-    def values(self, key: Array, means: Array, time: Array) -> Array:
+    def values(self, key: Array, means: Array | None, time: Array) -> Array:
+        assert means is not None
         draws = random.normal(self.words(key, time, self.width))
         return draws.at[:, -1].set((draws[:, :-1] * means).sum(1) + self.sigma * draws[:, -1])
 
 
 class Bernoulli(Population):
-    def values(self, key: Array, means: Array, time: Array) -> Array:
+    def values(self, key: Array, means: Array | None, time: Array) -> Array:
+        assert means is not None
         return random.bernoulli(self.words(key, time, *means.shape[1:]), means)
 
     def is_valid(self) -> ArrayLike:
         return checks.BERNOULLI_MEANS.holds(self.levels).all() & super().is_valid()
 
 
+class Classes(TypedDict):
+    """The fields of a population that its means determine."""
+
+    levels: Array | None
+    labels: Array | None
+    n_agents: int
+    dimension: int | None
+
+
 def classes_of(
-    means: Any, n_agents: int | None, domain: checks.Domain, offset: Offset | None = None
-) -> dict:
-    """Return the fields of a population that its means determine."""
+    means: object, n_agents: int | None, domain: checks.Domain, offset: Offset | None = None
+) -> Classes:
     means, dimension = checks.numbers("means", means), None
     if means.ndim == 2:
         dimension = checked_dimension(means.shape[1])
@@ -144,18 +156,22 @@ def _checked(population: Population) -> Population:
     return population
 
 
-def _rates(rates: Any) -> Array | None:
+def _rates(rates: object) -> Array | None:
     return None if rates is None else RATES.check(rates)
 
 
-def _sigma(sigma: Any) -> Array:
+def _sigma(sigma: object) -> Array:
     if (checked := checked_sigma(sigma)) is None:
         raise checks.InputError("a simulated population needs its sigma")
     return checked
 
 
 def gaussian(
-    means: Any, sigma: ArrayLike, *, n_agents: int | None = None, rates: Any = None
+    means: npt.ArrayLike,
+    sigma: npt.ArrayLike,
+    *,
+    n_agents: int | None = None,
+    rates: npt.ArrayLike | None = None,
 ) -> Population:
     """Gaussian samples with standard deviation `sigma`: one number, or one for each agent.
 
@@ -173,14 +189,20 @@ def gaussian(
     return population
 
 
-def bernoulli(means: Any, *, n_agents: int | None = None, rates: Any = None) -> Population:
+def bernoulli(
+    means: npt.ArrayLike, *, n_agents: int | None = None, rates: npt.ArrayLike | None = None
+) -> Population:
     """Samples that are 0 or 1, for which σ is 0.5. The arguments are as in `gaussian`."""
     fields = classes_of(means, n_agents, checks.BERNOULLI_MEANS)
     return _checked(Bernoulli(rates=_rates(rates), **fields))
 
 
 def linear(
-    coefficients: Any, sigma: ArrayLike, *, n_agents: int | None = None, rates: Any = None
+    coefficients: npt.ArrayLike,
+    sigma: npt.ArrayLike,
+    *,
+    n_agents: int | None = None,
+    rates: npt.ArrayLike | None = None,
 ) -> Population:
     """Standard Gaussian features x, and responses x·θ plus Gaussian noise, for `regression`.
 
@@ -188,20 +210,20 @@ def linear(
     """
     coefficients = checks.numbers("coefficients", coefficients)
     checks.expect_shape("coefficients", coefficients, (None, None), "[agent or class, feature]")
-    fields: dict = classes_of(coefficients, n_agents, MEANS) | {"sigma": _sigma(sigma)}
-    population = _checked(Linear(rates=_rates(rates), has_features=True, **fields))
-    population.check(1, fields["sigma"].min())
+    fields, sigma = classes_of(coefficients, n_agents, MEANS), _sigma(sigma)
+    population = _checked(Linear(sigma=sigma, rates=_rates(rates), has_features=True, **fields))
+    population.check(1, sigma.min())
     return population
 
 
-def checked_population(population: Any) -> Population:
+def checked_population(population: Population) -> Population:
     """Check an argument, and bring one built under the other x64 setting to this one."""
     example = "a result of gaussian, bernoulli, linear or from_samples"
     checks.expect_type("population", population, Population, example)
     return in_default_precision(population)
 
 
-def in_default_precision(tree: Any) -> Any:
+def in_default_precision(tree: Tree) -> Tree:
     return jax.tree.map(
         lambda x: checks.floats(x) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree
     )

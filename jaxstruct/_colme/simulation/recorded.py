@@ -1,15 +1,16 @@
 """Populations made of a user's own samples."""
 
-from typing import Any
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax import Array
 
 from jaxstruct._colme import limits, sample_checks
 from jaxstruct._colme.local import have_arrived
-from jaxstruct._colme.simulation.populations import Population, classes_of
+from jaxstruct._colme.simulation.populations import Classes, Population, classes_of
 from jaxstruct._core import checks, floats, static
 from jaxstruct._core.offsets import less
 
@@ -26,7 +27,7 @@ class Recorded(Population):
     def is_ragged(self) -> bool:
         return self.has_gaps
 
-    def values(self, key: Array, means: Any, time: Array) -> Array:
+    def values(self, key: Array, means: Array | None, time: Array) -> Array:
         return self.samples[time]
 
     def check(self, horizon: int, sigma: Array) -> None:
@@ -62,7 +63,7 @@ class Resampled(Recorded):
 
     counts: Array
 
-    def values(self, key: Array, means: Any, time: Array) -> Array:
+    def values(self, key: Array, means: Array | None, time: Array) -> Array:
         rows = self.words(key, time) % jnp.maximum(self.counts, 1).astype(jnp.uint32)
         return self.samples[rows, jnp.arange(self.n_agents)]
 
@@ -73,7 +74,7 @@ class Resampled(Recorded):
 class HeldOut(Recorded):
     """Hides a random fifth of the samples in each run, and scores the estimates on them."""
 
-    def values(self, key: Array, means: Any, time: Array) -> Array:
+    def values(self, key: Array, means: Array | None, time: Array) -> Array:
         return jnp.where(self.arrivals(key, time, _HELD_OUT), jnp.nan, self.samples[time].T).T
 
     def held_out_error(self, key: Array, estimates: Array) -> Array:
@@ -109,12 +110,15 @@ def held_out(population: Population) -> HeldOut:
         raise checks.InputError(
             "held_out_error is for from_samples, with neither resample nor features"
         )
-    fields: dict = vars(population) | {"has_gaps": True}
-    return HeldOut(**fields)
+    return HeldOut(**vars(dataclasses.replace(population, has_gaps=True)))
 
 
 def from_samples(
-    samples: Any, *, means: Any = None, features: Any = None, resample: bool = False
+    samples: npt.ArrayLike,
+    *,
+    means: npt.ArrayLike | None = None,
+    features: npt.ArrayLike | None = None,
+    resample: bool = False,
 ) -> Population:
     """Replay a [time, agent] or [time, agent, d] array, in which NaN or a mask means no sample.
 
@@ -135,14 +139,9 @@ def from_samples(
     has_features, is_traced = features is not None, checks.is_traced(table)
     shape = [sample_checks.checked_dimension(x - has_features) for x in table.shape[2:]]
     if not is_traced:
-        sample_checks.refuse_infinite(table)
+        sample_checks.refuse_infinite(np.asarray(table))
     offset = None if has_features else sample_checks.offset_of(table)
-    fields: dict = {
-        "levels": None,
-        "labels": None,
-        "n_agents": size,
-        "dimension": next(iter(shape), None),
-    }
+    fields = Classes(levels=None, labels=None, n_agents=size, dimension=next(iter(shape), None))
     if means is not None:
         checks.expect_shape(
             "means",
@@ -151,6 +150,11 @@ def from_samples(
             "[agent, d]" if shape else "[agent]",
         )
         fields = classes_of(means, None, checks.MEANS, offset)
-    fields |= {"has_features": has_features, "has_gaps": is_traced or bool(np.isnan(table).any())}
-    recorded = Recorded(samples=less(offset, table), offset=offset, **fields)
+    recorded = Recorded(
+        samples=less(offset, table),
+        offset=offset,
+        has_features=has_features,
+        has_gaps=is_traced or bool(np.isnan(table).any()),
+        **fields,
+    )
     return resampled(recorded) if resample else recorded

@@ -36,6 +36,7 @@ class Run(PyTree):
         status: A `Status` value; unless OK, estimates and measures are NaN.
         messages: The number that an agent received, on average.
         held_out_error: Only under that measure of `expected`; otherwise None.
+        recorded: For each name in `record`, a row for each checkpoint.
         means: [agent] this run's true means.
         class_means: [class] the distinct means.
         class_sizes: [class]. An empty class has 0 for every measure.
@@ -49,6 +50,7 @@ class Run(PyTree):
     status: Array
     messages: Array | None = None
     held_out_error: Array | None = None
+    recorded: dict[str, Array] | None = None
     means: Array | None = None
     class_means: Array | None = None
     class_sizes: Array | None = None

@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy.typing as npt
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxstruct._colme import limits
 from jaxstruct._colme.algorithms.catalog import for_features
@@ -17,25 +17,28 @@ from jaxstruct._colme.simulation.populations import Population, checked_populati
 from jaxstruct._colme.simulation.recorded import Recorded
 from jaxstruct._colme.simulation.results import Run
 from jaxstruct._colme.simulation.run import Request, run_once, true_means
-from jaxstruct._colme.simulation.state import SAMPLES, checked_algorithm
+from jaxstruct._colme.simulation.state import SAMPLES, State, checked_algorithm
 from jaxstruct._core import checks, random
 from jaxstruct._core.limits import HORIZON
 from jaxstruct._core.offsets import restored_exactly
 from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, Simulator, checkpoint_times
+from jaxstruct._runtime.batch import size_in_bytes
+from jaxstruct._runtime.measures import Record, checked_measures
 
 EPSILONS = (0.1, 0.01)
 
 
-def simulate(
+def make_job(
     key: Array,
     population: Population,
     algorithm: Algorithm,
     horizon: float,
     *,
-    epsilons: Any = EPSILONS,
+    epsilons: npt.ArrayLike = EPSILONS,
     checkpoints: Checkpoints = CHECKPOINTS,
     class_time: bool = False,
-) -> Run:
+    record: Record[State] | None = None,
+) -> Job:
     """Run `algorithm` on `population` for `horizon` steps.
 
     A key gives the same means and samples for every algorithm. `jax.jit` and `jax.vmap` work over
@@ -45,32 +48,36 @@ def simulate(
         epsilons: The errors ε at which to measure conv(ε).
         checkpoints: When to record error and precision: a number of times, or the times.
         class_time: Also find when each class became right, which checks them at every step.
+        record: Functions of the `State`, by name. `run.recorded[name]` gets a row of each one's
+            values for each checkpoint.
     """
-    job = make_job(key, population, algorithm, horizon, epsilons, checkpoints, class_time)
-    return _restored(job, SIMULATOR.run_one(job))
+    key, population = random.as_key(key), checked_population(population)
+    steps = checks.whole_number("horizon", horizon, 1, HORIZON)
+    if population.has_features and isinstance(algorithm, Algorithm):
+        algorithm = for_features(algorithm)
+    elif getattr(algorithm, "takes_features", False):
+        raise checks.InputError("a regression needs linear(), or from_samples with features")
+    has_means = population.levels is not None
+    algorithm = checked_algorithm(algorithm, population.n_agents, has_means, population.dimension)
+    population.check(steps, algorithm.resolution)
+    if isinstance(population, Recorded) and not checks.is_traced(population, algorithm):
+        with jax.ensure_compile_time_eval():
+            warn_if_contradicted(algorithm, *population.moments())
+    request = Request(
+        times=checkpoint_times(checkpoints, steps),
+        epsilons=checks.non_negative("epsilons").check(epsilons).ravel(),
+        class_time=bool(class_time),
+        record=checked_measures(record),
+    )
+    return Job(key, population, algorithm, request)
 
 
-def simulate_many(
-    key: Array,
-    population: Population,
-    algorithm: Algorithm,
-    horizon: float,
-    *,
-    runs: int,
-    schedule: str = "auto",
-    progress: Callable[[int], object] | None = None,
-    epsilons: Any = EPSILONS,
-    checkpoints: Checkpoints = CHECKPOINTS,
-    class_time: bool = False,
-) -> Run:
-    """`simulate` for the keys `jax.random.fold_in(key, i)`, batched like `js.simulate_many`."""
-    job = make_job(key, population, algorithm, horizon, epsilons, checkpoints, class_time)
+def _warn_of_equal_runs(job: Job, runs: int | None) -> None:
     checks.warn_if(
-        type(population) is Recorded and runs > 1,
+        type(job.environment) is Recorded and runs is not None and runs > 1,
         "every run replays the same samples, so their spread is no error bar; "
         "use from_samples(..., resample=True)",
     )
-    return _restored(job, SIMULATOR.run_many(job, runs, schedule, progress))
 
 
 def _restored(job: Job, run: Run) -> Run:
@@ -79,7 +86,9 @@ def _restored(job: Job, run: Run) -> Run:
     return dataclasses.replace(run, **{x: restored_exactly(offset, getattr(run, x)) for x in names})
 
 
-def draw(key: Array, population: Population, horizon: float) -> tuple[Array | None, Any]:
+def draw(
+    key: Array, population: Population, horizon: float
+) -> tuple[ArrayLike | None, ArrayLike | tuple[ArrayLike, ArrayLike]]:
     """The [agent] true means and the [time, agent] samples that `simulate` uses with this key.
 
     The samples of a regression are a pair: the features and the responses.
@@ -102,40 +111,12 @@ def _draw(key: Array, population: Population, steps: int) -> tuple[Array | None,
     )
 
 
-def make_job(
-    key: Array,
-    population: Population,
-    algorithm: Algorithm,
-    horizon: float,
-    epsilons: Any,
-    checkpoints: Checkpoints,
-    class_time: bool = False,
-) -> Job:
-    key, population = random.as_key(key), checked_population(population)
-    steps = checks.whole_number("horizon", horizon, 1, HORIZON)
-    if population.has_features and isinstance(algorithm, Algorithm):
-        algorithm = for_features(algorithm)
-    elif getattr(algorithm, "takes_features", False):
-        raise checks.InputError("a regression needs linear(), or from_samples with features")
-    has_means = population.levels is not None
-    algorithm = checked_algorithm(algorithm, population.n_agents, has_means, population.dimension)
-    population.check(steps, algorithm.resolution)
-    if isinstance(population, Recorded) and not checks.is_traced(population, algorithm):
-        with jax.ensure_compile_time_eval():
-            warn_if_contradicted(algorithm, *population.moments())
-    request = Request(
-        times=checkpoint_times(checkpoints, steps),
-        epsilons=checks.non_negative("epsilons").check(epsilons).ravel(),
-        class_time=bool(class_time),
-    )
-    return Job(key, population, algorithm, request)
-
-
 def _result_bytes(job: Job) -> int:
     _, population, _, request = job
     classes = 0 if population.levels is None else len(population.levels)
     per_agent = 2 + 2 * population.width + 2 * request.epsilons.size
-    return 4 * (2 * classes * request.times.size + population.n_agents * per_agent)
+    recorded = size_in_bytes(jax.eval_shape(run_once, *job).recorded) if request.record else 0
+    return recorded + 4 * (2 * classes * request.times.size + population.n_agents * per_agent)
 
 
 SIMULATOR = Simulator(
@@ -145,3 +126,4 @@ SIMULATOR = Simulator(
     refusal="colme.simulate cannot be differentiated, as its measures jump with the parameters; "
     "use jaxstruct.expected for their means, or colme.replay for the estimates on given samples",
 )
+simulate, simulate_many = SIMULATOR.entry_points(make_job, _restored, _warn_of_equal_runs)

@@ -1,7 +1,6 @@
 """The state of an algorithm during a run, and one step of it."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +27,7 @@ class State(PyTree):
         estimates: [agent] or [agent, d]; NaN once `status` is not OK, and for an agent with no
             sample unless the algorithm has a prior.
         status: A `Status` value.
+        means: The true means, if `init` was given them or the population knows them; else None.
     """
 
     time: Array
@@ -36,8 +36,15 @@ class State(PyTree):
     algorithm: Algorithm
     key: Array
     local: Local
-    memory: Any
+    memory: object
     offset: Offset | None = None  # taken from all samples, if the first lay far from 0
+    means: Array | None = None
+
+    @property
+    def counts(self) -> Array:
+        """[agent] the number of its own samples."""
+        counts = self.local.counts if self.local.counts.ndim else self.time
+        return jnp.broadcast_to(counts, (self.local.n_agents,))
 
     @property
     def messages(self) -> Array:
@@ -46,7 +53,7 @@ class State(PyTree):
 
 
 def checked_algorithm(
-    algorithm: Any, n_agents: int, has_means: bool, dimension: int | None = None
+    algorithm: Algorithm, n_agents: int, has_means: bool, dimension: int | None = None
 ) -> Algorithm:
     checks.expect_type("algorithm", algorithm, Algorithm, "like collaborative(sigma=0.5)")
     if algorithm.needs_means() and not has_means:
@@ -55,34 +62,14 @@ def checked_algorithm(
     return in_default_precision(algorithm.sized(n_agents, dimension))
 
 
-def begin(
-    key: Array,
-    algorithm: Algorithm,
-    n_agents: int,
-    dimension: int | None,
-    means: Array | None,
-    *,
-    is_ragged: bool,
-    with_variances: bool = False,
-) -> State:
-    widths = () if dimension is None else (dimension + algorithm.takes_features,)
-    local = Local.blank((*widths, n_agents), is_ragged, with_variances or algorithm.sigma is None)
-    return State(
-        time=jnp.int32(0),
-        estimates=jnp.zeros(n_agents if dimension is None else (n_agents, dimension)),
-        status=jnp.where(algorithm.is_valid(), jnp.int32(Status.OK), int(Status.INVALID_PARAMETER)),
-        algorithm=algorithm,
-        key=random.child(key, QUERIES),
-        local=_stored(local),
-        memory=algorithm.start(local, means if algorithm.needs_means() else None),
-    )
-
-
 def advance(state: State, samples: Array) -> State:
     """Take one step. The samples and the estimates are less the offset."""
-    time, algorithm, samples = state.time + 1, state.algorithm, materialize(samples.T)
-    counts = state.time if state.local.counts is None else state.local.counts
-    local = state.local._replace(counts=counts).plus(samples)
+    algorithm, local = state.algorithm, state.local
+    time = state.time + 1
+    samples = materialize(samples.T)
+    if not local.counts.ndim:  # it equals the time, and a second counter costs a GPU a kernel
+        local = local._replace(counts=state.time)
+    local = local.plus(samples)
     memory, estimates = algorithm.update(
         random.child(state.key, time), state.memory, local, samples
     )
@@ -90,15 +77,9 @@ def advance(state: State, samples: Array) -> State:
     if local.counts.ndim:
         usable |= jnp.isnan(samples)
         estimates = jnp.where(algorithm.has_prior | (local.counts > 0), estimates, jnp.nan)
-    is_settled = fold(jax.lax.bitwise_and, usable.ravel(), True) | (state.status != Status.OK)
+    is_settled = fold(jax.lax.bitwise_and, jnp.ravel(usable), True) | (state.status != Status.OK)
     status = jnp.where(is_settled, state.status, int(Status.INVALID_SAMPLES))
     estimates = materialize(jnp.where(status == Status.OK, estimates.T, jnp.nan))
     return dataclasses.replace(
-        state, time=time, estimates=estimates, status=status, local=_stored(local), memory=memory
+        state, time=time, estimates=estimates, status=status, local=local, memory=memory
     )
-
-
-def _stored(local: Local) -> Local:
-    """Drop a count that equals the time, since a second counter costs a GPU a kernel a step."""
-    counts: Any = local.counts if local.counts.ndim else None
-    return local._replace(counts=counts)

@@ -1,0 +1,121 @@
+"""The built-in measures, which compare a state with the true means (Section 4.6 of Asadi, 2022)."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxstruct._colme.classes import class_targets
+from jaxstruct._colme.protocol import PeerCounts
+from jaxstruct._colme.simulation.populations import Population
+from jaxstruct._colme.simulation.results import Measures
+from jaxstruct._colme.simulation.state import State
+from jaxstruct._core import floats
+from jaxstruct._core.schedule import is_parallel
+from jaxstruct._runtime import Status
+
+
+class Truth(NamedTuple):
+    """What the agents of one run are to find."""
+
+    labels: Array  # [agent] which of the distinct means it has
+    members: Array  # [label] the number of such agents
+    means: Array  # [agent]
+    targets: Array  # [agent] the mean of its true class, (4.15)
+    class_sizes: Array  # [agent] the size of that class
+    has_gaps: bool  # whether an agent may have no estimate yet
+
+    @staticmethod
+    def of(population: Population, labels: Array | None, eta: Array) -> "Truth | None":
+        if labels is None or population.levels is None:
+            return None
+        levels = population.levels
+        members = jnp.zeros(len(levels), jnp.int32).at[labels].add(1)
+        targets, class_sizes = class_targets(levels, labels, eta)
+        return Truth(labels, members, levels[labels], targets, class_sizes, population.is_ragged)
+
+    def error(self, state: State) -> Array:
+        """[agent] (4.13): the distance from its estimate to the mean of its class."""
+        gaps = state.estimates - self.targets
+        return abs(gaps) if gaps.ndim == 1 else jnp.linalg.norm(gaps, axis=1)
+
+    def precision(self, state: State) -> Array:
+        """[agent] (4.12): the share of its estimated class that is in its true class."""
+        peers = self._peers(state)
+        return floats(peers.right) / floats(peers.kept)
+
+    def has_right_class(self, state: State) -> Array:
+        peers = self._peers(state)
+        return (peers.kept == peers.right) & (peers.right == peers.possible)
+
+    def _peers(self, state: State) -> PeerCounts:
+        return state.algorithm.count_peers(state.memory, self.means, self.class_sizes)
+
+    def by_class_now(self, state: State) -> Array:
+        """[label, measure] the mean error, the mean precision and the share that has an error."""
+        now = jnp.stack([self.error(state), self.precision(state)], 1)
+        if not self.has_gaps:
+            return self._by_class(now)
+        has_estimate = floats(~jnp.isnan(now[:, :1]))
+        return self._by_class(jnp.hstack([jnp.nan_to_num(now), has_estimate]))
+
+    def summaries(
+        self, end: State, faults: "LastFaults", curves: Array
+    ) -> tuple[Measures, Measures, Measures]:
+        """Return the measures overall, by class and by agent. `curves` stacks `by_class_now`."""
+        size = self.labels.size
+        by_agent = Measures(
+            error=self.error(end)[:, None],
+            precision=self.precision(end)[:, None],
+            conv=floats(faults.far.T + 1),
+            unsettled=floats(end.time == faults.far.T),
+            class_time=None if faults.wrong_class is None else floats(faults.wrong_class + 1),
+        )
+        by_class = dataclasses.replace(
+            jax.tree.map(self._by_class, by_agent),
+            error=curves[..., 0].T,
+            precision=curves[..., 1].T,
+        )
+        overall = jax.tree.map(lambda x: (x.T * self.members).sum(-1) / size, by_class)
+        if self.has_gaps:
+            known = jnp.where(self.members > 0, curves[..., 2], 1)
+            by_class = dataclasses.replace(by_class, error=by_class.error / known.T)
+            error = overall.error * size / (known * self.members).sum(-1)
+            overall = dataclasses.replace(overall, error=error)
+        is_ok = end.status == Status.OK
+        return jax.tree.map(lambda x: jnp.where(is_ok, x, jnp.nan), (overall, by_class, by_agent))
+
+    def _by_class(self, values: Array) -> Array:
+        """Average [agent, ...] values by label, in an order that is the same on every call."""
+
+        def total(label: Array) -> Array:
+            return jnp.where(self.labels == label, values.T, 0).sum(-1).T
+
+        count = self.members.size
+        if is_parallel():  # a GPU's segment sum would add colliding floats in no fixed order
+            sums = lax.map(total, jnp.arange(count), batch_size=min(count, 16))
+        else:
+            sums = jax.ops.segment_sum(values, self.labels, count)
+        return (sums.T / jnp.maximum(self.members, 1)).T
+
+
+class LastFaults(NamedTuple):
+    """The last step at which each agent was wrong. These measures look at every step."""
+
+    epsilons: Array
+    far: Array  # [epsilon, agent] with an error above ε, for (4.14)
+    wrong_class: Array | None  # [agent]; None unless it is asked for
+
+    @staticmethod
+    def blank(n_agents: int, epsilons: Array, with_classes: bool) -> "LastFaults":
+        wrong_class = jnp.zeros(n_agents, jnp.int32) if with_classes else None
+        return LastFaults(epsilons, jnp.zeros((epsilons.size, n_agents), jnp.int32), wrong_class)
+
+    def after(self, state: State, truth: Truth) -> "LastFaults":
+        is_near = truth.error(state) <= self.epsilons[:, None]
+        wrong_class = self.wrong_class
+        if wrong_class is not None:
+            wrong_class = jnp.where(truth.has_right_class(state), wrong_class, state.time)
+        return LastFaults(self.epsilons, jnp.where(is_near, self.far, state.time), wrong_class)
