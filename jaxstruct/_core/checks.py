@@ -7,43 +7,62 @@ answer bad traced input with NaN or a flag.
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple, TypeVar
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+Numbers = (
+    np.ndarray | Array
+)  # NumPy's while they are concrete, which saves compiling small programs
+T = TypeVar("T")
 
 
 class InputError(ValueError):
     """Bad input. The message is one line that names the cause."""
 
 
-def is_traced(*trees: Any) -> bool:
+def is_traced(*trees: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def at_once_if_known(*trees: Any) -> contextlib.AbstractContextManager:
+def array_module(*trees: object) -> ModuleType:
+    """Return `jax.numpy` if any of these is traced, and otherwise `numpy`."""
+    return jnp if is_traced(trees) else np
+
+
+def in_numpy_if_known(tree: T) -> T:
+    """Unless it is traced, convert a pytree to NumPy, so that arithmetic on it compiles nothing."""
+    return tree if is_traced(tree) else jax.tree.map(np.asarray, tree)
+
+
+def at_once_if_known(*trees: object) -> contextlib.AbstractContextManager[None]:
     """Return a context that computes now, even under `jit`, unless any of these is traced."""
     return contextlib.nullcontext() if is_traced(trees) else jax.ensure_compile_time_eval()
 
 
-def whole_number(name: str, value: Any, low: int, high: int) -> int:
+def whole_number(name: str, value: object, low: int, high: int) -> int:
     """Return a static size as an int. Whole floats such as 2e5 are accepted."""
     if is_traced(value):
         raise InputError(f"{name} is a size, so it must be static: pass a Python number")
-    if isinstance(value, bool) or not isinstance(value, int):
+    if isinstance(value, int) and not isinstance(value, bool):
+        size: float = value
+    else:
         number = np.asarray(value)
         if number.ndim or number.dtype.kind not in "iuf" or number != np.floor(number):
             raise InputError(f"{name} must be a whole number, not {value!r}")
-        value = int(number) if abs(number) < 1e18 else float(number)
-    if not low <= value <= high:
-        raise InputError(f"{name} must be between {low:,} and {high:,}, not {value:,}")
-    return int(value)
+        size = int(number) if abs(number) < 1e18 else float(number)
+    if not low <= size <= high:
+        raise InputError(f"{name} must be between {low:,} and {high:,}, not {size:,}")
+    return int(size)
 
 
-def numbers(name: str, value: Any) -> Any:
+def numbers(name: str, value: object) -> Numbers:
     """Return a real array, in NumPy unless it is traced."""
     if is_traced(value):
         return jnp.asarray(value)
@@ -53,7 +72,7 @@ def numbers(name: str, value: Any) -> Any:
     return array
 
 
-def unmasked(name: str, value: Any) -> np.ndarray:
+def unmasked(name: str, value: object) -> np.ndarray:
     """Return an array. Refuse masked entries, whose hidden values NumPy would hand over."""
     try:
         array = np.asarray(value)
@@ -65,20 +84,29 @@ def unmasked(name: str, value: Any) -> np.ndarray:
     return array
 
 
-def _masked_arrays(value: Any, ndim: int, index: tuple[int, ...] = ()) -> Iterator[Any]:
+def _masked_arrays(
+    value: object, ndim: int, index: tuple[int, ...] = ()
+) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
     """Yield each array with a masked entry, and its index within nested lists."""
-    if np.ma.is_masked(value):
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         yield index, value
     elif isinstance(value, list | tuple) and len(index) + 1 < ndim:
         for position, item in enumerate(value):
             yield from _masked_arrays(item, ndim, (*index, position))
 
 
-def floats(value: Any) -> Array:
-    return jnp.asarray(value, jnp.result_type(float))
+def on_device(value: object, dtype: DTypeLike) -> Array:
+    """As `jnp.asarray`, which would compile a program for each shape of NumPy array."""
+    if isinstance(value, np.ndarray | np.generic):
+        return jax.device_put(np.array(value, dtype))
+    return jnp.asarray(value, dtype)
 
 
-def indices(name: str, value: Any, size: int) -> Array:
+def floats(value: object) -> Array:
+    return on_device(value, jnp.result_type(float))
+
+
+def indices(name: str, value: object, size: int) -> Array:
     """Return int32 indices, refusing concrete ones outside 0..size−1."""
     array = numbers(name, value)
     if not is_traced(array):
@@ -88,15 +116,15 @@ def indices(name: str, value: Any, size: int) -> Array:
             raise InputError(
                 f"{where} must be a whole number from 0 to {size - 1}, not {array[bad][0]}"
             )
-    return jnp.asarray(array, jnp.int32)
+    return on_device(array, jnp.int32)
 
 
-def first(mask: np.ndarray) -> tuple[int, ...]:
+def first(mask: Numbers) -> tuple[int, ...]:
     """Return the index of the first true entry."""
     return tuple(int(i) for i in np.unravel_index(np.argmax(mask), mask.shape))
 
 
-def expect_shape(name: str, array: Any, shape: tuple[int | None, ...], axes: str) -> None:
+def expect_shape(name: str, array: Numbers, shape: tuple[int | None, ...], axes: str) -> None:
     """Refuse an array of another shape. None allows any size, and `axes` names the axes."""
     try:
         chex.assert_shape(array, shape)
@@ -108,13 +136,13 @@ def expect_shape(name: str, array: Any, shape: tuple[int | None, ...], axes: str
         ) from None
 
 
-def expect_type(name: str, value: Any, kind: type, example: str) -> Any:
+def expect_type(name: str, value: object, kind: type[T], example: str) -> T:
     if not isinstance(value, kind):
         raise InputError(f"{name} must be {example}, not a {type(value).__name__}")
     return value
 
 
-def vector(name: str, value: Any, items: str, most: int) -> Any:
+def vector(name: str, value: object, items: str, most: int) -> Numbers:
     """Return a list of 1 to `most` numbers as an array. `items` says what they stand for."""
     array = numbers(name, value)
     if array.ndim != 1 or not array.size:
@@ -128,14 +156,26 @@ def within_limit(what: str, size: int, limit: int, advice: str = "") -> None:
         raise InputError(f"{what} is {size:,}, past the limit of {limit:,}{advice}")
 
 
-def warn_if(condition: Any, message: str) -> None:
+def require_callbacks() -> None:
+    """JAX puts the arguments of every callback on a CPU device, and fails late if it has none."""
+    try:
+        jax.local_devices(backend="cpu")
+    except RuntimeError:
+        raise InputError(
+            "this traced call needs the host, so JAX needs its CPU backend too: add cpu to "
+            "JAX_PLATFORMS, as in JAX_PLATFORMS=cuda,cpu, or leave that unset"
+        ) from None
+
+
+def warn_if(condition: ArrayLike, message: str) -> None:
     """Give a `RuntimeWarning` if the condition holds anywhere. If it is traced, do so when run."""
 
-    def warn(holds: Any) -> None:
+    def warn(holds: ArrayLike) -> None:
         if np.any(holds):
             warnings.warn(message, RuntimeWarning, stacklevel=4)
 
     if is_traced(condition):
+        require_callbacks()
         jax.debug.callback(warn, condition)
     else:
         warn(condition)
@@ -146,36 +186,41 @@ class Domain(NamedTuple):
 
     name: str
     wording: str
-    holds: Callable[[Any], Any]
+    test: Callable[[Numbers], Numbers]
 
-    def check(self, value: Any) -> Array:
+    def holds(self, value: object) -> Array:
+        if is_traced(value):
+            return jnp.asarray(self.test(jnp.asarray(value)))
+        return on_device(self.test(np.asarray(value)), bool)
+
+    def check(self, value: object) -> Array:
         """Refuse values outside the domain. Return floats, so that no new dtype is ever traced."""
         array = numbers(self.name, value)
         if not is_traced(array):
-            bad = ~np.asarray(self.holds(array))
+            bad = ~self.test(array)
             if bad.any():
                 raise InputError(f"{self.name} must be {self.wording}, not {array[bad][0]}")
             with np.errstate(over="ignore"):
-                rounded = array.astype(jnp.result_type(float))
+                rounded = np.asarray(array).astype(jnp.result_type(float))
             rounded = np.where(abs(rounded) < np.finfo(rounded.dtype).tiny, 0, rounded)
-            bad = ~np.asarray(self.holds(rounded))
+            bad = ~self.test(rounded)
             if bad.any():
                 raise InputError(
                     f"{self.name} = {array[bad][0]} rounds to {rounded[bad][0]} in "
                     f"{rounded.dtype}; enable jax_enable_x64 or use a less extreme value"
                 )
-        return jnp.asarray(array, jnp.result_type(float))
+        return floats(array)
 
-    def scalar(self, value: Any) -> Array:
+    def scalar(self, value: object) -> Array:
         array = self.check(value)
         if array.ndim:
             raise InputError(f"{self.name} must be one number; use jax.vmap to try several")
         return array
 
-    def or_nan(self, value: Any) -> Array:
+    def or_nan(self, value: object) -> Array:
         """As `check`, but traced values outside the domain become NaN."""
         array = self.check(value)
-        return jnp.where(self.holds(array), array, jnp.nan)
+        return jnp.where(self.holds(array), array, jnp.nan) if is_traced(array) else array
 
 
 def non_negative(name: str) -> Domain:
@@ -196,7 +241,7 @@ def in_unit_interval(name: str) -> Domain:
 
 DELTA = Domain("delta", "strictly between 0 and 1", lambda x: (x > 0) & (x < 1))
 SIGMA = non_negative("sigma")
-MEANS = Domain("means", "finite", lambda x: abs(x) < np.inf)
+MEANS = Domain("means", "finite", lambda x: (x > -np.inf) & (x < np.inf))
 BERNOULLI_MEANS = in_unit_interval("means")
 TEMPERATURE = positive("temperature")
 RADIUS_SCALE = non_negative("radius_scale")

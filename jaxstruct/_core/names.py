@@ -3,9 +3,11 @@
 import difflib
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TypeVar
 
-from jaxstruct._core.checks import InputError
+from jaxstruct._core.checks import InputError, expect_type
+
+T = TypeVar("T")
 
 
 def normalize(name: str) -> str:
@@ -22,14 +24,15 @@ def unknown(kind: str, name: str, known: Iterable[str], more: str = "") -> Input
     return InputError(f"unknown {kind} {name!r}{guess}; choose from {', '.join(known)}{more}")
 
 
-def look_up(kind: str, name: str, known: Iterable[str]) -> str:
+def look_up(kind: str, name: object, known: Iterable[str]) -> str:
     """The name as `known` spells it."""
+    name = expect_type(kind, name, str, f"one of {', '.join(known)}")
     if normalize(name) not in known:
         raise unknown(kind, name, known)
     return normalize(name)
 
 
-def parameters(function: Callable[..., Any]) -> dict[str, Any]:
+def parameters(function: Callable[..., object]) -> dict[str, object]:
     """The arguments that can be given by name, with their defaults."""
     return {
         name: parameter.default
@@ -38,7 +41,7 @@ def parameters(function: Callable[..., Any]) -> dict[str, Any]:
     }
 
 
-def call(function: Callable[..., Any], /, **settings: Any) -> Any:
+def call(function: Callable[..., T], /, **settings: object) -> T:
     """Call a function with those of the settings that it has a parameter for."""
     own = parameters(function)
     return function(**{name: value for name, value in settings.items() if name in own})

@@ -25,7 +25,7 @@ from jaxstruct._mdp.engine.recording import BRIEFING
 from jaxstruct._mdp.engine.truth import find_truth, make_briefing
 from jaxstruct._mdp.model import MDP, checked_mdp
 from jaxstruct._mdp.protocol import Briefing, Learner, StepLearner
-from jaxstruct._mdp.rewards import checked_range
+from jaxstruct._mdp.rewards import checked_range, zero_reward
 from jaxstruct._runtime.status import Status, raise_for
 
 _FORMAT_VERSION = 1
@@ -80,8 +80,10 @@ class Agent:
         self._low, self._high = map(
             float, checked_range((0, 1) if reward_range is None else reward_range)
         )
-        self._available = checked_mask(available, (states, actions))
+        self._available = np.asarray(checked_mask(available, (states, actions)))
         briefing = _briefing(key, learner, self._available, episode_length, told)
+        zero = zero_reward(np.array([self._low, self._high]))
+        briefing = dataclasses.replace(briefing, zero_reward=zero)
         kind: Any = Stepping if isinstance(learner, StepLearner) else Planning
         self._driver, self._time = (
             kind(key, learner, briefing, Tally.of(counts, states, actions)),
@@ -128,14 +130,15 @@ class Agent:
         (states, actions), reward = self._available.shape, float(reward)
         state, action = _index("state", state, states), _index("action", action, actions)
         next_state = _index("next_state", next_state, states)
-        if not self._low <= reward <= self._high:
+        nearest = min(max(reward, self._low), self._high)
+        if nearest != reward and np.float32(nearest) != np.float32(reward):  # as an MDP compares
             raise InputError(
                 f"the reward {reward} is outside [{self._low}, {self._high}]; state reward_range"
             )
         if not self._available[state, action]:
             raise InputError(f"action {action} is not available in state {state}")
         checks.within_limit("the number of steps", self._time + 1, HORIZON)
-        step = state, action, (reward - self._low) / (self._high - self._low), next_state
+        step = state, action, (nearest - self._low) / (self._high - self._low), next_state
         self._driver.tally.add(*step)
         self._driver.observe(step, self._time)
         self._time += 1

@@ -1,18 +1,16 @@
 """Unavailable actions, which an MDP marks with a reward of −∞."""
 
-from typing import Any
-
-import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxstruct._core import checks
-from jaxstruct._core.checks import InputError, is_traced
+from jaxstruct._core.checks import InputError, Numbers, array_module, is_traced
 
 
-def checked_mask(available: Any, shape: Any) -> Any:
+def checked_mask(available: object, shape: tuple[int | None, ...]) -> Numbers:
     """Return the [S, A] mask as booleans, all true by default. It is NumPy's unless traced."""
     if available is None:
-        return np.ones(shape, bool)
+        return np.ones(np.array(shape), bool)
     mask = checks.numbers("available", available)
     checks.expect_shape("available", mask, shape, "[S, A]")
     if not is_traced(mask):
@@ -22,7 +20,7 @@ def checked_mask(available: Any, shape: Any) -> Any:
     return mask != 0
 
 
-def _refuse_dead_ends(available: np.ndarray) -> None:
+def _refuse_dead_ends(available: Numbers) -> None:
     if not (alive := available.any(-1)).all():
         raise InputError(
             f"state {alive.argmin()} has no available action; give a terminal state one action "
@@ -30,22 +28,21 @@ def _refuse_dead_ends(available: np.ndarray) -> None:
         )
 
 
-def available_pairs(available: Any, probabilities: Any, rewards: Any) -> Any:
+def available_pairs(available: object, probabilities: Numbers, rewards: Numbers) -> Numbers:
     """Return the mask, less the pairs whose [S, A] or [S, A, W] rewards are −∞."""
-    xp: Any = jnp if is_traced(available, probabilities, rewards) else np
+    xp = array_module(available, probabilities, rewards)
     forbidden = rewards == -np.inf
     if rewards.ndim == 3:  # impossible outcomes count only if the pair has no other
         possible = probabilities > 0
         forbidden = xp.where(possible.any(-1), (forbidden & possible).any(-1), forbidden.any(-1))
-    available = checked_mask(available, probabilities.shape[:2]) & ~forbidden
-    if not is_traced(available):
-        _refuse_dead_ends(available)
-    return available
+    mask = checked_mask(available, probabilities.shape[:2]) & ~forbidden
+    if not is_traced(mask):
+        _refuse_dead_ends(mask)
+    return mask
 
 
-def replace_rows(available: Any, table: Any, rows: Any) -> Any:
+def replace_rows(available: Numbers, table: Numbers, rows: ArrayLike) -> Numbers:
     """Replace the unavailable pairs' rows of an [S, A, W] table, which may hold anything."""
     if not is_traced(available) and available.all():
         return table
-    xp: Any = jnp if is_traced(available, table) else np
-    return xp.where(available[..., None], table, rows)
+    return array_module(available, table).where(available[..., None], table, rows)

@@ -1,12 +1,12 @@
 """Count tables: everything that has been observed of an MDP."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import ArrayLike
 
 from jaxstruct._core import checks, materialize, rows
 from jaxstruct._core.checks import InputError, floats, is_traced
@@ -59,11 +59,11 @@ class Counts(SparseRows):
 
     @staticmethod
     def from_arrays(
-        transitions: Any,
-        reward_sums: Any = None,
+        transitions: ArrayLike,
+        reward_sums: ArrayLike | None = None,
         *,
-        reward_range: Any = (0.0, 1.0),
-        available: Any = None,
+        reward_range: ArrayLike = (0.0, 1.0),
+        available: ArrayLike | None = None,
         width: int | None = None,
     ) -> "Counts":
         """Build a table from [S, A, S] transition counts and [S, A] total rewards.
@@ -97,7 +97,7 @@ class Counts(SparseRows):
         offset = None
         if not is_traced(table, sums, bounds):
             offset, bounds = find_offset(bounds), bounds.astype(float)
-            slack = 1e-5 * visits * abs(bounds).max()
+            slack = 1e-5 * visits * np.abs(bounds).max()
             refuse_pairs(
                 ~((sums >= visits * bounds[0] - slack) & (sums <= visits * bounds[1] + slack)),
                 sums,
@@ -141,8 +141,8 @@ def observed(
     )
 
 
-def checked_counts(counts: Any) -> Counts:
-    checks.expect_type("counts", counts, Counts, "Counts, as from Counts.from_arrays")
+def checked_counts(counts: object) -> Counts:
+    counts = checks.expect_type("counts", counts, Counts, "Counts, as from Counts.from_arrays")
     if counts.successors.ndim != 3:
         raise InputError("counts holds the tables of several runs; use jax.vmap")
     return counts

@@ -1,19 +1,21 @@
 """Turns an MDP into a task of episodes of a fixed length."""
 
 import dataclasses
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxstruct._core import checks
-from jaxstruct._core.checks import InputError, is_traced
+from jaxstruct._core.checks import InputError, Numbers, array_module, is_traced
 from jaxstruct._core.offsets import restored_exactly
 from jaxstruct._mdp import limits
 from jaxstruct._mdp.model import MDP, ROW_TOLERANCE, centred, checked_mdp, offset_of
 
 
-def episodic(mdp: MDP, length: int, *, start: Any = None, terminal: Any = None) -> MDP:
+def episodic(
+    mdp: MDP, length: int, *, start: ArrayLike | None = None, terminal: ArrayLike | None = None
+) -> MDP:
     """The same MDP, restarted every `length` steps. Regret is then against the best such return.
 
     A task from Gymnasium gets back its start distribution and its endings, which lead to one more
@@ -28,7 +30,7 @@ def episodic(mdp: MDP, length: int, *, start: Any = None, terminal: Any = None) 
     20
     """
     mdp = checked_mdp(mdp)
-    own = mdp.with_endings or mdp
+    own = with_its_endings(mdp)
     if terminal is not None:
         own = _absorbing(own, _by_state("terminal", terminal, mdp, own) != 0)
     length = checked_length(length, own)
@@ -41,23 +43,37 @@ def episodic(mdp: MDP, length: int, *, start: Any = None, terminal: Any = None) 
     )
 
 
-def checked_length(length: Any, mdp: MDP) -> int:
-    length = checks.whole_number("the episode length", length, 1, limits.ENTRIES)
+def with_its_endings(mdp: MDP) -> MDP:
+    """Return a task from Gymnasium with its endings, or any other MDP as it is."""
+    if (task := mdp.with_endings) is None:
+        return mdp
+    if not is_traced(mdp):
+        own, endless = np.asarray(task.rewards)[:-1], np.asarray(mdp.rewards)
+        slack = 1e-4 * abs(np.asarray(task.reward_range)).max()
+        if own.shape != endless.shape or not np.allclose(own, endless, rtol=0, atol=slack):
+            raise InputError(
+                "the rewards of this task were replaced after from_gymnasium, so those of its "
+                "endings are not known; change them with a wrapper, such as TransformReward"
+            )
+    return checked_mdp(task)
+
+
+def checked_length(steps: object, mdp: MDP) -> int:
+    length = checks.whole_number("the episode length", steps, 1, limits.ENTRIES)
     checks.within_limit(
         "episode length × states × actions", length * mdp.rewards.size, limits.ENTRIES
     )
     return length
 
 
-def _by_state(name: str, value: Any, mdp: MDP, own: MDP) -> Any:
+def _by_state(name: str, value: object, mdp: MDP, own: MDP) -> Numbers:
     """Check an [S] array, and extend it to the state that `own` may have added."""
     array = checks.numbers(name, value)
     checks.expect_shape(name, array, (mdp.n_states,), "[S]")
-    xp: Any = jnp if is_traced(array) else np
-    return xp.pad(array, (0, own.n_states - mdp.n_states))
+    return array_module(array).pad(array, (0, own.n_states - mdp.n_states))
 
 
-def _distribution(chances: Any) -> Any:
+def _distribution(chances: Numbers) -> Array:
     if not is_traced(chances) and not (
         (chances >= 0).all() and abs(chances.sum() - 1) <= ROW_TOLERANCE
     ):
@@ -65,8 +81,8 @@ def _distribution(chances: Any) -> Any:
     return checks.floats(chances)
 
 
-def _absorbing(mdp: MDP, terminal: Any) -> MDP:
-    xp: Any = jnp if is_traced(mdp, terminal) else np
+def _absorbing(mdp: MDP, terminal: Numbers) -> MDP:
+    xp = array_module(mdp, terminal)
     own, offset, stays = centred(mdp), offset_of(mdp), terminal[:, None, None]
     paid = own.rewards if own.transition_rewards is None else own.transition_rewards
     paid, bounds = (xp.asarray(restored_exactly(offset, x)) for x in (paid, own.reward_range))
@@ -91,7 +107,7 @@ def refuse_episodic(mdp: MDP, what: str) -> None:
         raise InputError(f"{what} is for an MDP that never restarts; see solve_episodic")
 
 
-def start_distribution(mdp: MDP) -> Any:
-    return (
-        checks.floats(jnp.arange(mdp.n_states) == mdp.start) if mdp.initial is None else mdp.initial
-    )
+def start_distribution(mdp: MDP) -> Array:
+    if mdp.initial is not None:
+        return mdp.initial
+    return checks.floats(checks.in_numpy_if_known(mdp.start) == np.arange(mdp.n_states))

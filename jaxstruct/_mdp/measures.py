@@ -21,7 +21,7 @@ from jaxstruct._mdp.engine.results import Run, Trace
 from jaxstruct._mdp.episodes import refuse_episodic
 from jaxstruct._mdp.model import MDP, centred, checked_mdp
 from jaxstruct._mdp.solvers.average import solve
-from jaxstruct._mdp.solvers.discounted import exact_discount, leak, solve_discounted
+from jaxstruct._mdp.solvers.discounted import exact_discount, leak, solve_exactly
 
 _SQUARINGS = 40
 
@@ -52,7 +52,7 @@ def discounted_regret(mdp: MDP, run: Run, discount: ArrayLike) -> Array:
     """
     if not checks.is_traced(discount) and np.any(np.asarray(discount) == 1):
         raise checks.InputError("discount must be below 1 for a discounted regret")
-    solution = solve_discounted(mdp, discount)
+    solution = solve_exactly(checked_mdp(mdp), exact_discount(discount))  # of the endless run
     gaps = jnp.where(mdp.available, solution.gaps, 0)
     total = (run.counts.visits * gaps).sum((-2, -1)) / leak(exact_discount(discount))
     return jnp.where(solution.converged, total, jnp.nan)

@@ -1,16 +1,25 @@
 """The MDP pytree and its constructors."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import ArrayLike
 
 from jaxstruct._core import checks, rows, static
-from jaxstruct._core.checks import InputError, expect_shape, floats, indices, is_traced, numbers
+from jaxstruct._core.checks import (
+    InputError,
+    Numbers,
+    expect_shape,
+    floats,
+    indices,
+    is_traced,
+    numbers,
+)
 from jaxstruct._core.offsets import Offset, restored
 from jaxstruct._mdp import limits, tables
 from jaxstruct._mdp.availability import available_pairs, replace_rows
@@ -62,13 +71,13 @@ class MDP(SparseRows):
 
     @staticmethod
     def from_arrays(
-        transitions: Any,
-        rewards: Any,
-        start: Any = 0,
+        transitions: ArrayLike,
+        rewards: ArrayLike,
+        start: ArrayLike = 0,
         *,
-        reward_range: Any = (0.0, 1.0),
+        reward_range: ArrayLike = (0.0, 1.0),
         bernoulli: bool = False,
-        available: Any = None,
+        available: ArrayLike | None = None,
         width: int | None = None,
         layout: str = "SAS",
     ) -> "MDP":
@@ -84,112 +93,112 @@ class MDP(SparseRows):
         >>> MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]]).successors.shape
         (2, 1, 1)
         """
-        transitions, rewards = tables.state_first(transitions, numbers("rewards", rewards), layout)
-        table = tables.dense_table("transitions", transitions)
-        shape, axes = (
-            (table.shape, "[S, A, S]") if rewards.ndim == 3 else (table.shape[:2], "[S, A]")
-        )
-        expect_shape("rewards", rewards, shape, axes)
-        available = available_pairs(available, table, rewards)
-        _check_rows(table, available)
+        given, paid = tables.state_first(transitions, numbers("rewards", rewards), layout)
+        table = tables.dense_table("transitions", given)
+        axes = "[S, A, S]" if paid.ndim == 3 else "[S, A]"
+        expect_shape("rewards", paid, table.shape[: 3 if paid.ndim == 3 else 2], axes)
+        mask = available_pairs(available, table, paid)
+        _check_rows(table, mask)
         if is_traced(table):
             table = jnp.where((table >= 0).all(-1, keepdims=True), table, jnp.nan)
-        elif not is_traced(available):  # what they hold must not set the width
-            table = replace_rows(available, table, 0)
-        successors, probabilities = tables.sparsify(table, width)
-        if rewards.ndim == 3:
-            xp: Any = jnp if is_traced(rewards, successors) else np
-            rewards = xp.take_along_axis(rewards, successors, axis=-1)
-        successors, probabilities = _stay_unless(available, successors, probabilities)
-        rewards, *scale = checked_rewards(
-            rewards, _paid(rewards, probabilities, available), reward_range
-        )
-        return _assemble(successors, probabilities, rewards, available, start, bernoulli, *scale)
+        elif not is_traced(mask):  # what they hold must not set the width
+            table = replace_rows(mask, table, 0)
+        lists, chances = tables.sparsify(table, width)
+        if paid.ndim == 3:
+            paid = checks.array_module(paid, lists).take_along_axis(paid, lists, axis=-1)
+        return _assemble(lists, chances, paid, mask, start, reward_range, bernoulli, merges=False)
 
     @staticmethod
     def from_sparse(
-        transitions: Any,
-        rewards: Any,
-        start: Any = 0,
+        transitions: object,
+        rewards: object,
+        start: ArrayLike = 0,
         *,
-        reward_range: Any = (0.0, 1.0),
+        reward_range: ArrayLike = (0.0, 1.0),
         bernoulli: bool = False,
-        available: Any = None,
+        available: ArrayLike | None = None,
     ) -> "MDP":
         """Build an MDP from SciPy sparse matrices, without ever forming [S, A, S].
 
         `transitions` is a list of one [S, S] matrix per action, or one [S·A, S] matrix whose row
         s·A + a is the pair (s, a). `rewards` is an [S, A] array, or by transition in the same form.
         """
-        lists = tables.successor_lists(transitions, rewards)
-        options = {"reward_range": reward_range, "bernoulli": bernoulli, "available": available}
-        return MDP.from_successors(*lists, start, **options)
+        lists, chances, paid = tables.successor_lists(transitions, rewards)
+        return MDP.from_successors(
+            lists,
+            chances,
+            numbers("rewards", paid),
+            start,
+            reward_range=reward_range,
+            bernoulli=bernoulli,
+            available=available,
+        )
 
     @staticmethod
     def from_successors(
-        successors: Any,
-        probabilities: Any,
-        rewards: Any,
-        start: Any = 0,
+        successors: ArrayLike,
+        probabilities: ArrayLike,
+        rewards: ArrayLike,
+        start: ArrayLike = 0,
         *,
-        reward_range: Any = (0.0, 1.0),
+        reward_range: ArrayLike = (0.0, 1.0),
         bernoulli: bool = False,
-        available: Any = None,
+        available: ArrayLike | None = None,
     ) -> "MDP":
         """Build an MDP from [S, A, W] successor lists, without ever forming [S, A, S].
 
         `rewards` is [S, A], or [S, A, W] by outcome. A successor listed twice gets the sum of its
         probabilities and the mean of its rewards. Pad short lists with any state at probability 0.
         """
-        successors = numbers("successors", successors)
-        expect_shape("successors", successors, (None, None, None), "[S, A, W]")
-        limits.check_table(*successors.shape)
-        probabilities = numbers("probabilities", probabilities)
-        expect_shape("probabilities", probabilities, successors.shape, "[S, A, W]")
-        rewards = numbers("rewards", rewards)
-        shape = successors.shape[: 3 if rewards.ndim == 3 else 2]
-        expect_shape("rewards", rewards, shape, "[S, A, W]" if rewards.ndim == 3 else "[S, A]")
-        available = available_pairs(available, probabilities, rewards)
-        _check_rows(probabilities, available)
-        successors, probabilities = _stay_unless(available, successors, probabilities)
-        successors = indices("successors", successors, successors.shape[0])
-        rewards, *scale = checked_rewards(
-            rewards, _paid(rewards, probabilities, available), reward_range
-        )
-        successors, probabilities, rewards = _merge_repeats(
-            successors, floats(probabilities), rewards
-        )
-        return _assemble(successors, probabilities, rewards, available, start, bernoulli, *scale)
+        lists = numbers("successors", successors)
+        expect_shape("successors", lists, (None, None, None), "[S, A, W]")
+        limits.check_table(*lists.shape)
+        chances = numbers("probabilities", probabilities)
+        expect_shape("probabilities", chances, lists.shape, "[S, A, W]")
+        paid = numbers("rewards", rewards)
+        axes = "[S, A, W]" if paid.ndim == 3 else "[S, A]"
+        expect_shape("rewards", paid, lists.shape[: 3 if paid.ndim == 3 else 2], axes)
+        mask = available_pairs(available, chances, paid)
+        _check_rows(chances, mask)
+        return _assemble(lists, chances, paid, mask, start, reward_range, bernoulli, merges=True)
 
     @staticmethod
-    def stack(mdps: Sequence["MDP"]) -> "MDP":
+    def stack(mdps: Iterable["MDP"]) -> "MDP":
         """Stack MDPs with the same S and A for `jax.vmap`, padding their rows to one width."""
-        twins: Any = [mdp.with_endings for mdp in mdps]
+        if not isinstance(mdps, Iterable):
+            raise InputError(f"mdps must be a list of MDPs, not a {type(mdps).__name__}")
+        mdps = [checks.expect_type("each of mdps", mdp, MDP, "an MDP") for mdp in mdps]
+        twins = [mdp.with_endings for mdp in mdps if mdp.with_endings]
         mdps = [dataclasses.replace(mdp, with_endings=None) for mdp in mdps]
         if len({(mdp.rewards.shape, jax.tree.structure(rounded(mdp))) for mdp in mdps}) != 1:
             raise InputError("stack needs one or more MDPs with the same S, A and kind of reward")
-        width, names = max(x.successors.shape[-1] for x in mdps), ("successors", "probabilities")
+        width = max(x.successors.shape[-1] for x in mdps)
         any_offset = any(mdp.centred for mdp in mdps)
 
         def padded(mdp: MDP) -> MDP:
             own, extra = centred(mdp), [(0, width - mdp.successors.shape[-1])]
             extra = [(0, 0)] * mdp.rewards.ndim + extra
-            lists: Any = {x: jnp.pad(getattr(mdp, x), extra) for x in names}
             paid = jax.tree.map(lambda x: jnp.pad(x, extra, mode="edge"), own.transition_rewards)
             zero = Offset(*jnp.zeros((2, *mdp.start.shape))) if any_offset else None
-            own = dataclasses.replace(own, transition_rewards=paid, **lists)
+            own = dataclasses.replace(
+                own,
+                successors=jnp.pad(mdp.successors, extra),
+                probabilities=jnp.pad(mdp.probabilities, extra),
+                transition_rewards=paid,
+            )
             return shifted(own, offset_of(mdp) or zero)
 
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(padded, mdps))
-        return dataclasses.replace(stacked, with_endings=MDP.stack(twins) if all(twins) else None)
+        with_endings = MDP.stack(twins) if len(twins) == len(mdps) else None
+        return dataclasses.replace(stacked, with_endings=with_endings)
 
 
-def _check_rows(table: Any, available: Any) -> None:
+def _check_rows(table: Numbers, available: Numbers) -> None:
     """Refuse a bad row of probabilities, unless it is traced or its action is unavailable."""
     if is_traced(table):
         return
     if is_traced(available):  # an empty row may yet be ruled out
-        available = (table > 0).any(-1)
+        available = np.asarray((table > 0).any(-1))
     table = replace_rows(available, table, np.arange(table.shape[-1]) == 0)
     refuse_pairs(~np.isfinite(table), table, "a transition probability is {}")
     refuse_pairs(table < 0, table, "a transition probability is negative ({:.7g})")
@@ -202,20 +211,59 @@ def _check_rows(table: Any, available: Any) -> None:
     refuse_pairs(bad, sums, "the probabilities sum to {:.7g}, not 1" + hint)
 
 
-def _stay_unless(available: Any, successors: Any, probabilities: Any) -> tuple[Any, Any]:
-    """Make each unavailable action stay in place, so that every row is a distribution."""
+def _assemble(
+    successors: Numbers,
+    probabilities: Numbers,
+    rewards: Numbers,
+    available: Numbers,
+    start: object,
+    reward_range: object,
+    bernoulli: bool,
+    merges: bool,
+) -> MDP:
+    """Finish checking [S, A, W] tables, in NumPy, and compile one program to make their MDP."""
+    # An unavailable action stays in place, so that every row is a distribution.
     state, _, slot = np.indices(successors.shape, np.int32, sparse=True)
-    return replace_rows(available, successors, state), replace_rows(
-        available, probabilities, slot == 0
+    successors = indices("successors", replace_rows(available, successors, state), state.size)
+    probabilities = replace_rows(available, probabilities, slot == 0)
+    by_outcome = rewards.ndim == 3
+    can_be_paid = available[..., None] & (probabilities != 0) if by_outcome else available
+    rewards, bounds, offset = checked_rewards(rewards, can_be_paid, reward_range)
+    first = numbers("start", start)
+    if first.size != 1:
+        raise InputError(f"start must be one state, not an array of shape {list(first.shape)}")
+    if by_outcome and bernoulli:
+        raise InputError("bernoulli=True needs [S, A] mean rewards, not rewards by transition")
+    lists, chances, paid, means = _normalised(
+        successors, floats(probabilities), rewards, available, merges
     )
+    mdp = MDP(
+        successors=lists,
+        probabilities=chances,
+        rewards=means,
+        start=indices("start", first.reshape(()), state.size),
+        reward_range=bounds,
+        bernoulli=bool(bernoulli),
+        transition_rewards=paid if by_outcome else None,
+    )
+    return shifted(mdp, offset)
 
 
-def _paid(rewards: Any, probabilities: Any, available: Any) -> Any:
-    """Return which entries of the rewards a step can pay."""
-    return available[..., None] & (probabilities != 0) if rewards.ndim == 3 else available
+@functools.partial(jax.jit, static_argnums=4)
+def _normalised(
+    successors: Array, probabilities: Array, rewards: Array, available: Array, merges: bool
+) -> tuple[Array, Array, Array, Array]:
+    """Return the three tables with rows that sum to 1, and the mean rewards."""
+    if merges:
+        successors, probabilities, rewards = _merge_repeats(successors, probabilities, rewards)
+    sums = rows.total(probabilities)[..., None]
+    probabilities /= jnp.where(_sums_to_one(sums), sums, jnp.nan)
+    means = rewards
+    if rewards.ndim == 3:
+        means = within_own_range(rows.total(probabilities * rewards), rewards)
+    return successors, probabilities, rewards, jnp.where(available, means, -jnp.inf)
 
 
-@jax.jit
 def _merge_repeats(
     successors: Array, probabilities: Array, rewards: Array
 ) -> tuple[Array, Array, Array]:
@@ -235,54 +283,14 @@ def _merge_repeats(
     return successors, merged, rewards
 
 
-def _assemble(
-    successors: Any,
-    probabilities: Any,
-    rewards: Array,
-    available: Any,
-    start: Any,
-    bernoulli: Any,
-    bounds: Any,
-    offset: Any,
-) -> MDP:
-    start = numbers("start", start)
-    if start.size != 1:
-        raise InputError(f"start must be one state, not an array of shape {list(start.shape)}")
-    probabilities, by_outcome = _normalised(floats(probabilities)), rewards.ndim == 3
-    if by_outcome and bernoulli:
-        raise InputError("bernoulli=True needs [S, A] mean rewards, not rewards by transition")
-    means = _mean_rewards(probabilities, rewards) if by_outcome else rewards
-    mdp = MDP(
-        successors=jnp.asarray(successors, jnp.int32),
-        probabilities=probabilities,
-        rewards=jnp.where(available, means, -jnp.inf),
-        start=indices("start", start.reshape(()), successors.shape[0]),
-        reward_range=bounds,
-        bernoulli=bool(bernoulli),
-        transition_rewards=rewards if by_outcome else None,
-    )
-    return shifted(mdp, offset)
-
-
-@jax.jit
-def _mean_rewards(probabilities: Array, rewards: Array) -> Array:
-    return within_own_range(rows.total(probabilities * rewards), rewards)
-
-
 def _sums_to_one(sums: Array) -> Array:
     # Twice the tolerance, so that rounding cannot refuse a row that the constructor accepted.
     return abs(sums - 1) <= 2 * ROW_TOLERANCE
 
 
-@jax.jit
-def _normalised(probabilities: Array) -> Array:
-    sums = rows.total(probabilities)[..., None]
-    return probabilities / jnp.where(_sums_to_one(sums), sums, jnp.nan)
-
-
-def checked_mdp(mdp: Any) -> MDP:
+def checked_mdp(mdp: object) -> MDP:
     """Check that an argument is one MDP, and convert it to the precision in use."""
-    checks.expect_type("mdp", mdp, MDP, "an MDP, as from MDP.from_arrays")
+    mdp = checks.expect_type("mdp", mdp, MDP, "an MDP, as from MDP.from_arrays")
     if mdp.successors.ndim != 3:
         raise InputError("mdp is a stack of MDPs; use jax.vmap")
     names = ("probabilities", *FIELDS, "initial", "centred")
@@ -316,21 +324,20 @@ def rounded(mdp: MDP) -> MDP:
     return dataclasses.replace(mdp, centred=None)
 
 
-@jax.jit
-def is_valid(mdp: MDP) -> Array:
+def is_valid(mdp: MDP) -> Numbers:
     """Repeat the constructors' checks on an MDP whose arrays were traced."""
-    mdp = centred(mdp)
+    mdp, xp = checks.in_numpy_if_known(centred(mdp)), checks.array_module(mdp)
     low, high = mdp.reward_range
-    means = jnp.where(mdp.available, mdp.rewards, low)
+    means = xp.where(mdp.available, mdp.rewards, low)
     paid = means if mdp.transition_rewards is None else mdp.transition_rewards
     return (
         ((mdp.probabilities >= 0) & (mdp.successors >= 0) & (mdp.successors < mdp.n_states)).all()
-        & _sums_to_one(rows.total(mdp.probabilities)).all()
+        & _sums_to_one(mdp.probabilities.sum(-1)).all()
         & ((paid >= low) & (paid <= high)).all()
         & mdp.available.any(-1).all()
         & (mdp.initial is None or _sums_to_one(mdp.initial.sum()) & (mdp.initial >= 0).all())
         & (low < high)
-        & jnp.isfinite(high - low)
+        & xp.isfinite(high - low)
         & (mdp.start >= 0)
         & (mdp.start < mdp.n_states)
     )

@@ -1,7 +1,6 @@
 """Partitions of the [S, A] pairs, given as labels below S·A, and sums over their classes."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ def singletons(shape: tuple[int, ...]) -> Array:
 
 
 def labels_in_range(
-    classes: Any, shape: tuple[int, ...], mask: Array | None = None
+    classes: object, shape: tuple[int, ...], mask: Array | None = None
 ) -> tuple[Array, Array]:
     """Check labels. Return a copy that is safe to index with, and whether they were valid.
 

@@ -91,6 +91,8 @@ class Briefing(PyTree):
         n_actions: A. Static.
         episode_length: The steps between restarts, or None if there are none. Static.
         available: [S, A] whether each action can be taken. Every learner is told this.
+        zero_reward: Where the MDP's reward of 0 lies once rewards are rescaled to [0, 1], or the
+            nearer end. Every learner is told this too.
         classes: [S, A] the true classes; −1 for an unavailable action.
         profiles: [S, A, W] the true profile mapping, its ties broken at random.
         rewards: [S, A] the true mean rewards, rescaled to [0, 1].
@@ -101,6 +103,7 @@ class Briefing(PyTree):
     n_actions: int = static(0)
     episode_length: int | None = static(None)
     available: Array | None = None
+    zero_reward: ArrayLike = 0.0
     classes: Array | None = None
     profiles: Array | None = None
     rewards: Array | None = None

@@ -1,16 +1,17 @@
 """Checks an MDP's rewards, and takes a common offset out of them before they are rounded."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxstruct._core import checks
-from jaxstruct._core.checks import InputError, is_traced
+from jaxstruct._core.checks import InputError, Numbers, is_traced
 from jaxstruct._core.offsets import Offset, find_offset, less
 from jaxstruct._mdp.tables import refuse_pairs
 
+Rewards = TypeVar("Rewards", Array, np.ndarray)
 FIELDS = ("rewards", "reward_range", "transition_rewards")  # of an MDP, in the rewards' units
 
 
@@ -23,7 +24,7 @@ class Centred(NamedTuple):
     transition_rewards: Array | None
 
 
-def checked_range(reward_range: Any) -> Any:
+def checked_range(reward_range: object) -> Numbers:
     bounds = checks.numbers("reward_range", reward_range)
     if bounds.size != 2:
         raise InputError(f"reward_range must be (low, high), not {bounds.size} numbers")
@@ -39,7 +40,7 @@ def checked_range(reward_range: Any) -> Any:
 
 
 def checked_rewards(
-    rewards: Any, paid: Any, reward_range: Any
+    rewards: Numbers, paid: Numbers, reward_range: object
 ) -> tuple[Array, Array, Offset | None]:
     """Check the rewards that can be `paid`. Return them and their range, less the offset."""
     bounds, offset = checked_range(reward_range), None
@@ -50,15 +51,15 @@ def checked_rewards(
         offset = offset or find_offset(bounds)
         _refuse_outside(np.where(possible, rewards, bounds[0]), bounds, rewards.dtype, offset)
     with np.errstate(over="ignore"):
-        rewards, bounds = less(offset, rewards), less(offset, bounds)
-    return (
-        jnp.where(paid, jnp.clip(rewards, *bounds) if offset else rewards, bounds[0]),
-        bounds,
-        offset,
-    )
+        rewards, bounds = checks.in_numpy_if_known((less(offset, rewards), less(offset, bounds)))
+    xp = checks.array_module(rewards, paid)
+    rewards = xp.where(paid, xp.clip(rewards, *bounds) if offset else rewards, bounds[0])
+    return checks.floats(rewards), checks.floats(bounds), offset
 
 
-def _refuse_outside(rewards: Any, bounds: Any, given: np.dtype, offset: Offset | None) -> None:
+def _refuse_outside(
+    rewards: Numbers, bounds: Numbers, given: np.dtype, offset: Offset | None
+) -> None:
     """Compare in the precision in use, or in that of the `given` rewards if it is lower."""
     origin = offset.exact() if offset and given != np.float32 else 0.0
     with np.errstate(over="ignore"):
@@ -79,6 +80,12 @@ def within_own_range(means: Array, rewards: Array) -> Array:
     return exact + (means - lax.stop_gradient(means))
 
 
-def to_unit(rewards: Array, reward_range: Array) -> Array:
+def zero_reward(reward_range: Numbers) -> Array:
+    """Return where a reward of 0, or the nearest in the range, lies once that is rescaled."""
+    xp, (low, high) = checks.array_module(reward_range), checks.in_numpy_if_known(reward_range)
+    return checks.floats(xp.clip(-low / xp.where(low < high, high - low, 1), 0, 1) + 0.0)
+
+
+def to_unit(rewards: Rewards, reward_range: Numbers) -> Rewards:
     """Rescale mean rewards from their stated range to [0, 1]."""
-    return jnp.clip((rewards - reward_range[0]) / (reward_range[1] - reward_range[0]), 0, 1)
+    return ((rewards - reward_range[0]) / (reward_range[1] - reward_range[0])).clip(0, 1)

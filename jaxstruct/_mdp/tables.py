@@ -1,13 +1,17 @@
 """Checks dense and sparse input, and converts it to the [S, A, W] rows of MDPs and counts."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jax import Array, lax
 
 from jaxstruct._core import PyTree, checks
-from jaxstruct._core.checks import InputError, is_traced
+from jaxstruct._core.checks import InputError, Numbers, is_traced
 from jaxstruct._mdp import limits
+
+if TYPE_CHECKING:
+    from scipy import sparse
 
 LAYOUTS = ("SAS", "ASS")
 
@@ -26,7 +30,7 @@ class SparseRows(PyTree):
         return self.successors.shape[-2]
 
 
-def state_first(transitions: Any, rewards: Any, layout: str) -> tuple[Any, Any]:
+def state_first(transitions: object, rewards: Numbers, layout: str) -> tuple[object, Numbers]:
     """Bring arrays in either layout to [S, A, S], and rewards by state to [S, A]."""
     if str(layout).upper() not in LAYOUTS:
         raise InputError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
@@ -43,7 +47,7 @@ def state_first(transitions: Any, rewards: Any, layout: str) -> tuple[Any, Any]:
     return table.swapaxes(0, 1), rewards
 
 
-def dense_table(name: str, value: Any) -> Any:
+def dense_table(name: str, value: object) -> Numbers:
     """Return an [S, A, S] array, or refuse another layout."""
     table = checks.numbers(name, value)
     shape = table.shape
@@ -58,14 +62,14 @@ def dense_table(name: str, value: Any) -> Any:
     return table
 
 
-def refuse_pairs(bad: np.ndarray, values: np.ndarray, message: str) -> None:
+def refuse_pairs(bad: Numbers, values: Numbers, message: str) -> None:
     """Raise for the first pair that is `bad`. `message` has a {} for its value."""
     if bad.any():
         index = checks.first(bad)
         raise InputError(f"state {index[0]}, action {index[1]}: {message.format(values[index])}")
 
 
-def sparsify(table: Any, width: int | None) -> tuple[Any, Any]:
+def sparsify(table: Numbers, width: int | None) -> tuple[Numbers, Numbers]:
     """Return the columns and values of each row's `width` largest entries.
 
     The default width is the least that loses nothing, which for a traced table is S.
@@ -97,7 +101,7 @@ def padded(pairs: np.ndarray, shape: tuple[int, int], *columns: np.ndarray) -> l
     return [table.reshape(*shape, width) for table in tables]
 
 
-def successor_lists(transitions: Any, rewards: Any) -> tuple[np.ndarray, np.ndarray, Any]:
+def successor_lists(transitions: object, rewards: object) -> tuple[np.ndarray, np.ndarray, object]:
     """Convert the arguments of `MDP.from_sparse` to those of `MDP.from_successors`."""
     from scipy import sparse
 
@@ -106,10 +110,13 @@ def successor_lists(transitions: Any, rewards: Any) -> tuple[np.ndarray, np.ndar
     entries = sparse.coo_array(matrix)
     entries.eliminate_zeros()
     columns = [entries.col, entries.data]
-    if sparse.issparse(rewards) and rewards.shape == shape != matrix.shape:
-        rewards = rewards.toarray()
+    if (
+        sparse.issparse(rewards)
+        and (table := sparse.coo_array(rewards)).shape == shape != matrix.shape
+    ):
+        rewards = table.toarray()
     elif sparse.issparse(rewards) or (
-        np.iterable(rewards) and any(np.ndim(x) == 2 for x in rewards)
+        isinstance(rewards, Iterable) and any(np.ndim(x) == 2 for x in rewards)
     ):
         paid = _by_pair("rewards", rewards)
         if paid.shape != matrix.shape:
@@ -119,18 +126,19 @@ def successor_lists(transitions: Any, rewards: Any) -> tuple[np.ndarray, np.ndar
     return successors, probabilities, by_outcome[0] if by_outcome else rewards
 
 
-def _by_pair(name: str, matrices: Any) -> Any:
+def _by_pair(name: str, matrices: object) -> "sparse.csr_array":
     """Return a new [S·A, S] matrix whose row s·A + a is the pair (s, a)."""
     from scipy import sparse
 
     if sparse.issparse(matrices):
-        if matrices.ndim != 2 or 0 in matrices.shape or matrices.shape[0] % matrices.shape[1]:
-            raise InputError(f"{name} must have shape [S·A, S], not {list(matrices.shape)}")
-        limits.check_table(matrices.shape[1], matrices.shape[0] // matrices.shape[1], 1)
+        shape = sparse.coo_array(matrices).shape
+        if len(shape) != 2 or 0 in shape or shape[0] % shape[1]:
+            raise InputError(f"{name} must have shape [S·A, S], not {list(shape)}")
+        limits.check_table(shape[1], shape[0] // shape[1], 1)
         return sparse.csr_array(matrices, copy=True)
     blocks = [
         block if sparse.issparse(block) else checks.numbers(name, block)
-        for block in (matrices if np.iterable(matrices) else [])
+        for block in (matrices if isinstance(matrices, Iterable) else [])
     ]
     shapes = sorted({block.shape for block in blocks})
     if len(shapes) != 1 or len(shapes[0]) != 2 or shapes[0][0] != shapes[0][1]:

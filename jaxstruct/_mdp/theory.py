@@ -158,4 +158,4 @@ def episodic_gap_regret(
     gaps = checks.non_negative("gaps").or_nan(gaps)
     length = checks.at_least(1, "episode_length").or_nan(episode_length)
     rate = (1 - checks.in_unit_interval("alpha").or_nan(alpha)) * jnp.log(_HORIZON.or_nan(horizon))
-    return rate * length**2 * jnp.where(gaps == 0, 0, 1 / gaps).sum()
+    return rate * length**2 * (1 / jnp.where(gaps == 0, jnp.inf, gaps)).sum()

@@ -57,23 +57,24 @@ def test_radii_and_bounds_even_at_zero_counts_and_one_state():
 
 
 @pytest.mark.parametrize("periodic", [False, True])
-def test_the_optimal_gain_in_transitions_and_rewards(periodic):
+def test_the_solution_in_transitions_and_rewards(periodic):
     rng = np.random.default_rng(0)
     transitions, rewards = random_arrays(rng, 4, 2, 3)
     if periodic:  # states 0 and 1 lead only to 2 and 3, and back
         transitions = (transitions + 0.1) * np.kron(1 - np.eye(2), np.ones((2, 2)))[:, None]
     tilt, shift = rng.normal(0, 10, (2, 4, 2, 4)), rng.normal(size=(4, 2))
 
-    def gain(x):
+    def solved(x):
         rows = transitions * (1 + x[0] * tilt[0] + x[1] * tilt[1])
-        return js.solve(
-            js.MDP.from_arrays(rows / rows.sum(-1, keepdims=True), rewards + x[2] * shift)
-        ).gain
+        found = js.solve(
+            js.MDP.from_arrays(rows / rows.sum(-1, keepdims=True), rewards + x[2] * shift, start=2)
+        )
+        return jnp.r_[found.gain, found.bias, found.gaps.ravel()]
 
-    assert (abs(check_derivatives(gain, [0, 0, 0])) > 1e-4).all()
+    assert (abs(check_derivatives(solved, [0, 0, 0])[:2]) > 1e-4).all()
 
 
-def test_the_gains_reward_gradient_is_the_occupancy_and_the_rest_is_nan():
+def test_the_gains_reward_gradient_is_the_occupancy_or_refused():
     mdp = js.envs.river_swim(4)
 
     def solved(rewards, mdp=mdp):
@@ -83,14 +84,53 @@ def test_the_gains_reward_gradient_is_the_occupancy_and_the_rest_is_nan():
     np.testing.assert_allclose(
         jax.grad(lambda r: solved(r).gain)(mdp.rewards), expected, atol=1e-12
     )
-    assert np.isnan(jax.grad(lambda r: solved(r).bias[1])(mdp.rewards)).any()
     trap = js.MDP.from_arrays(deterministic([[0, 1], [1, 1]]), [[1, 0], [0, 0]])
-    assert np.isnan(jax.grad(lambda r: solved(r, trap).gain)(trap.rewards)).any()
+    with pytest.raises(ValueError, match="the same optimal gain"):
+        jax.grad(lambda r: solved(r, trap).gain)(trap.rewards)
+    apart = js.MDP.from_arrays(deterministic([[0], [1]]), [[1], [0]])
+    assert jax.grad(lambda r: solved(r, apart).gain)(apart.rewards).tolist() == [[1], [0]]
+    with pytest.raises(Exception, match="several recurrent classes"):  # JAX picks the type
+        jax.grad(lambda r: solved(r, apart).bias[1])(apart.rewards).block_until_ready()
+
+
+def test_the_bias_from_a_transient_start_and_with_an_unavailable_action():
+    def solved(x):
+        rows = jnp.array(
+            [[[1 - x[0], x[0], 0]] * 2, [[0, 0.5, 0.5]] * 2, [[0, x[1], 1 - x[1]]] * 2]
+        )
+        found = js.solve(js.MDP.from_arrays(rows, jnp.array([[0, -np.inf], [x[2], 0], [0.5, 1]])))
+        return jnp.r_[found.bias, found.gaps[1:, 0], found.gaps[1:, 1]]
+
+    assert abs(check_derivatives(solved, [0.01, 0.3, 0.2])[1, 0]) > 1000
+
+
+def test_a_bound_at_a_gap_of_zero():
+    def bound(gaps):
+        return js.lower_bounds.episodic_gap_regret(np.e, gaps=gaps, episode_length=1)
+
+    np.testing.assert_allclose(jax.grad(bound)(np.array([0, 0.5])), [0, -4])
+
+
+def optimistic(estimate, delta):
+    confidence = js.confidence_set(estimate, delta)
+    return js.evi(KEY, confidence, jnp.zeros(len(estimate.visits)), tolerance=1e-13)
 
 
 def optimistic_gain(estimate, delta):
-    confidence = js.confidence_set(estimate, delta)
-    return js.evi(KEY, confidence, jnp.zeros(len(estimate.visits)), tolerance=1e-13).gain
+    return optimistic(estimate, delta).gain
+
+
+@SLOW_TO_COMPILE
+def test_the_optimistic_values_and_the_gains_curvature():
+    counts = js.Counts.from_arrays(*close_calls(np.random.default_rng(2)))
+    estimate = js.pool(js.Counts.from_arrays(100 * counts.dense() + 99, 100 * counts.reward_sums))
+
+    def values_and_slope(x):
+        slope = jax.grad(optimistic_gain, 1)(estimate, x[0])
+        return jnp.r_[optimistic(estimate, x[0]).values, slope]
+
+    jacobian = check_derivatives(values_and_slope, [0.05])
+    assert (abs(jacobian) > 1e-4).sum() == 4  # the largest value stays 0
 
 
 def test_the_optimistic_gain_in_delta():

@@ -92,3 +92,11 @@ def test_a_bad_step_is_refused_and_changes_nothing(step, cause):
     with pytest.raises(ValueError, match=cause):
         agent.observe(*step)
     assert (agent.time, agent.counts.visits.sum(), agent.act(0)) == (0, 0, 0)
+
+
+def test_a_float32_reward_at_the_end_of_its_range():
+    agent = js.Agent(KEY, js.ucrl2_l(), 2, 2, reward_range=(0, 0.1))
+    agent.observe(0, 0, np.float32(0.1), 1)
+    assert agent.counts.precise_means[0, 0] == 1
+    with pytest.raises(ValueError, match="outside"):
+        agent.observe(0, 0, 0.1001, 1)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstruct._core import Compensated, InputError, PyTree, rows, static
-from jaxstruct._core.checks import is_traced, warn_if
+from jaxstruct._core.checks import array_module, in_numpy_if_known, is_traced, on_device, warn_if
 from jaxstruct._core.offsets import Offset
 from jaxstruct._mdp import partitions
 from jaxstruct._mdp.engine.sampler import distinct_thresholds
@@ -25,6 +25,7 @@ from jaxstruct._mdp.model import (
 from jaxstruct._mdp.protocol import Briefing, Learner
 from jaxstruct._mdp.ragged import RowSizes, row_sizes
 from jaxstruct._mdp.relabel import Relabelling
+from jaxstruct._mdp.rewards import zero_reward
 from jaxstruct._mdp.solvers.average import solve_with
 from jaxstruct._mdp.solvers.discounted import solve_exactly
 from jaxstruct._mdp.solvers.episodic import backward_induction
@@ -44,6 +45,7 @@ class GroundTruth(PyTree):
     mask: Array | None  # the available actions, unless all are known to be
     classes: Array | None
     status: Array
+    zero_reward: Array  # as in a `Briefing`
     relative_values: Array | None = None  # [stage, S] less the gain for each step that is left
     discounted_gaps: Array | None = None
     levels: Array | None = None  # the sampler's distinct thresholds
@@ -97,7 +99,7 @@ def solved(mdp: MDP, with_classes: bool, allows_several_gains: bool) -> GroundTr
         solution, (error,) = solve_with(own, (("gain_error", (), float),))
         gain, gaps = solution.gain, solution.gaps
         status = _status(mdp, solution.converged, allows_several_gains or solution.constant_gain)
-    policy = gaps.argmin(-1).astype(jnp.int32)
+    policy = on_device(in_numpy_if_known(gaps).argmin(-1), jnp.int32)
     if length is None and allows_several_gains:  # these add up to the regret, but can be negative
         ahead = rows.total(own.probabilities * solution.bias[own.successors])
         gaps = jnp.where(
@@ -111,6 +113,7 @@ def solved(mdp: MDP, with_classes: bool, allows_several_gains: bool) -> GroundTr
         mask=mask_of(mdp),
         classes=exact_classes(mdp) if with_classes else None,
         status=status,
+        zero_reward=zero_reward(mdp.reward_range),
         relative_values=relative,
         levels=distinct_thresholds(mdp),
         row_sizes=row_sizes(mdp),
@@ -148,13 +151,14 @@ def _warn_if_ending_is_optional(mdp: MDP, gain: Array) -> None:
     )
 
 
-@jax.jit
 def _status(mdp: MDP, converged: Any, constant_gain: Any) -> Array:
-    return jnp.select(
-        [~is_valid(mdp), jnp.logical_not(converged), jnp.logical_not(constant_gain)],
+    xp = array_module(mdp, converged, constant_gain)
+    status = xp.select(
+        [~is_valid(mdp), xp.logical_not(converged), xp.logical_not(constant_gain)],
         [int(Status.INVALID_MDP), int(Status.GAIN_NOT_CONVERGED), int(Status.GAIN_NOT_CONSTANT)],
         int(Status.OK),
-    ).astype(jnp.int32)
+    )
+    return on_device(status, jnp.int32)
 
 
 def make_briefing(key: Array, truth: GroundTruth, learner: Learner) -> Briefing:
@@ -168,6 +172,7 @@ def make_briefing(key: Array, truth: GroundTruth, learner: Learner) -> Briefing:
         n_actions=mdp.n_actions,
         episode_length=mdp.episode_length,
         available=jnp.ones(mdp.rewards.shape, bool) if truth.mask is None else truth.mask,
+        zero_reward=truth.zero_reward,
         classes=truth.classes if "classes" in told else None,
         profiles=sort_profiles(key, mdp).states if "profiles" in told else None,
         rewards=unit_rewards(mdp) if "rewards" in told else None,

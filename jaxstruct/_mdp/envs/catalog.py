@@ -4,7 +4,6 @@ import inspect
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +18,7 @@ def with_env_seed(function: Callable[..., MDP]) -> Callable[..., MDP]:
     if "key" not in names.parameters(function):
         return function
 
-    def seeded(*sizes: int, env_seed: Any = 0, **options: Any) -> MDP:
+    def seeded(*sizes: int, env_seed: int | jax.Array = 0, **options: object) -> MDP:
         if not isinstance(env_seed, jax.Array):
             env_seed = jax.random.key(checks.whole_number("env_seed", env_seed, 0, limits.SEED))
         return function(*sizes, key=env_seed, **options)
@@ -38,7 +37,7 @@ def _random_mdp(
     states: int,
     actions: int,
     *,
-    key: Any,
+    key: jax.Array,
     n_classes: int | None = None,
     width: int = standard.RANDOM_WIDTH,
     bernoulli: bool = False,
@@ -47,7 +46,7 @@ def _random_mdp(
 
 
 def _garnet(
-    states: int, actions: int, *, key: Any, branching: int = 3, bernoulli: bool = False
+    states: int, actions: int, *, key: jax.Array, branching: int = 3, bernoulli: bool = False
 ) -> MDP:
     return benchmarks.garnet(key, states, actions, branching, bernoulli=bernoulli)
 

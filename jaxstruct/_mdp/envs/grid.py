@@ -1,10 +1,9 @@
 """Text maps: reading them, drawing the standard rooms, and turning them into dynamics."""
 
 import textwrap
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxstruct._core import checks
 from jaxstruct._core.checks import InputError, first, whole_number, within_limit
@@ -62,9 +61,9 @@ def room_map(size: int, *, four: bool) -> str:
     return "\n".join(map("".join, cells))
 
 
-def grid_mdp(cells: np.ndarray, bernoulli: bool = False, slip: Any = SLIP) -> MDP:
+def grid_mdp(cells: np.ndarray, bernoulli: bool = False, slip: ArrayLike = SLIP) -> MDP:
     checks.in_unit_interval("slip").scalar(slip)
-    xp: Any = jnp if checks.is_traced(slip) else np
+    xp, slip = checks.array_module(slip), checks.numbers("slip", slip)
     cells = np.pad(cells, 1, constant_values="#")
     places = np.argwhere(cells != "#")
     within_limit("the number of states", len(places), limits.STATES)

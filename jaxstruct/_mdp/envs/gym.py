@@ -1,11 +1,12 @@
 """MDPs from Gymnasium's toy-text environments."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, overload
 
 import numpy as np
 
 from jaxstruct._core import InputError, floats
+from jaxstruct._mdp.envs.gym_tables import ENDED, Outcome, ToyText, check_against_steps, read_table
 from jaxstruct._mdp.envs.gym_wrappers import Wrapping, wrapping_of
 from jaxstruct._mdp.model import MDP
 from jaxstruct._mdp.tables import padded
@@ -14,108 +15,134 @@ from jaxstruct._mdp.tables import padded
 class StateMap(NamedTuple):
     """The correspondence between an MDP's states and Gymnasium's observations."""
 
-    observations: list[Any]  # by state
-    states: dict[Any, int]  # by observation, if those are numbers
+    observations: list[object]  # by state
+    states: dict[int, int]  # by observation, if those are numbers
 
 
-def from_gymnasium(env: Any, *, reachable_only: bool = True, return_states: bool = False) -> Any:
+class _Move(NamedTuple):
+    state: int
+    action: int
+    arrival: int
+    chance: float
+    reward: float
+
+
+@overload
+def from_gymnasium(env: object, *, reachable_only: bool = True, check: bool = True) -> MDP: ...
+@overload
+def from_gymnasium(
+    env: object, *, reachable_only: bool = True, return_states: Literal[True], check: bool = True
+) -> tuple[MDP, StateMap]: ...
+def from_gymnasium(
+    env: object, *, reachable_only: bool = True, return_states: bool = False, check: bool = True
+) -> MDP | tuple[MDP, StateMap]:
     """A toy-text environment, or its name, as one endless run.
 
     An outcome that terminates pays its reward and leads to a fresh draw from the initial
     distribution. Time limits are ignored. The run starts in the first likeliest initial state.
-    `episodic` gives the task its endings back.
+    `episodic` and `solve_discounted` give the task its endings back.
 
-    Wrappers that map rewards, actions or observations are applied. Any other that could change a
-    step is refused.
+    An action that a state's row leaves out is unavailable. Actions are counted from the start of
+    their space. Wrappers that map rewards, actions or observations are applied. Any other that
+    could change a step is refused.
 
     Args:
         reachable_only: Drop the states that are then never occupied, such as FrozenLake's holes,
-            and number the rest in order. False keeps Gymnasium's numbers; but an optimistic learner
-            never stops looking for a way into such a state, and its regret is linear.
+            and number the rest in order. False keeps them; but an optimistic learner never stops
+            looking for a way into such a state, and its regret is linear.
         return_states: Return also a map, whose `observations[state]` and `states[observation]`
             convert between our numbers and Gymnasium's.
+        check: Refuse a table that seeded steps and resets of a copy of the environment contradict.
     """
-    from scipy.sparse import coo_array, csgraph
-
-    env = _made(env)
-    model = getattr(env, "unwrapped", env)
-    size, plain = len(model.initial_state_distrib), [*range(len(model.P[0]))]
-    paid = {x[2]: x[2] for state in range(size) for action in plain for x in model.P[state][action]}
-    seen = wrapping_of(env, Wrapping(plain, [*range(size)], paid))
-    order, actions = _order(seen.observations), len(seen.actions)
-    initial, place = np.asarray(model.initial_state_distrib, float)[order], np.argsort(order)
-    endings = [  # an ending leads to the state `size`
-        (state, action, size if ends else place[following], chance, seen.rewards[reward])
-        for state, own in enumerate(order)
-        for action, taken in enumerate(seen.actions)
-        for chance, following, reward, ends in model.P[own][taken]
-        if chance
-    ]
-    restarts = [(state, initial[state]) for state in np.flatnonzero(initial)]
-    endless = [
-        (state, action, arrival, chance * share, reward)
-        for state, action, following, chance, reward in endings
-        for arrival, share in (restarts if following == size else [(following, 1)])
-    ]
-    kept, start = np.arange(size), int(initial.argmax())
-    if reachable_only:
-        state, _, arrival, chance, _ = zip(
-            *endless, *((start, 0, x, 1, 0) for x, _ in restarts), strict=True
+    env = _made(env) if isinstance(env, str) else env
+    if not isinstance(model := getattr(env, "unwrapped", env), ToyText):
+        raise InputError(
+            f"env, a {type(model).__name__}, has no table of transitions (P and "
+            "initial_state_distrib), as FrozenLake, CliffWalking and Taxi have"
         )
-        moves = coo_array((chance, (state, arrival)), (size, size)).tocsr()
-        kept = np.sort(csgraph.breadth_first_order(moves, start, return_predecessors=False))
-    endings += [(size, action, size, 1, 0) for action in range(actions)]
-    twin = _mdp(endings, np.append(kept, size), actions, start)
-    twin = dataclasses.replace(twin, initial=floats(np.append(initial[kept], 0)))
-    mdp = dataclasses.replace(_mdp(endless, kept, actions, start), with_endings=twin)
+    table = read_table(model)
+    if check:
+        check_against_steps(model, table)
+    rows = [x for row in table.outcomes.values() for x in row.values()]
+    paid = {outcome.reward: outcome.reward for row in rows for outcome, _ in row}
+    seen = wrapping_of(env, Wrapping([*table.actions], [*table.states], paid))
+    order, actions = _order(seen.observations), len(seen.actions)
+    end = len(order)  # the state to which an ending leads
+    ours = {table.states[own]: state for state, own in enumerate(order)}
+
+    def move(state: int, action: int, outcome: Outcome, chance: float) -> _Move:
+        arrival = end if outcome.arrival is ENDED else ours[outcome.arrival]
+        return _Move(state, action, arrival, chance, seen.rewards[outcome.reward])
+
+    moves = [
+        move(ours[state], action, *listed)
+        for state, row in table.outcomes.items()
+        for action, taken in enumerate(seen.actions)
+        for listed in row.get(taken, ())
+    ]
+    moves += [_Move(ours[x], 0, end, 1, 0) for x in table.states if x not in table.outcomes]
+    initial = np.array([table.initial.get(state, 0) for state in ours])
+    restarts, start = np.flatnonzero(initial).tolist(), int(initial.argmax())
+    endless = [
+        x._replace(arrival=arrival, chance=x.chance * (initial[arrival] if x.arrival == end else 1))
+        for x in moves
+        for arrival in (restarts if x.arrival == end else [x.arrival])
+    ]
+    kept = _reachable(endless, restarts, end) if reachable_only else np.arange(end)
+    moves += [_Move(end, action, end, 1, 0) for action in range(actions)]
+    task = _mdp(moves, np.append(kept, end), actions, start)
+    task = dataclasses.replace(task, initial=floats(np.append(initial[kept], 0)))
+    mdp = dataclasses.replace(_mdp(endless, kept, actions, start), with_endings=task)
     observations = [seen.observations[own] for own in order[kept]]
-    states = {int(x): state for state, x in enumerate(observations) if _is_number(x)}
+    states = {int(np.asarray(x)): state for state, x in enumerate(observations) if _is_number(x)}
     return (mdp, StateMap(observations, states)) if return_states else mdp
 
 
-def _mdp(outcomes: list[tuple], kept: np.ndarray, actions: int, start: int) -> MDP:
-    """Build the MDP of the `kept` states from (state, action, arrival, chance, reward) outcomes."""
-    state, action, arrival, chance, reward = map(np.array, zip(*outcomes, strict=True))
+def _reachable(moves: list[_Move], starts: list[int], size: int) -> np.ndarray:
+    from scipy.sparse import coo_array, csgraph
+
+    state, _, arrival, chance, _ = zip(*moves, strict=True)
+    graph = coo_array((chance, np.array([state, arrival], np.int32)), (size, size))
+    steps = csgraph.dijkstra(graph, indices=starts, min_only=True, unweighted=True)
+    return np.flatnonzero(steps < np.inf)
+
+
+def _mdp(moves: list[_Move], kept: np.ndarray, actions: int, start: int) -> MDP:
+    """Build the MDP of the `kept` states, in which an action without a move is unavailable."""
+    state, action, arrival, chance, reward = map(np.array, zip(*moves, strict=True))
     used = np.isin(state, kept)
     pairs = np.searchsorted(kept, state[used]) * actions + action[used]
     columns = np.searchsorted(kept, arrival[used]), chance[used], reward[used]
     low, high = float(reward[used].min()), float(reward[used].max())
     successors, probabilities, rewards = padded(pairs, (kept.size, actions), *columns)
-    first, bounds = np.searchsorted(kept, start), (low, high if high > low else low + 1)
-    return MDP.from_successors(successors, probabilities, rewards, first, reward_range=bounds)
-
-
-def _is_number(observation: Any) -> bool:
-    return not (isinstance(observation, dict | tuple) or np.ndim(observation))
-
-
-def _order(observations: list[Any]) -> np.ndarray:
-    """Return the states in the order of what is observed in them, if that is a number."""
-    return (
-        np.argsort(observations)
-        if all(map(_is_number, observations))
-        else np.arange(len(observations))
+    return MDP.from_successors(
+        successors,
+        probabilities,
+        rewards,
+        np.searchsorted(kept, start),
+        reward_range=(low, high if high > low else low + 1),
+        available=probabilities.any(-1),
     )
 
 
-def _made(env: Any) -> Any:
-    name = env if isinstance(env, str) else type(getattr(env, "unwrapped", env)).__name__
-    if isinstance(env, str):
-        try:
-            import gymnasium
-        except ImportError:
-            raise InputError(f'{name} needs Gymnasium: install the extra, ".[gym]"') from None
-        spelt = {known.lower(): known for known in gymnasium.registry}
-        try:
-            env = gymnasium.make(spelt.get(name.lower(), name))
-        except (gymnasium.error.Error, ImportError) as error:
-            raise InputError(f"Gymnasium cannot make {name!r}: {error}") from None
-    model = getattr(env, "unwrapped", env)
-    if not (hasattr(model, "P") and hasattr(model, "initial_state_distrib")):
-        raise InputError(
-            f"{name} has no table of transitions (P and initial_state_distrib), "
-            "as FrozenLake, CliffWalking and Taxi have"
-        )
-    if getattr(model, "fickle_passenger", False):
-        raise InputError("a fickle passenger's moves are missing from Taxi's table of transitions")
-    return env
+def _is_number(observation: object) -> bool:
+    return not (isinstance(observation, dict | tuple) or np.asarray(observation).ndim)
+
+
+def _order(observations: list[object]) -> np.ndarray:
+    """Return the states in the order of what is observed in them, if that is a number."""
+    if all(map(_is_number, observations)):
+        return np.asarray(observations).argsort()
+    return np.arange(len(observations))
+
+
+def _made(name: str) -> object:
+    try:
+        import gymnasium
+    except ImportError:
+        raise InputError(f'{name} needs Gymnasium: install the extra, ".[gym]"') from None
+    spelt = {known.lower(): known for known in gymnasium.registry}
+    try:
+        return gymnasium.make(spelt.get(name.lower(), name))
+    except (gymnasium.error.Error, ImportError) as error:
+        raise InputError(f"Gymnasium cannot make {name!r}: {error}") from None

@@ -1,11 +1,17 @@
 """Applies Gymnasium's wrappers to a table of outcomes, or refuses those that no table can hold."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
 from jaxstruct._core import InputError
+
+if TYPE_CHECKING:
+    import gymnasium
+
+Value = TypeVar("Value")
+Result = TypeVar("Result")
 
 # These override `step` or `reset`, but only to check, record, render or restart.
 _HARMLESS = (
@@ -17,17 +23,19 @@ _HARMLESS = (
 class Wrapping(NamedTuple):
     """What the user of a wrapped environment sees, in the terms of the unwrapped one."""
 
-    actions: list[Any]  # the unwrapped action that each of the user's stands for
-    observations: list[Any]  # of each state
+    actions: list[int]  # the unwrapped action that each of the user's stands for
+    observations: list[object]  # of each state
     rewards: dict[float, float]  # what each reward becomes
 
 
-def wrapping_of(env: Any, plain: Wrapping) -> Wrapping:
+def wrapping_of(env: object, plain: Wrapping) -> Wrapping:
     """Pass the unwrapped environment's `plain` terms out through each wrapper of `env`."""
     if getattr(env, "unwrapped", env) is env:
         return plain
     import gymnasium
 
+    if not isinstance(env, gymnasium.Wrapper):
+        raise _refusal(env, "is not one of Gymnasium's")
     inner, kind = wrapping_of(env.env, plain), type(env)
     parts = (gymnasium.RewardWrapper, gymnasium.ObservationWrapper, gymnasium.ActionWrapper)
     bases = [
@@ -51,11 +59,11 @@ def wrapping_of(env: Any, plain: Wrapping) -> Wrapping:
     return inner
 
 
-def _actions(wrapper: Any, inner: list[Any]) -> list[Any]:
-    import gymnasium
+def _actions(wrapper: "gymnasium.ActionWrapper", inner: list[int]) -> list[int]:
+    from gymnasium.spaces import Discrete
 
     outside, inside = wrapper.action_space, wrapper.env.action_space
-    if not all(isinstance(space, gymnasium.spaces.Discrete) for space in (outside, inside)):
+    if not (isinstance(outside, Discrete) and isinstance(inside, Discrete)):
         raise _refusal(wrapper, "takes actions that are not Discrete")
     passed = _mapped(wrapper, wrapper.action, (outside.start + np.arange(outside.n)).tolist())
     if not all(map(inside.contains, passed)):
@@ -63,7 +71,9 @@ def _actions(wrapper: Any, inner: list[Any]) -> list[Any]:
     return [inner[action - inside.start] for action in passed]
 
 
-def _mapped(wrapper: Any, function: Callable[[Any], Any], values: list[Any]) -> list[Any]:
+def _mapped(
+    wrapper: object, function: Callable[[Value], Result], values: list[Value]
+) -> list[Result]:
     """Apply a wrapper's function, several times over, to see that it has no memory or chance."""
     results = [function(value) for value in values]
     for _ in range(1 + 256 // len(values)):
@@ -73,11 +83,11 @@ def _mapped(wrapper: Any, function: Callable[[Any], Any], values: list[Any]) -> 
     return results
 
 
-def _content(value: Any) -> Any:
+def _content(value: object) -> str | bytes:
     return repr(value) if isinstance(value, dict | tuple) else np.asarray(value).tobytes()
 
 
-def _refusal(wrapper: Any, cause: str) -> InputError:
+def _refusal(wrapper: object, cause: str) -> InputError:
     return InputError(
         f"the wrapper {type(wrapper).__name__} {cause}, so the environment's table of transitions "
         "does not describe it; remove it, or pass env.unwrapped to ignore all wrappers"

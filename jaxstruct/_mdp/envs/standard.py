@@ -33,7 +33,11 @@ def river_swim(
     probabilities = np.tile([[1, 0, 0], [0.05, 0.55, 0.4]], (size, 1, 1))
     if ergodic:
         probabilities[:-1, 0] = 0.9, 0, 0.1
-    rewards = jnp.zeros((size, 2)).at[0, 0].set(_LEFT_REWARD.scalar(left_reward)).at[-1, 1].set(1)
+    rewards = np.zeros((size, 2), jnp.result_type(float))
+    rewards[-1, 1] = 1
+    is_first = np.arange(2 * size).reshape(size, 2) == 0
+    paid = checks.in_numpy_if_known(_LEFT_REWARD.scalar(left_reward))
+    rewards = checks.array_module(paid).where(is_first, paid, rewards)
     successors = np.broadcast_to(neighbours, probabilities.shape)
     return MDP.from_successors(successors, probabilities, rewards, bernoulli=bernoulli)
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,9 @@ def q_learning(
     discount: ArrayLike = 0.99, *, exploration: ArrayLike = 0.1, decay: ArrayLike = 0.6
 ) -> StepLearner:
     """Q-learning (Watkins and Dayan, 1992) from values of 0, with ε-greedy exploration.
+
+    That 0 is in the MDP's own units. If `reward_range` does not hold 0, the values start from the
+    nearer end of their range.
 
     Args:
         exploration: ε, the chance of a uniformly random action. Traced, as are the others.
@@ -68,7 +71,7 @@ class _Tabular(StepLearner):
         return self.discount
 
 
-def _table(briefing: Briefing, *fields: Any) -> Array:
+def _table(briefing: Briefing, *fields: ArrayLike) -> Array:
     available = jnp.asarray(briefing.available)
     none = jnp.full(
         available.shape, jnp.finfo(jnp.result_type(float)).tiny
@@ -147,7 +150,7 @@ class QLearning(_Tabular):
         )
 
     def init(self, key: Array, briefing: Briefing) -> Array:
-        return _table(briefing, 0)
+        return _table(briefing, briefing.zero_reward / (1 - self.discount))
 
     def act(self, key: Array, memory: Array, state: Array) -> Array:
         values, (first, second) = _values(memory, state), jax.random.key_data(key)

@@ -5,10 +5,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxstruct._core import PyTree
+from jaxstruct._core import PyTree, rows
 from jaxstruct._core.checks import is_traced
+from jaxstruct._core.host import Shapes
 from jaxstruct._core.offsets import restored
 from jaxstruct._mdp.episodes import refuse_episodic
 from jaxstruct._mdp.model import MDP, centred, checked_mdp, offset_of
@@ -44,8 +45,9 @@ def solve(mdp: MDP, *, max_sweeps: int | None = None) -> Solution:
     """Solve an average-reward MDP, periodic and multichain ones included, by policy iteration.
 
     The work is done on the host, in double precision or more, also under `jit` and `vmap`.
-    The gain has exact derivatives in the transitions and rewards; they are NaN unless it is
-    constant. Those of the bias and the gaps are NaN.
+    The gain, the bias and the gaps have exact first derivatives in the transitions and rewards.
+    They are refused unless the gain is constant; those of the last two, and all in forward mode,
+    also unless the policy has one recurrent class.
 
     >>> cycle = MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]])
     >>> round(float(solve(cycle).gain), 6)
@@ -62,11 +64,12 @@ def solve(mdp: MDP, *, max_sweeps: int | None = None) -> Solution:
 
 
 def solve_with(
-    mdp: MDP, extras: host.Shapes, cap: int = host.MAX_SWEEPS, derivatives: bool = False
+    mdp: MDP, extras: Shapes, cap: int = host.MAX_SWEEPS, derivatives: bool = False
 ) -> tuple[Solution, list[Array]]:
     """Solve an MDP that has no offset, and return some more results of `objectives.average`."""
-    states, rounding = (mdp.n_states,), jnp.finfo(mdp.rewards.dtype).eps
-    shapes: host.Shapes = (
+    states = (mdp.n_states,)
+    rounding = max(float(jnp.finfo(mdp.rewards.dtype).eps), 1e-13)
+    shapes: Shapes = (
         ("gain", (), float),
         ("bias", states, float),
         ("policy", states, int),
@@ -77,13 +80,11 @@ def solve_with(
     )
 
     def call(mdp: MDP) -> dict[str, Array]:
-        options = {"rounding": max(float(rounding), 1e-13), "derivatives": derivatives}
-        return host.on_host("average", shapes + extras, mdp, cap, **options)
+        return host.solved(
+            "average", shapes + extras, mdp, cap=cap, rounding=rounding, derivatives=derivatives
+        )
 
-    found = not_differentiable(
-        call,
-        "solve has first derivatives only",
-    )(mdp)
+    found = not_differentiable(call, "solve has first derivatives only")(mdp)
     more = [found.pop(name) for name, _, _ in extras]
     return Solution(**found), more
 
@@ -102,5 +103,32 @@ def _solve_jvp(cap: int, primals: tuple[MDP], tangents: tuple[MDP]) -> tuple[Sol
     solution, (occupancy, rises) = solve_with(mdp, extras, cap, derivatives=True)
     played = jnp.arange(states), solution.policy
     advantages = change.rewards[played] + (change.probabilities[played] * rises).sum(-1)
-    weights = occupancy * jnp.where(solution.constant_gain, 1, jnp.nan)
-    return solution, implicit.only_gain(solution, (weights * advantages).sum())
+    gain = (occupancy * advantages).sum()
+    bias = _relative_values(mdp, solution.policy, advantages - gain)
+
+    def ahead(probabilities: Array, values: Array) -> Array:
+        return rows.total(probabilities * (values[mdp.successors] - values[:, None, None]))
+
+    gaps = gain - change.rewards - ahead(change.probabilities, solution.bias)
+    gaps -= ahead(mdp.probabilities, bias)
+    gaps = jnp.where(mdp.available.at[played].set(False), gaps, 0)
+    return solution, implicit.with_tangents(solution, gain=gain, bias=bias, gaps=gaps)
+
+
+def _relative_values(mdp: MDP, policy: Array, rewards: Array) -> Array:
+    """Return a policy's bias under [S] rewards of long-run mean 0. It is linear in those."""
+    played = jnp.arange(mdp.n_states), policy
+
+    def left_side(values: Array) -> Array:
+        return values - rows.total(mdp.probabilities[played] * values[mdp.successors[played]])
+
+    def solution(transposed: bool, _: object, right: Array) -> Array:
+        shapes = (("solution", right.shape, float),)
+        found = host.solved(
+            "poisson", shapes, mdp, policy, right, transposed=transposed, refusal=implicit.UNDEFINED
+        )
+        return found["solution"]
+
+    solvers = functools.partial(solution, False), functools.partial(solution, True)
+    values = lax.custom_linear_solve(left_side, rewards, *solvers)
+    return values - values[mdp.start]

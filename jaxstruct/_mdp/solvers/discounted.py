@@ -1,6 +1,6 @@
 """The optimal discounted or total reward of a known MDP."""
 
-from typing import Any
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +9,15 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks
+from jaxstruct._core.host import Shapes
 from jaxstruct._core.offsets import Offset
-from jaxstruct._mdp.episodes import refuse_episodic
+from jaxstruct._mdp.episodes import refuse_episodic, with_its_endings
 from jaxstruct._mdp.model import MDP, centred, checked_mdp, offset_of, rounded
 from jaxstruct._mdp.solvers import host
 from jaxstruct._runtime.lanes import not_differentiable
 
 DISCOUNT = checks.in_unit_interval("discount")
+_TOLERANCE = checks.non_negative("tolerance")
 _ENDLESS = {
     1: "is infinite, as a policy can collect positive rewards for ever",
     -1: "is −∞, as no policy is sure to stop paying negative rewards",
@@ -48,6 +50,8 @@ def solve_discounted(
 ) -> DiscountedSolution:
     """Find the best discounted values, by policy iteration on the host, as `solve` does.
 
+    A task from Gymnasium gets its own values, in which an ending is worth 0.
+
     Args:
         discount: From 0 to 1. It keeps its double precision unless it is traced. At 1 the values
             are total rewards, and an MDP in which one is not finite is refused.
@@ -59,17 +63,23 @@ def solve_discounted(
     >>> [round(value, 4) for value in solve_discounted(cycle, 0.5).values.tolist()]
     [0.6667, 1.3333]
     """
-    return solve_exactly(checked_mdp(mdp), exact_discount(discount), tolerance, max_sweeps)
+    mdp = checked_mdp(mdp)
+    found = solve_exactly(with_its_endings(mdp), exact_discount(discount), tolerance, max_sweeps)
+    if mdp.with_endings is None:
+        return found
+    return dataclasses.replace(
+        found, values=found.values[:-1], policy=found.policy[:-1], gaps=found.gaps[:-1]
+    )
 
 
 def solve_exactly(
     mdp: MDP, parts: Offset, tolerance: ArrayLike = 0.0, max_sweeps: int | None = None
 ) -> DiscountedSolution:
-    """As `solve_discounted`, for a discount that is given as two floats."""
+    """As `solve_discounted`, for the endless run, and a discount that is given as two floats."""
     cap = host.sweep_cap(max_sweeps)
     refuse_episodic(mdp, "a discounted value")
-    tolerance, states = checks.non_negative("tolerance").scalar(tolerance), (mdp.n_states,)
-    shapes: host.Shapes = (
+    tolerance, states = _TOLERANCE.scalar(tolerance), (mdp.n_states,)
+    shapes: Shapes = (
         ("values", states, float),
         ("policy", states, int),
         ("gaps", mdp.rewards.shape, float),
@@ -79,19 +89,18 @@ def solve_exactly(
     )
 
     def call(mdp: MDP, parts: Offset, tolerance: Array) -> dict[str, Array]:
-        usable, pair = DISCOUNT.holds(parts.high) & (tolerance >= 0), jnp.stack(parts)
-        return host.on_host(
+        return host.solved(
             "discounted",
             shapes,
             mdp,
-            cap,
-            pair,
+            *parts,
             tolerance,
-            usable=usable,
+            usable=DISCOUNT.holds(parts.high) & _TOLERANCE.holds(tolerance),
+            cap=cap,
             is_capped=max_sweeps is not None,
         )
 
-    own, level = _without_offset(mdp, leak(parts))
+    own, level = _without_offset(mdp, parts)
     found = not_differentiable(call, "solve_discounted cannot be differentiated")(
         own, parts, tolerance
     )
@@ -114,12 +123,13 @@ def leak(discount: Offset) -> Array:
     return lax.optimization_barrier(1 - discount.high) - discount.low
 
 
-def _without_offset(mdp: MDP, leak: Array) -> tuple[MDP, Any]:
+def _without_offset(mdp: MDP, discount: Offset) -> tuple[MDP, Array | int]:
     """Return the MDP to solve, and what its offset adds to the values. At γ = 1 it stays in."""
     if (offset := offset_of(mdp)) is None:
         return mdp, 0
-    own = jax.tree.map(lambda x, y: jnp.where(leak > 0, x, y), centred(mdp), rounded(mdp))
-    return own, jnp.where(leak > 0, offset.high / leak, 0)
+    lost = leak(discount)
+    own = jax.tree.map(lambda x, y: jnp.where(lost > 0, x, y), centred(mdp), rounded(mdp))
+    return own, jnp.where(lost > 0, offset.high / lost, 0)
 
 
 def _refuse_endless(codes: Array) -> None:

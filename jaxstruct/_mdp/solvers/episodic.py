@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxstruct._core import InputError, PyTree
+from jaxstruct._core.host import Shapes
 from jaxstruct._core.offsets import between
 from jaxstruct._mdp.episodes import episodic, start_distribution
 from jaxstruct._mdp.model import MDP, centred, checked_mdp, offset_of
@@ -39,7 +40,7 @@ def solve_episodic(mdp: MDP, length: int | None = None) -> EpisodicSolution:
     mdp = checked_mdp(mdp) if length is None else episodic(mdp, length)
     if (steps := mdp.episode_length) is None:
         raise InputError("solve_episodic needs a length, or an MDP from episodic")
-    shapes: host.Shapes = (
+    shapes: Shapes = (
         ("value", (), float),
         ("values", (steps, mdp.n_states), float),
         ("policy", (steps, mdp.n_states), int),
@@ -51,11 +52,11 @@ def solve_episodic(mdp: MDP, length: int | None = None) -> EpisodicSolution:
     return EpisodicSolution(**found)
 
 
-def backward_induction(mdp: MDP, shapes: host.Shapes) -> dict[str, Array]:
+def backward_induction(mdp: MDP, shapes: Shapes) -> dict[str, Array]:
     """Return those results of `objectives.episodic`, for an episodic MDP with no offset."""
 
     def call(mdp: MDP) -> dict[str, Array]:
         initial = start_distribution(mdp)
-        return host.on_host("episodic", shapes, mdp, 0, initial, length=mdp.episode_length)
+        return host.solved("episodic", shapes, mdp, initial, length=mdp.episode_length)
 
     return not_differentiable(call, "solve_episodic cannot be differentiated")(mdp)

@@ -58,8 +58,8 @@ def evi(
 ) -> OptimisticSolution:
     """Find the policy of highest gain over a set of MDPs (Jaksch et al., 2010).
 
-    The gain is differentiated at the fixed point, so its derivative in the set, and through that in
-    δ, is as exact as the tolerance allows. The derivative of the values is NaN.
+    The gain and the values are differentiated at the fixed point, so their derivatives in the set,
+    and through that in δ, are as exact as the tolerance allows.
 
     Args:
         key: Breaks ties between actions whose values agree to within rounding, or 1e-9.
@@ -161,7 +161,5 @@ def _evi_jvp(primals: tuple, tangents: tuple) -> tuple[OptimisticSolution, Optim
     def advantages(confidence: ConfidenceSet, values: Array) -> Array:
         return confidence.bellman()(values) - values[:, None]
 
-    change = implicit.gain_tangent(
-        advantages, primals[1], tangents[1], best.values, best.policy, best.values.argmax()
-    )
-    return best, implicit.only_gain(best, change)
+    gain, values = implicit.tangents(advantages, primals[1], tangents[1], best.values, best.policy)
+    return best, implicit.with_tangents(best, gain=gain, values=values)

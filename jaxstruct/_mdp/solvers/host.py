@@ -1,19 +1,16 @@
-"""Calls the exact solvers, which use NumPy and SciPy, from JAX code that may be traced."""
+"""Calls the exact solvers, which use NumPy and SciPy, on MDPs that may be traced."""
 
-import functools
-from typing import Any
+from collections.abc import Hashable
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from jaxstruct._core.checks import is_traced, whole_number
+from jaxstruct._core.checks import whole_number
+from jaxstruct._core.host import Shapes, on_host
 from jaxstruct._mdp.model import MDP, is_valid
 
 MAX_SWEEPS = 10**7
-
-Shapes = tuple[tuple[str, tuple[int, ...], type], ...]  # each result's name, shape and kind
 
 
 def sweep_cap(max_sweeps: int | None) -> int:
@@ -22,57 +19,46 @@ def sweep_cap(max_sweeps: int | None) -> int:
     )
 
 
-def on_host(
+def solved(
     objective: str,
     shapes: Shapes,
     mdp: MDP,
-    cap: int,
-    *more: Any,
-    usable: Any = True,
-    **static: Any,
+    *more: ArrayLike,
+    usable: ArrayLike = True,
+    **static: Hashable,
 ) -> dict[str, Array]:
     """Apply a function of `exact.objectives` to an MDP with no offset, and to `more` arrays.
 
-    Under `vmap`, one call solves all the MDPs. Where the MDP is invalid or the other arguments are
-    not `usable`, floats are NaN and all else is 0. A result named "x_error" is what rounding took
-    from the float "x".
+    Where the MDP is invalid or the other arguments are not `usable`, floats are NaN and all else is
+    0. A result named "x_error" is what rounding took from the float "x".
     """
-    call = objective, shapes, cap, tuple(static.items())
-    arrays = mdp.successors, mdp.probabilities, mdp.rewards, mdp.start, *more
-    if is_traced(mdp, more, usable):
-        return _traced(call, is_valid(mdp) & usable, *arrays)
-    with jax.ensure_compile_time_eval():  # an MDP that a jitted function closes over is solved once
-        return jax.device_put(_solve(call, _dtypes(shapes), is_valid(mdp) & usable, *arrays))
+    arrays = is_valid(mdp), usable, mdp.successors, mdp.probabilities, mdp.rewards, mdp.start
+    return on_host(_solve, shapes, *arrays, *more, objective=objective, wanted=shapes, **static)
 
 
-def _dtypes(shapes: Shapes) -> dict[str, Any]:
-    return {name: np.int32 if kind is int else jnp.result_type(kind) for name, _, kind in shapes}
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _traced(call: tuple, *arrays: Array) -> dict[str, Array]:
-    dtypes = _dtypes(call[1])
-    results = {name: jax.ShapeDtypeStruct(shape, dtypes[name]) for name, shape, _ in call[1]}
-    solve = functools.partial(_solve, call, dtypes)
-    return jax.pure_callback(solve, results, *arrays, vmap_method="broadcast_all")
-
-
-def _solve(call: tuple, dtypes: dict[str, Any], valid: Any, *arrays: Any) -> dict[str, np.ndarray]:
+def _solve(
+    valid: np.ndarray,
+    usable: np.ndarray,
+    *arrays: np.ndarray,
+    objective: str,
+    wanted: Shapes,
+    **static: Hashable,
+) -> dict[str, np.ndarray]:
     from jaxstruct._mdp.solvers.exact import objectives  # SciPy is slow to import
 
-    (objective, shapes, cap, static), valid = call, np.asarray(valid)
-    results = {
-        name: np.full((*valid.shape, *shape), np.nan if kind is float else 0, dtypes[name])
-        for name, shape, kind in shapes
+    valid = valid & usable
+    results: dict[str, np.ndarray] = {
+        name: np.full((*valid.shape, *shape), np.nan if kind is float else 0, kind)
+        for name, shape, kind in wanted
     }
     if valid.any():
-        own = [np.asarray(array)[valid] for array in arrays]
-        tables = objectives.Tables.of(*own[:4])
-        found = getattr(objectives, objective)(tables, cap, *own[4:], **dict(static))
+        successors, probabilities, rewards, start, *more = (array[valid] for array in arrays)
+        tables = objectives.Tables.of(successors, probabilities, rewards, start)
+        found = getattr(objectives, objective)(tables, *more, **static)
         with np.errstate(over="ignore", invalid="ignore"):
-            for name, shape, _ in shapes:
+            for name, shape, _ in wanted:
                 exact = found[name.removesuffix("_error")]
                 if name.endswith("_error"):
-                    exact = exact - exact.astype(dtypes[name])
+                    exact = exact - exact.astype(rewards.dtype)
                 results[name][valid] = exact.reshape(-1, *shape)
     return results

@@ -1,65 +1,84 @@
-"""Derivatives of an optimal gain, taken at the fixed point instead of through the iteration."""
+"""Derivatives of a gain and its values, taken at the fixed point, not through the iteration."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxstruct._core import Compensated
+from jaxstruct._core import Compensated, InputError, PyTree
+from jaxstruct._core.host import on_host
 
 _STEP = 0.75  # below 1, so that periodic chains settle
 _MAX_SWEEPS = 2**22
+_MOST_ERROR = 0.01  # of the equations, relative to their right side
+UNDEFINED = (
+    "the relative values have no usable derivative here: the policy has several recurrent classes, "
+    "or mixes too slowly; for the gain alone, use reverse mode, such as jax.grad"
+)
 
-Advantages = Callable[[Any, Array], Array]  # (model, values) -> [S, A] r + P·values − values
+Model = TypeVar("Model")
+Result = TypeVar("Result", bound=PyTree)
 
 
-def gain_tangent(
-    advantages: Advantages, model: Any, tangent: Any, values: Array, policy: Array, origin: Array
-) -> Array:
-    """Return the change in the gain: the policy's occupancy times the change in its advantages.
+def tangents(
+    advantages: Callable[[Model, Array], Array],
+    model: Model,
+    change: Model,
+    values: Array,
+    policy: Array,
+) -> tuple[Array, Array]:
+    """Return how the gain and the values, whose largest stays 0, move with a `change` in the model.
 
-    This is the envelope theorem. `values` solve the model's Bellman equation, and the occupancy is
-    that reached from `origin`; the result is NaN if that does not settle. It is linear in
-    `tangent`, so it serves reverse mode too.
+    `advantages(model, values)` is the [S, A] table r + P·values − values. Along the policy it
+    equals the gain in every state, and differentiating that gives linear equations. Their solution
+    serves both modes, and can be differentiated again.
     """
+    origin = values.argmax()
 
-    def along_policy(model: Any, values: Array) -> Array:
+    def along_policy(model: Model, values: Array) -> Array:
         return advantages(model, values)[jnp.arange(policy.size), policy]
 
-    net_inflow = jax.vjp(functools.partial(along_policy, model), values)[1]
-    change = jax.jvp(lambda model: along_policy(model, values), (model,), (tangent,))[1]
-    return (_occupancy(lambda mass: net_inflow(mass)[0], origin, values) * change).sum()
+    def left_side(sums: Array) -> Array:
+        """The unknowns are the change in the gain plus that in each value."""
+        rises = sums - sums[origin]
+        return sums[origin] - jax.jvp(lambda x: along_policy(model, x), (values,), (rises,))[1]
+
+    right = jax.jvp(lambda x: along_policy(x, values), (model,), (change,))[1]
+    sums = lax.custom_linear_solve(left_side, right, _iterate, _iterate)
+    return sums[origin], sums - sums[origin]
 
 
-def _occupancy(net_inflow: Callable[[Array], Array], origin: Array, like: Array) -> Array:
+def _iterate(left_side: Callable[[Array], Array], right: Array) -> Array:
+    """Solve linear equations by damped fixed-point iteration."""
     State = tuple[Compensated, Array, Array]
 
     def sweep(state: State) -> State:
-        mass, done, needed = state
-        flow = net_inflow(mass.high)
+        solution, done, needed = state
+        error = right - left_side(solution.high)
+        rounding = 8 * jnp.finfo(right.dtype).eps * abs(solution.high).sum()
         # Rounding hides a slow drift, so go on for twice as long, which squares what is left.
-        settled = ~(abs(flow).sum() > 8 * jnp.finfo(like.dtype).eps)
-        needed = jnp.where(settled, jnp.minimum(needed, 2 * done + 1), needed)
-        return mass.plus(_STEP * flow), done + 1, needed
+        needed = jnp.where(abs(error).sum() > rounding, needed, jnp.minimum(needed, 2 * done + 1))
+        return solution.plus(_STEP * error), done + 1, needed
 
-    start = Compensated(jnp.zeros_like(like).at[origin].set(1), jnp.zeros_like(like))
-    mass, _, needed = lax.while_loop(
-        lambda state: state[1] < state[2], sweep, (start, jnp.int32(0), jnp.int32(_MAX_SWEEPS))
-    )
-    return mass.high / jnp.where(needed < _MAX_SWEEPS, mass.high.sum(), jnp.nan)
+    start = Compensated(right, jnp.zeros_like(right)), jnp.int32(0), jnp.int32(_MAX_SWEEPS)
+    (solution, _), _, needed = lax.while_loop(lambda state: state[1] < state[2], sweep, start)
+    is_wrong = abs(right - left_side(solution)).max() > _MOST_ERROR * abs(right).max()
+    failed = is_wrong | (needed == _MAX_SWEEPS)
+    return on_host(_unless, (("solution", right.shape, float),), failed, solution)["solution"]
 
 
-def only_gain(result: Any, gain_change: Array) -> Any:
-    """Return tangents for a result in which all floats but the gain are NaN, not a wrong zero."""
+def _unless(failed: np.ndarray, solution: np.ndarray) -> dict[str, np.ndarray]:
+    """The solution passes through, so that `jit` drops this check if it drops the solution."""
+    if failed.any():
+        raise InputError(UNDEFINED)
+    return {"solution": solution}
 
-    def unknown(leaf: Array) -> Any:
-        if jnp.issubdtype(leaf.dtype, jnp.floating):
-            return jnp.full_like(leaf, jnp.nan) * gain_change
-        return np.zeros(leaf.shape, jax.dtypes.float0)
 
-    return dataclasses.replace(jax.tree.map(unknown, result), gain=gain_change)
+def with_tangents(result: Result, **floats: Array) -> Result:
+    """Return the tangent of a result, given those of all its floats."""
+    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, jax.dtypes.float0), result)
+    return dataclasses.replace(zeros, **floats)

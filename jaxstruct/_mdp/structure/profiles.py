@@ -1,17 +1,18 @@
 """Sorted transition profiles, and the similarity and equivalence of pairs that they define."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks, materialize, random, rows
-from jaxstruct._mdp import partitions
+from jaxstruct._core.host import on_host
 from jaxstruct._mdp.counts import Counts, checked_counts, frequencies
 from jaxstruct._mdp.model import MDP, centred, checked_mdp, is_valid, unit_rewards
+from jaxstruct._mdp.rewards import to_unit
 
 TOLERANCE = 1e-6
 
@@ -72,7 +73,12 @@ def sorted_weights(weights: Array) -> Array:
 
 
 def similar(
-    mdp: MDP, first: Any, second: Any, *, profile_gap: ArrayLike = 0.0, reward_gap: ArrayLike = 0.0
+    mdp: MDP,
+    first: tuple[ArrayLike, ArrayLike],
+    second: tuple[ArrayLike, ArrayLike],
+    *,
+    profile_gap: ArrayLike = 0.0,
+    reward_gap: ArrayLike = 0.0,
 ) -> Array:
     """Whether two (state, action) pairs are ε-similar: Definition 16 of Asadi (2022).
 
@@ -101,31 +107,59 @@ def similar(
 def exact_classes(mdp: MDP, *, tolerance: ArrayLike = TOLERANCE) -> Array:
     """[S, A] labels 0..C−1 of the pairs with equal sorted profiles and mean rewards.
 
-    This is Definition 17 of Asadi (2022). Rewards, rescaled to [0, 1], and the probabilities at
-    each rank count as equal when steps of at most `tolerance` link them. Classes are numbered by
-    first appearance. Unavailable pairs get −1, as do all those of an invalid traced MDP.
+    This is Definition 17 of Asadi (2022). Any two members of a class are within `tolerance` in
+    their rewards, rescaled to [0, 1], and in their probabilities at each rank. Classes are numbered
+    by first appearance. Unavailable pairs get −1, as do all those of an invalid traced MDP. The
+    work is done on the host, as in `solve`.
 
     >>> from jaxstruct import envs
     >>> int(exact_classes(envs.river_swim(25, ergodic=True)).max()) + 1
     6
     """
-    return _exact_classes(checked_mdp(mdp), checks.non_negative("tolerance").scalar(tolerance))
+    mdp = centred(checked_mdp(mdp))
+    tolerance = checks.non_negative("tolerance").scalar(tolerance)
+    arrays = is_valid(mdp), tolerance, mdp.probabilities, mdp.rewards, mdp.reward_range
+    arrays = lax.stop_gradient(arrays) if checks.is_traced(arrays) else arrays
+    return on_host(_exact_classes, (("labels", mdp.rewards.shape, int),), *arrays)["labels"]
 
 
-@jax.jit
-def _exact_classes(mdp: MDP, tolerance: Array) -> Array:
+def _exact_classes(
+    valid: np.ndarray,
+    tolerance: np.ndarray,
+    probabilities: np.ndarray,
+    rewards: np.ndarray,
+    reward_range: np.ndarray,
+) -> dict[str, np.ndarray]:
     """Split classes by one feature at a time, which takes a sort each and no [pair, pair] table."""
-    rewards = jnp.where(mdp.available, unit_rewards(mdp), 2 + tolerance)  # so they link no others
-    features = jnp.dstack([rewards, sorted_weights(mdp.probabilities)])
-    pair = partitions.singletons((mdp.rewards.size,))
+    classes = np.full(rewards.shape, -1)
+    for member in np.ndindex(valid.shape):  # of a batch, if there is one
+        if not (valid[member] and tolerance[member] >= 0):
+            continue
+        available = rewards[member] > -np.inf
+        profiles = -np.sort(-probabilities[member][available])
+        labels = np.zeros(len(profiles), int)
+        for feature in (to_unit(rewards[member][available], reward_range[member]), *profiles.T):
+            labels = _split(labels, feature, tolerance[member])
+        firsts = np.unique(labels, return_index=True)[1]
+        classes[member][available] = firsts.argsort().argsort()[labels]
+    return {"labels": classes}
 
-    def split(labels: Array, feature: Array) -> tuple[Array, None]:
-        labels, feature, order = lax.sort((labels, feature, pair), num_keys=2)
-        breaks = (labels != jnp.roll(labels, 1)) | (feature - jnp.roll(feature, 1) > tolerance)
-        return pair.at[order].set(jnp.cumsum(breaks.at[0].set(False), dtype=jnp.int32)), None
 
-    labels, _ = lax.scan(split, jnp.zeros_like(pair), features.reshape(pair.size, -1).T)
-    valid = is_valid(mdp) & (tolerance >= 0)
-    return jnp.where(
-        valid, partitions.renumber(labels.reshape(mdp.rewards.shape), mdp.available), -1
-    )
+def _split(labels: np.ndarray, feature: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
+    """Split classes until none spans more than `tolerance` in a feature.
+
+    Cut first at every gap wider than that. Cut a run that is still too long at a wide gap near its
+    middle, which keeps together values that only rounding parts.
+    """
+    order = np.lexsort((feature, labels))
+    values = feature[order].astype(float)
+    gaps = np.diff(values, prepend=values[0])
+    begins = (np.diff(labels[order], prepend=-1) != 0) | (gaps > tolerance)
+    while True:
+        run, starts = begins.cumsum() - 1, np.flatnonzero(begins)
+        low, high = values[starts][run], np.maximum.reduceat(values, starts)[run]
+        can_cut = (high - low > tolerance) & (gaps > 0) & ~begins
+        if not can_cut.any():
+            return run[order.argsort()]
+        merit = np.where(can_cut, gaps * (values - low) * (high - values + gaps), -1)
+        begins |= can_cut & (merit == np.maximum.reduceat(merit, starts)[run])

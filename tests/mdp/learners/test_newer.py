@@ -9,6 +9,7 @@ from scipy.optimize import minimize_scalar
 
 import jaxstruct as js
 from experiments.pseudo_regret import DISCOUNTED_GAPS, PSEUDO_REGRET
+from jaxstruct._mdp.engine.truth import find_truth, make_briefing
 from jaxstruct._mdp.family import LEARNERS
 from jaxstruct._mdp.learners import imed
 from jaxstruct._mdp.learners.q_learning import pick
@@ -42,6 +43,24 @@ def test_optimistic_q_learning():
         q[s, a] += 11 / (10 + visits[s, a]) * (target - q[s, a])
         least = np.minimum(least, q)
     np.testing.assert_allclose(memory[..., 0], least, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "start"), [(-3, 1, 0.75), (0, 1, 0), (2, 5, 0), (-1e9 - 1, -1e9, 1)]
+)
+def test_q_learning_starts_from_the_mdps_own_zero(low, high, start):
+    mdp = js.MDP.from_arrays(np.ones((1, 2, 1)), [[low, high]], reward_range=(low, high))
+    learner = js.q_learning(0.9)
+    memory = learner.init(KEY, make_briefing(KEY, find_truth(mdp, False), learner))
+    np.testing.assert_allclose(memory[..., 0], 10 * start, rtol=1e-5)
+
+
+def test_an_agents_q_learning_tries_each_costly_action():
+    agent, taken = js.Agent(KEY, js.q_learning(exploration=0), 1, 3, reward_range=(-9, 0)), set()
+    for _ in range(3):
+        taken.add(action := agent.act(0))
+        agent.observe(0, action, -1, 0)
+    assert taken == {0, 1, 2}
 
 
 def test_q_learning():

@@ -81,6 +81,29 @@ def test_the_tolerance_is_relative_to_the_reward_range():
     np.testing.assert_array_equal(js.exact_classes(mdp, tolerance=0), [[0, 1, 2]])
 
 
+@pytest.mark.parametrize("steps", [np.ones(25), 0.9 ** np.arange(25), 1 + np.arange(25) % 3])
+def test_classes_do_not_chain(steps):
+    values = np.r_[0, np.cumsum(steps) / steps.sum() * 0.5].repeat(2) + np.arange(52) % 2 * 1e-7
+    by_reward = js.MDP.from_arrays(np.ones((1, 52, 1)), values[None])
+    rows = np.stack([np.c_[values, 1 - values] * 0.99 + 0.005] * 2)
+    for mdp in (by_reward, js.MDP.from_arrays(rows, np.zeros((2, 52)))):
+        labels = np.asarray(js.exact_classes(mdp, tolerance=0.1))[0]
+        assert max(np.ptp(values[labels == x]) for x in set(labels)) <= 0.1 / 0.99
+        assert (labels[::2] == labels[1::2]).all()  # only rounding parts these
+        assert labels.max() < 10
+
+
+def test_exact_classes_of_a_batch():
+    river = js.envs.river_swim(4)
+    tolerances = np.array([1e-6, 0.01, -1])
+    labels = jax.vmap(lambda x: js.exact_classes(river, tolerance=x))(tolerances)
+    assert labels.reshape(3, -1).tolist() == [
+        [0, 1, 2, 3, 2, 3, 2, 4],
+        [0, 1, 0, 2, 0, 2, 0, 3],
+        [-1] * 8,
+    ]
+
+
 def test_pooling_by_hand():
     counts = js.Counts.from_arrays([[[6, 2], [0, 0]], [[1, 1], [0, 0]]], [[4, 0], [2, 0]])
     classes, profiles = np.array([[0, 0], [0, 3]]), np.array([[[0, 1], [1, 0]], [[1, 0], [0, 1]]])

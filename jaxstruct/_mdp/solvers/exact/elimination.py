@@ -6,8 +6,9 @@ probability from another, so a rare transition keeps its digits however slowly t
 
 import decimal
 import heapq
+from contextlib import AbstractContextManager
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +21,7 @@ class TooLarge(Exception):
     """The elimination would take more operations than it is allowed."""
 
 
-def precision_for(problem: Problem) -> Any:
+def precision_for(problem: Problem) -> AbstractContextManager[decimal.Context]:
     """Return a context with enough digits for the slowest policy, up to a limit.
 
     No policy takes much longer to settle than the product, over the states, of one over their
@@ -29,8 +30,8 @@ def precision_for(problem: Problem) -> Any:
     rarest = np.where(problem.probabilities > 0, problem.probabilities, 1).min((1, 2))
     sizes = np.log10(abs(problem.rewards[problem.rewards != 0]))
     digits = 2 * (_SPARE_DIGITS - np.log10(rarest).sum()) + (np.ptp(sizes) if sizes.size else 0)
-    limits: dict = {"Emin": decimal.MIN_EMIN, "Emax": decimal.MAX_EMAX}
-    return decimal.localcontext(decimal.Context(min(int(digits) + 20, _MOST_DIGITS), **limits))
+    kept = min(int(digits) + 20, _MOST_DIGITS)
+    return decimal.localcontext(decimal.Context(kept, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX))
 
 
 def in_decimals(problem: Problem) -> Problem:

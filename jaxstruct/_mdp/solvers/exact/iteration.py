@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
 
 class _Evaluated(NamedTuple):
     policy: np.ndarray
-    evaluator: Any
+    evaluator: Linear | elimination.Elimination
     values: Values
     is_sound: np.ndarray  # [N] whether the values of the state's member solve the equations
 
@@ -80,7 +80,7 @@ def _in_decimals(
 def _iterate(
     problem: Problem,
     policy: np.ndarray,
-    evaluator: Callable[[Problem], Any],
+    evaluator: Callable[[Problem], Linear | elimination.Elimination],
     cap: int,
     starts: np.ndarray | None,
     numbers: Problem | None = None,
@@ -88,8 +88,8 @@ def _iterate(
     """`numbers` is the problem in the arithmetic of the `evaluator`, if that is not floats."""
     numbers = numbers or problem
 
-    def everywhere(holds: np.ndarray) -> Any:
-        return problem.by_member(holds).all(1)
+    def everywhere(holds: np.ndarray) -> np.ndarray:
+        return np.asarray(problem.by_member(holds).all(1))
 
     def evaluate(policy: np.ndarray) -> _Evaluated:
         chain = numbers.following(policy)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -27,12 +26,12 @@ class Linear:
         self._chain, moves = chain, chain.graph(chain.probabilities)
         self._first = closed_classes(moves)
         states, self._recurrent = np.arange(self._first.size), self._first >= 0
-        self._is_first = self._first == states
+        self.is_first = self._first == states
         # The slightly larger diagonal keeps rounding from making the matrix singular.
         outflow = sparse.diags_array(moves.sum(1) * (1 + 2.0**-50)) - moves
         members = states[self._recurrent], self._first[self._recurrent]
         gains = sparse.csr_array((np.ones(members[0].size), members), moves.shape)
-        self._matrix = (outflow.multiply(~self._is_first) + gains).tocsc()
+        self._matrix = (outflow.multiply(~self.is_first) + gains).tocsc()
         self._iterates = chain.size > _NARROW and _bandwidth(moves) > _NARROW
 
     @functools.cached_property
@@ -42,7 +41,7 @@ class Linear:
         except RuntimeError:  # singular after all; the values will fail their check
             return lambda right, _: np.nan * right
 
-    def _solve(self, right: np.ndarray, transposed: bool = False) -> np.ndarray:
+    def solve(self, right: np.ndarray, transposed: bool = False) -> np.ndarray:
         """A widely connected chain would fill its factors, but mixes fast enough to iterate on."""
         if not right.any():
             return right
@@ -66,16 +65,16 @@ class Linear:
 
         for _ in range(_REFINEMENTS):
             paid = chain.rewards[:, 0] + flow(bias)
-            change = self._solve(np.where(recurrent, paid - gain[0], 0))[self._first]
+            change = self.solve(np.where(recurrent, paid - gain[0], 0))[self._first]
             own = _merge_near(chain, np.where(recurrent, gain[0] + change, np.nan))
             top, bottom = (
                 chain.by_state(pick.reduce(chain.by_member(own), 1)) for pick in (np.fmax, np.fmin)
             )
             gain[0] = np.where(recurrent, own, np.where(top == bottom, top, gain[0]))
             gain[1] = np.where(top == bottom, 0, gain[1])
-            drift = self._solve(np.where(recurrent, 0, flow(gain)))
+            drift = self.solve(np.where(recurrent, 0, flow(gain)))
             gain = _plus(gain, np.where(recurrent | (top == bottom), 0, drift))
-            bias = _plus(bias, np.where(self._is_first, 0, self._solve(paid - gain[0])))
+            bias = _plus(bias, np.where(self.is_first, 0, self.solve(paid - gain[0])))
             if Equations.of(chain, Values(gain, bias), FLOOR).are_equalities(margin=256).all():
                 break
         return Values(gain, bias)
@@ -84,10 +83,10 @@ class Linear:
         """Return [N] the long-run share of time in each state, from one start in each member."""
         mass, recurrent = np.zeros(self._first.size), self._recurrent
         mass[starts] = 1
-        stays = np.where(recurrent, 0, self._solve(np.where(recurrent, 0, mass), transposed=True))
+        stays = np.where(recurrent, 0, self.solve(np.where(recurrent, 0, mass), transposed=True))
         mass += stays @ self._chain.graph(self._chain.probabilities)
         by_class = np.bincount(self._first[recurrent], mass[recurrent], mass.size)
-        return np.where(recurrent, self._solve(by_class, transposed=True), 0)
+        return np.where(recurrent, self.solve(by_class, transposed=True), 0)
 
 
 def _bandwidth(moves: sparse.csr_array) -> float:
@@ -117,5 +116,5 @@ def _merge_near(chain: Problem, gains: np.ndarray) -> np.ndarray:
     return merged.ravel()
 
 
-def _plus(parts: Any, change: Any) -> np.ndarray:
-    return np.stack(Compensated(*parts).plus(change))
+def _plus(parts: np.ndarray, change: np.ndarray) -> np.ndarray:
+    return np.stack(Compensated(*parts).plus(change))  # type: ignore[arg-type]

@@ -3,14 +3,19 @@
 Every function takes NumPy `Tables` of several MDPs, and returns [member, ...] arrays.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxstruct._core.checks import InputError, warn_if
 from jaxstruct._mdp.solvers.exact.iteration import optimise
+from jaxstruct._mdp.solvers.exact.linear import Linear
 from jaxstruct._mdp.solvers.exact.problem import Problem, closed_classes
 
 _ENTRIES_AT_ONCE = 2**20  # of the travel-time problems that are solved together
+_SLOWEST = 1e11  # steps to settle, past which one solution in double precision has few digits
+
+Results = dict[str, np.ndarray]
 
 
 class Tables(NamedTuple):
@@ -23,7 +28,9 @@ class Tables(NamedTuple):
     actions: np.ndarray  # [member, S, A] the action that stands in each place
 
     @staticmethod
-    def of(successors: Any, probabilities: Any, rewards: Any, start: Any) -> "Tables":
+    def of(
+        successors: np.ndarray, probabilities: np.ndarray, rewards: np.ndarray, start: np.ndarray
+    ) -> "Tables":
         available = rewards > -np.inf
         actions = np.where(available, np.arange(rewards.shape[-1]), available.argmax(-1)[..., None])
         lists = (np.take_along_axis(x, actions[..., None], 2) for x in (successors, probabilities))
@@ -47,7 +54,7 @@ class Tables(NamedTuple):
         return np.where(self.actions == action, gaps, np.inf)
 
 
-def average(tables: Tables, cap: int, rounding: float, derivatives: bool) -> dict:
+def average(tables: Tables, cap: int, rounding: float, derivatives: bool) -> Results:
     """Gains that differ by no more than the rewards' relative `rounding` count as one."""
     problem, starts = tables.problem(), tables.starts()
     best, reached = (
@@ -58,6 +65,11 @@ def average(tables: Tables, cap: int, rounding: float, derivatives: bool) -> dic
     apart = abs(best.gain - problem.by_state(gain))
     is_apart = reached & ~(apart <= problem.by_state(4 * rounding * abs(gain)))
     constant = ~problem.by_member(is_apart).any(1)
+    if derivatives and not (constant & best.converged).all():
+        raise InputError(
+            "solve has derivatives only where it converges, and every state that can be reached "
+            "has the same optimal gain"
+        )
     # An action that loses gain may have a positive advantage. It has none against h + M·g, which
     # solves the equations too, once M is large (Puterman, 2014, Proposition 9.1.1).
     drift = np.where((reached & problem.by_state(constant))[:, None], 0, best.drift)
@@ -75,11 +87,35 @@ def average(tables: Tables, cap: int, rounding: float, derivatives: bool) -> dic
     return result | {"occupancy": best.occupancy, "rises": best.rises}
 
 
+def poisson(
+    tables: Tables, policy: np.ndarray, right: np.ndarray, transposed: bool, refusal: str
+) -> Results:
+    """Solve (I − P) x = `right`, or its transpose, for a policy with one recurrent class."""
+    chain = tables.problem().following(policy.ravel())
+    equations, sizes = Linear(chain), abs(right).max(1)
+    if (chain.by_member(equations.is_first).sum(1) > 1)[sizes > 0].any():
+        raise InputError(refusal)
+    # The unknown of the first recurrent state stands for a gain, which is 0 here.
+    flat = right.ravel().astype(float)
+    if transposed:
+        solution = equations.solve(np.where(equations.is_first, 0, flat), transposed=True)
+    else:
+        solution = np.where(equations.is_first, 0, equations.solve(flat))
+    if not (chain.by_member(abs(solution)).max(1) <= _SLOWEST * sizes).all():
+        raise InputError(refusal)
+    return {"solution": solution}
+
+
 def discounted(
-    tables: Tables, cap: int, discount: np.ndarray, tolerance: np.ndarray, is_capped: bool
-) -> dict:
-    """`discount` is [member, 2] parts that add up. A `tolerance` proves nothing at γ = 1."""
-    discount = discount.sum(-1, dtype=float)
+    tables: Tables,
+    discount: np.ndarray,
+    remainder: np.ndarray,
+    tolerance: np.ndarray,
+    cap: int,
+    is_capped: bool,
+) -> Results:
+    """The `remainder` is what rounding took from γ. A `tolerance` proves nothing at γ = 1."""
+    discount = discount.astype(float) + remainder
     if (discount < 1).all() and (is_capped or (tolerance > 0).all()):
         found = _by_value_iteration(tables, cap, discount, tolerance)
         unproved = found["converged"] & (tolerance == 0)
@@ -103,7 +139,7 @@ def _with_end(tables: Tables, keep: np.ndarray, leak: np.ndarray) -> Tables:
     return tables._replace(successors=successors, probabilities=probabilities, rewards=rewards)
 
 
-def _by_policy_iteration(tables: Tables, cap: int, discount: np.ndarray) -> dict:
+def _by_policy_iteration(tables: Tables, cap: int, discount: np.ndarray) -> Results:
     """The values are the bias of an MDP that ends at each step with probability 1 − γ.
 
     At γ = 1 a state's `endless` code is 1 or −1 if its total reward is +∞ or −∞, and 2 if rewards
@@ -173,7 +209,7 @@ def _with_stopping(ended: Tables, rest: np.ndarray) -> Tables:
 
 def _by_value_iteration(
     tables: Tables, cap: int, discount: np.ndarray, tolerance: np.ndarray
-) -> dict:
+) -> Results:
     """Algorithm 3 of Asadi (2022), which stops once no value changes by more than `tolerance`.
 
     With none, it stops when the values seem to have settled, which is no proof.
@@ -204,7 +240,34 @@ def _by_value_iteration(
     }
 
 
-def longest_time(tables: Tables, cap: int, targets: np.ndarray) -> dict:
+def diameter(tables: Tables, cap: int, precision: str) -> Results:
+    targets = np.indices(tables.rewards.shape[:2])[1]
+    return _reported("diameter", _longest_time(tables, cap, targets), cap, precision)
+
+
+def one_way_diameter(tables: Tables, cap: int, precision: str) -> Results:
+    best = average(tables, cap, rounding=0, derivatives=False)
+    with np.errstate(over="ignore"):  # biases tie where the result of `solve` shows a tie
+        bias = best["bias"].reshape(len(tables.start), -1).astype(precision)
+    times = _longest_time(tables, cap, bias.argmax(1, keepdims=True))
+    return _reported("one_way_diameter", np.where(best["converged"], times, np.nan), cap, precision)
+
+
+def _reported(name: str, times: np.ndarray, cap: int, precision: str) -> Results:
+    """Warn here, on the host, since each warning from traced code would cost a callback."""
+    warn_if(
+        np.isnan(times),
+        f"{name} is NaN, as a travel time could not be found: it takes more than max_sweeps={cap}, "
+        "or the MDP mixes too slowly for its size",
+    )
+    warn_if(
+        np.isfinite(times) & (times > np.finfo(precision).max),
+        f"{name} is finite, but too large for {precision}, so it is given as infinity",
+    )
+    return {"time": times}
+
+
+def _longest_time(tables: Tables, cap: int, targets: np.ndarray) -> np.ndarray:
     """The longest expected time from any state to one of the [member, k] targets, by best policies.
 
     It is infinite if some state cannot reach a target, and NaN if a time could not be proved.
@@ -224,11 +287,11 @@ def longest_time(tables: Tables, cap: int, targets: np.ndarray) -> dict:
         best = optimise(Problem.of(tables.successors[own], probabilities, costs), cap)
         times = np.where(best.converged, abs(best.bias).reshape(-1, states).max(1), np.nan)
         with np.errstate(invalid="ignore"):
-            np.maximum.at(longest, own, times)
-    return {"time": longest, "is_finite": problem.by_member(linked).all(1)}
+            np.maximum.at(longest, own, np.minimum(times, np.finfo(float).max))
+    return longest
 
 
-def episodic(tables: Tables, cap: int, initial: np.ndarray, length: int) -> dict:
+def episodic(tables: Tables, initial: np.ndarray, length: int) -> Results:
     """Backward induction. `relative` is the values less the best mean reward for each step left."""
     problem, shape = tables.problem(), tables.rewards.shape
     values, stages = np.zeros(len(problem.rewards)), []

@@ -7,7 +7,8 @@ pass are exact for an MDP whose every number is within a relative 10⁻¹² of t
 large reward in one place hides no error in another.
 """
 
-from typing import Any, NamedTuple
+from decimal import Decimal
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class Equations(NamedTuple):
     slack: np.ndarray
 
     @staticmethod
-    def of(problem: Problem, values: Values, floor: Any) -> "Equations":
+    def of(problem: Problem, values: Values, floor: float | Decimal) -> "Equations":
         """Where all of a sum's terms are tiny, `floor` times the smallest reward counts as 0."""
         sizes = problem.by_member(abs(problem.rewards))
         least = np.where(sizes > 0, sizes, sizes.max(1, keepdims=True)).min(1)

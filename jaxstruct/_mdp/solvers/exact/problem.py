@@ -1,6 +1,6 @@
 """The average-reward problem to which every objective in a known MDP is reduced."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -43,7 +43,7 @@ class Problem(NamedTuple):
         """Reshape [N, ...] values to [member, everything else]."""
         return values.reshape(len(self.rewards) // self.size, -1)
 
-    def by_state(self, values: Any) -> np.ndarray:
+    def by_state(self, values: np.ndarray | np.generic) -> np.ndarray:
         """Repeat [member] values for each state."""
         return np.repeat(values, self.size)
 
