@@ -1,8 +1,8 @@
 """Expected results, differentiated by finite differences on common random numbers."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Unpack, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,17 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks
+from jaxstruct._core.names import unknown
 from jaxstruct._gradients.environments import OUTSIDE, PREFIX, Adjustable
 from jaxstruct._gradients.parameters import Parameter, parameters_of, values_of, with_values
-from jaxstruct._gradients.problems import Problem, make_problem, mean_and_error, scores
+from jaxstruct._gradients.problems import (
+    Options,
+    Problem,
+    make_problem,
+    mean_and_error,
+    probing,
+    scores,
+)
 from jaxstruct._mdp.model import MDP
 from jaxstruct._mdp.protocol import Learner
 from jaxstruct._runtime.lanes import not_differentiable
@@ -41,8 +49,8 @@ class Sensitivity(PyTree):
 
 def expected(
     key: Array,
-    env: Any,
-    learner: Any,
+    env: object,
+    learner: object,
     horizon: float,
     *,
     runs: int,
@@ -71,34 +79,30 @@ def expected(
         tail: Average only this share of the runs, the worst.
         width: Smaller means less bias and more noise.
     """
-    options: dict = {"measure": measure, "epsilon": epsilon, "tail": tail, "width": width}
-    return expectation(
-        *make_problem(
-            key, Adjustable(env).built(), learner, horizon, runs=runs, schedule=schedule, **options
-        )
-    )
+    options = Options(measure=measure, epsilon=epsilon, tail=tail, width=width, schedule=schedule)
+    return expectation(*make_problem(key, Adjustable(env).built(), learner, horizon, runs, options))
 
 
-DEFAULTS: dict[str, Any] = expected.__kwdefaults__ or {}  # of its options
+DEFAULTS = expected.__kwdefaults__ or {}  # of its options
 
 
 def expected_regret(
-    key: Array, mdp: MDP, learner: Learner, horizon: float, *, runs: int, **options: Any
+    key: Array, mdp: MDP, learner: Learner, horizon: float, *, runs: int, **options: Unpack[Options]
 ) -> Array:
     """`expected` for the final regret."""
-    return expected(key, mdp, learner, horizon, runs=runs, measure="regret", **options)
+    return expected(key, mdp, learner, horizon, runs=runs, **options | {"measure": "regret"})
 
 
 def sensitivity(
     key: Array,
-    env: Any,
-    learner: Any,
+    env: object,
+    learner: object,
     horizon: float,
     *,
     runs: int,
     wrt: str | Sequence[str],
     scales: Mapping[str, str] | None = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Sensitivity:
     """`expected`, with its options, and its derivatives in the parameters named by `wrt`.
 
@@ -111,7 +115,7 @@ def sensitivity(
             `slip` and `rates` are probabilities, and the others relative.
     """
     objective = Objective(key, env, learner, horizon, runs, scales, options)
-    varied = objective.named(wrt)
+    varied = objective.named("wrt", wrt)
     found = objective.differences(varied, objective.values(varied))
     warn_if_censored(found.censored)
     return found
@@ -138,32 +142,37 @@ class Objective:
     def __init__(
         self,
         key: Array,
-        env: Any,
-        learner: Any,
+        env: object,
+        learner: object,
         horizon: float,
         runs: int,
-        scales: Any,
-        options: dict,
+        scales: Mapping[str, str] | None,
+        options: Options,
     ) -> None:
-        self._env = Adjustable(env, scales)
-        options = DEFAULTS | options | {"runs": runs}
-        self._make = lambda env: make_problem(key, env, learner, horizon, **options)
+        for name in options.keys() - DEFAULTS.keys():
+            raise unknown("option", name, DEFAULTS)
+        self._env, options = Adjustable(env, scales), cast(Options, DEFAULTS | options)
+        self._make = lambda env: make_problem(key, env, learner, horizon, runs, options)
         self.problem, self.algorithm = self._make(self._env.built())
 
-    def named(self, names: Any) -> list[Parameter]:
+    def named(self, argument: str, given: object) -> list[Parameter]:
+        """Return the parameters that an argument names."""
         known = {x.name: x for x in parameters_of(self.algorithm)}
         outer = [PREFIX * (name in known) + name for name in self._env.values]
         shown = [*known, *outer]
         known |= {
             x: self._env.parameter(x) for x in (*outer, *(PREFIX + x for x in self._env.values))
         }
-        names = list(dict.fromkeys([names] if isinstance(names, str) else names))
+        names = (
+            list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        )
         for name in names or [None]:
-            if name not in known:
+            if not isinstance(name, str) or name not in known:
                 raise checks.InputError(
-                    f"{name!r} is not a float parameter here; choose from {', '.join(shown)}"
+                    f"in {argument}, {name!r} is not a float parameter here; choose from "
+                    f"{', '.join(shown)}"
                 )
-        return [known[name] for name in names]
+        return [known[str(name)] for name in dict.fromkeys(names)]
 
     def values(self, varied: list[Parameter]) -> list[Array]:
         return [
@@ -174,8 +183,8 @@ class Objective:
         ]
 
     def at(
-        self, varied: list[Parameter], values: list[Array], seed: Any = None
-    ) -> tuple[Problem, Any]:
+        self, varied: list[Parameter], values: list[Array], seed: int | None = None
+    ) -> tuple[Problem, PyTree]:
         """Return the problem and the algorithm at those values, on other seeds if one is given."""
         pairs = list(zip(varied, values, strict=True))
         outer = {x.name: value for x, value in pairs if x.leaf == OUTSIDE}
@@ -185,28 +194,29 @@ class Objective:
         return problem if seed is None else problem.reseeded(seed), algorithm
 
     def differences(
-        self, varied: list[Parameter], values: list[Array], seed: Any = None
+        self, varied: list[Parameter], values: list[Array], seed: int | None = None
     ) -> Sensitivity:
         found = central_differences(
             *self.at(varied, values, seed), [x for x in varied if x.leaf != OUTSIDE]
         )
         slopes, errors = dict(found.derivative), dict(found.derivative_se)
+
+        def probed(index: int, value: Array) -> Array:
+            with probing(varied[index].name, values[index], value):
+                point = self.at(varied, [*values[:index], value, *values[index + 1 :]], seed)
+                return scores(*point, [], [])[0][0]
+
         for index, parameter in enumerate(varied):
             if parameter.leaf == OUTSIDE:
-                *sides, factor = parameter.neighbours(values[index], self.problem.width)
-                low, high = (
-                    scores(
-                        *self.at(varied, [*values[:index], x, *values[index + 1 :]], seed), [], []
-                    )[0][0]
-                    for x in sides
-                )
-                slopes[parameter.name], errors[parameter.name] = mean_and_error(
-                    factor * (high - low)
-                )
+                low, high, factor = parameter.neighbours(values[index], self.problem.width)
+                rises = probed(index, high) - probed(index, low)
+                slopes[parameter.name], errors[parameter.name] = mean_and_error(factor * rises)
         return dataclasses.replace(found, derivative=slopes, derivative_se=errors)
 
 
-def central_differences(problem: Problem, algorithm: Any, varied: list[Parameter]) -> Sensitivity:
+def central_differences(
+    problem: Problem, algorithm: PyTree, varied: list[Parameter]
+) -> Sensitivity:
     """Run the algorithm as it is, and with each of its varied numbers lowered and raised."""
     values = values_of(algorithm, varied)  # variants 2i + 1 and 2i + 2 move the i-th number
     count, first, table, factors = sum(value.size for value in values), 0, [], []
@@ -244,12 +254,12 @@ def central_differences(problem: Problem, algorithm: Any, varied: list[Parameter
 
 
 @jax.custom_jvp
-def expectation(problem: Problem, algorithm: Any) -> Array:
+def expectation(problem: Problem, algorithm: PyTree) -> Array:
     return mean_and_error(scores(problem, algorithm, [], [])[0][0])[0]
 
 
 def _expectation_jvp(
-    primals: tuple[Problem, Any], tangents: tuple[Problem, Any]
+    primals: tuple[Problem, PyTree], tangents: tuple[Problem, PyTree]
 ) -> tuple[Array, Array]:
     (problem, algorithm), changes = primals, jax.tree.leaves(tangents[1])
     if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents[0])):

@@ -1,6 +1,7 @@
 """The float parameters of a learner or algorithm, and the scales on which they are varied."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jaxstruct._core import InputError, floats
 
 SCALES = ("probability", "at_least_one", "non_negative", "relative")
 _EDGE = 1e-4
+Tree = TypeVar("Tree")
 
 
 class Parameter(NamedTuple):
@@ -48,16 +50,17 @@ class Parameter(NamedTuple):
         if self.scale == "probability":  # keep clear of rounding to 1
             high = jnp.minimum(high, jnp.maximum(centre, -jnp.log(jnp.finfo(value.dtype).eps) - 1))
         sign = jnp.where(value < 0, -1, 1)
-        return sign * self.value(low), sign * self.value(high), stretch / (high - low)
+        factor = jnp.where(jnp.isinf(value), 0, stretch / (high - low))  # nothing moves at ∞
+        return sign * self.value(low), sign * self.value(high), factor
 
 
-def parameters_of(algorithm: Any) -> list[Parameter]:
+def parameters_of(algorithm: object) -> list[Parameter]:
     """List the float leaves. Each is named by its field, or by its path if two share a name."""
     found = []
     for index, (path, leaf) in enumerate(jax.tree.flatten_with_path(algorithm)[0]):
         if not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
             continue
-        owner: Any = algorithm
+        owner = algorithm
         for step in path[:-1]:
             owner = getattr(owner, getattr(step, "name", ""), None)
         name = getattr(path[-1], "name", None) or jax.tree_util.keystr(path).lstrip(".")
@@ -71,12 +74,12 @@ def parameters_of(algorithm: Any) -> list[Parameter]:
     return [p if names.count(p.name) == 1 else p._replace(name=path) for p, path in found]
 
 
-def values_of(algorithm: Any, parameters: list[Parameter]) -> list[Array]:
+def values_of(algorithm: object, parameters: list[Parameter]) -> list[Array]:
     leaves = jax.tree.leaves(algorithm)
     return [floats(leaves[parameter.leaf]) for parameter in parameters]
 
 
-def with_values(algorithm: Any, parameters: Any, values: Any) -> Any:
+def with_values(algorithm: Tree, parameters: Iterable[Parameter], values: Iterable[Array]) -> Tree:
     leaves, tree = jax.tree.flatten(algorithm)
     for parameter, value in zip(parameters, values, strict=True):
         leaves[parameter.leaf] = value

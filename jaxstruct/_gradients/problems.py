@@ -1,21 +1,37 @@
 """Evaluates a measure for several values of an algorithm's parameters, on the same seeds."""
 
+import contextlib
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple, TypedDict
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks, limits, random, static
+from jaxstruct._core.host import on_host
 from jaxstruct._families import FAMILIES
 from jaxstruct._gradients.parameters import Parameter, with_values
 from jaxstruct._runtime import Job
 from jaxstruct._runtime.batch import Lane, Work, is_parallel
 from jaxstruct._runtime.family import Family
+from jaxstruct._runtime.status import raise_for
 
 _TAIL = checks.Domain("tail", "above 0 and at most 1", lambda x: (x > 0) & (x <= 1))
+
+
+class Options(TypedDict, total=False):
+    """The optional arguments of `expected`."""
+
+    measure: str | None
+    epsilon: ArrayLike
+    tail: ArrayLike
+    width: ArrayLike
+    schedule: str
 
 
 class Problem(PyTree):
@@ -29,24 +45,14 @@ class Problem(PyTree):
     measure: str = static("")
     parallel: bool = static(False)
 
-    def reseeded(self, index: Any) -> "Problem":
+    def reseeded(self, index: int | Array) -> "Problem":
         job = self.job._replace(key=random.child(self.job.key, index))
         return dataclasses.replace(self, job=job)
 
 
 def make_problem(
-    key: Array,
-    env: Any,
-    algorithm: Any,
-    horizon: float,
-    *,
-    runs: int,
-    measure: str | None,
-    epsilon: Any,
-    tail: Any,
-    width: Any,
-    schedule: str,
-) -> tuple[Problem, Any]:
+    key: Array, env: object, algorithm: object, horizon: float, runs: int, options: Options
+) -> tuple[Problem, PyTree]:
     """Check the arguments. Return the problem, and the algorithm as its family completed it."""
     fits = (
         x
@@ -57,19 +63,19 @@ def make_problem(
     if family is None:
         kinds = ", ".join(one.gradients.environment_type.__name__ for one in FAMILIES)
         raise checks.InputError(f"env must be one of {kinds}, not {type(env).__name__}")
-    measure = next(iter(family.gradients.measures)) if measure is None else measure
-    if measure not in family.gradients.measures:
+    measure = options["measure"] or next(iter(family.gradients.measures))
+    if measure not in list(family.gradients.measures):
         known = ", ".join(family.gradients.measures)
         raise checks.InputError(f"measure must be one of {known}, not {measure!r}")
-    job = family.gradients.job(key, env, algorithm, horizon, measure, epsilon)
+    job = family.gradients.job(key, env, algorithm, horizon, measure, options["epsilon"])
     return Problem(
         job=job._replace(algorithm=None),
-        tail=_TAIL.scalar(tail),
-        width=checks.positive("width").scalar(width),
+        tail=_TAIL.scalar(options["tail"]),
+        width=checks.positive("width").scalar(options["width"]),
         family=family,
         runs=checks.whole_number("runs", runs, 1, limits.RUNS),
         measure=measure,
-        parallel=is_parallel(schedule),
+        parallel=is_parallel(options["schedule"]),
     ), job.algorithm
 
 
@@ -77,12 +83,13 @@ class _Outcome(NamedTuple):
     value: Array
     censored: Array | None
     status: Array
+    probe_status: Array  # of a variant after the first, for which the error must say more
 
 
 @functools.cache
 def _lane(varied: tuple[Parameter, ...]) -> Lane:
     @jax.jit
-    def lane(index: Array, shared: tuple[Problem, Any, list[Array]]) -> _Outcome:
+    def lane(index: Array, shared: tuple[Problem, PyTree, list[Array]]) -> _Outcome:
         problem, algorithm, table = shared
         variant, seed = jnp.divmod(index, problem.runs)
         algorithm = with_values(algorithm, varied, [column[variant] for column in table])
@@ -90,13 +97,14 @@ def _lane(varied: tuple[Parameter, ...]) -> Lane:
         run = program(*problem.reseeded(seed).job._replace(algorithm=algorithm))
         censored = problem.family.gradients.censored.get(problem.measure)
         share = None if censored is None else checks.floats(censored(run))
-        return _Outcome(problem.family.gradients.measures[problem.measure](run), share, run.status)
+        value = problem.family.gradients.measures[problem.measure](run)
+        return _Outcome(value, share, run.status * (variant == 0), run.status * (variant > 0))
 
     return lane
 
 
 def scores(
-    problem: Problem, algorithm: Any, varied: list[Parameter], table: list[Array]
+    problem: Problem, algorithm: PyTree, varied: list[Parameter], table: list[Array]
 ) -> tuple[Array, Array | None]:
     """Return [variant, run] scores, whose mean over runs is each variant's objective.
 
@@ -109,8 +117,44 @@ def scores(
     size = problem.runs * (len(table[0]) if table else 1)
     checks.within_limit("runs × (2 × parameters + 1)", size, 10 * limits.RUNS)
     work = Work(_lane(tuple(varied)), (problem, algorithm, table), problem.parallel)
-    values, censored, _ = jax.tree.map(lambda x: x.reshape(-1, problem.runs), work.run(size))
+    found = jax.tree.map(lambda x: x.reshape(-1, problem.runs), work.run(size))
+    values, censored = found.value, found.censored
+    if table:
+        names, shapes = tuple(x.name for x in varied), (("values", values.shape, float),)
+        arrays = values, found.status.max(), found.probe_status.max(1), *table
+        values = on_host(_unless_a_probe_failed, shapes, *arrays, names=names)["values"]
     return _tail_scores(values, problem.tail), None if censored is None else censored.mean(1)
+
+
+def _unless_a_probe_failed(
+    values: np.ndarray,
+    status: np.ndarray,
+    probe_status: np.ndarray,
+    *table: np.ndarray,
+    names: tuple[str, ...],
+) -> dict[str, np.ndarray]:
+    """Refuse, even under `jit`, a derivative that would be NaN where the value is not."""
+    for *member, variant in np.argwhere(probe_status * (status == 0)[..., None]):
+        for name, column in zip(names, table, strict=True):
+            centre, probed = column[*member, 0], column[*member, variant]
+            if (moved := centre != probed).any():
+                with probing(name, centre[moved][0], probed[moved][0]):
+                    raise_for(probe_status[*member, variant])
+    return {"values": values}
+
+
+@contextlib.contextmanager
+def probing(name: str, centre: ArrayLike, probed: ArrayLike) -> Iterator[None]:
+    """Make an error name the point of a finite difference at which it arose."""
+    try:
+        yield
+    except ValueError as error:
+        if checks.is_traced(centre, probed):
+            raise
+        raise checks.InputError(
+            f"the derivative at {name} = {centre:.4g} probes {name} = {probed:.4g}, where {error}; "
+            "use a smaller width, or a scale that stays in range"
+        ) from error
 
 
 @jax.jit

@@ -3,7 +3,8 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from operator import methodcaller
+from typing import TYPE_CHECKING, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,10 @@ from jaxstruct._core import PyTree, checks
 from jaxstruct._gradients.environments import OUTSIDE
 from jaxstruct._gradients.expected import Objective, expectation, warn_if_censored
 from jaxstruct._gradients.parameters import Parameter, with_values
-from jaxstruct._gradients.problems import mean_and_error, scores
+from jaxstruct._gradients.problems import Options, mean_and_error, scores
+
+if TYPE_CHECKING:
+    import optax
 
 DELTA_WARNING = "raising delta weakens the guarantee: the confidence sets fail more often"
 LEARNING_RATE, STEPS, MOST_STEPS = 0.4, 30, 10**6
@@ -35,7 +39,7 @@ class Tuned(PyTree):
         censored: As in the result of `sensitivity`, with the tuned parameters.
     """
 
-    learner: Any
+    learner: PyTree
     parameters: dict[str, Array]
     value: Array
     value_se: Array
@@ -46,7 +50,7 @@ class Tuned(PyTree):
     censored: Array | None = None
 
 
-def default_optimizer(steps: int, learning_rate: float) -> Any:
+def default_optimizer(steps: int, learning_rate: float) -> "optax.GradientTransformation":
     """Adam with short memories: gradients change quickly, and there are few steps."""
     import optax  # slow to import, and only needed here
 
@@ -55,17 +59,17 @@ def default_optimizer(steps: int, learning_rate: float) -> Any:
 
 def tune(
     key: Array,
-    env: Any,
-    learner: Any,
+    env: object,
+    learner: object,
     horizon: float,
     *,
     bounds: Mapping[str, tuple[float, float]],
-    optimizer: Any = None,
+    optimizer: "optax.GradientTransformation | None" = None,
     steps: int = STEPS,
     runs: int = 200,
     scales: Mapping[str, str] | None = None,
     progress: Callable[[int], object] | None = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Tuned:
     """Lower `expected` by varying the parameters named in `bounds`, starting from the learner's.
 
@@ -84,8 +88,13 @@ def tune(
     if checks.is_traced(key, env, learner):
         raise checks.InputError("tune cannot run under jit or vmap; build on expected instead")
     steps = checks.whole_number("steps", steps, 1, MOST_STEPS)
+    if not isinstance(bounds, Mapping):
+        raise checks.InputError(f"bounds must be like {{'alpha': (1, 64)}}, not {bounds!r}")
+    if optimizer is None:
+        optimizer = default_optimizer(steps, LEARNING_RATE)
+    checks.expect_type("optimizer", optimizer, optax.GradientTransformation, "like optax.adam(0.2)")
     objective = Objective(key, env, learner, horizon, runs, scales, options)
-    varied, algorithm = objective.named(bounds), objective.algorithm
+    varied, algorithm = objective.named("bounds", bounds), objective.algorithm
     initial = objective.values(varied)
     starts = list(zip(varied, initial, strict=True))
     edges = jnp.stack([_checked_bounds(p, bounds[p.name], x, algorithm) for p, x in starts])
@@ -99,8 +108,6 @@ def tune(
     def value_at(position: Array, seed: int) -> Array:  # for an optimiser's line search
         return expectation(*objective.at(varied, values_at(position), seed))
 
-    if optimizer is None:
-        optimizer = default_optimizer(steps, LEARNING_RATE)
     optimizer = optax.with_extra_args_support(optimizer)
     position = jnp.stack([p.position(x) for p, x in starts])
     state, path, values = optimizer.init(position), [initial], []
@@ -141,17 +148,19 @@ def tune(
     )
 
 
-def _checked_bounds(parameter: Parameter, bounds: Any, start: Array, algorithm: Any) -> Array:
+def _checked_bounds(parameter: Parameter, bounds: object, start: Array, algorithm: PyTree) -> Array:
     name, edges = parameter.name, checks.floats(checks.numbers("bounds", bounds))
     if start.ndim or edges.shape != (2,):
         raise checks.InputError(f"{name} must be one number, with bounds (low, high)")
     usable = bool((edges >= 0).all() and np.isfinite(parameter.position(edges)).all())
     if usable and parameter.leaf != OUTSIDE:
-        usable = all(with_values(algorithm, [parameter], [x]).is_valid() for x in edges)
+        usable = all(
+            methodcaller("is_valid")(with_values(algorithm, [parameter], [x])) for x in edges
+        )
     if not usable:
         raise checks.InputError(
-            f"the bounds of {name}, {tuple(bounds)}, must be finite, positive and valid for it"
+            f"the bounds of {name}, {bounds}, must be finite, positive and valid for it"
         )
     if not edges[0] <= start <= edges[1]:
-        raise checks.InputError(f"{name} starts at {start:.6g}, outside its bounds {tuple(bounds)}")
+        raise checks.InputError(f"{name} starts at {start:.6g}, outside its bounds {bounds}")
     return edges

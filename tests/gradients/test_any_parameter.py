@@ -3,12 +3,13 @@
 import json
 from functools import partial
 
+import jax
 import numpy as np
 import pytest
 
 import jaxstruct as js
 from jaxstruct import colme
-from tests.helpers import KEY
+from tests.helpers import KEY, SLOW_TO_COMPILE
 
 ALONE = colme.gaussian([0.0], 0.5, n_agents=12)
 
@@ -37,6 +38,40 @@ def test_a_functions_parameter_against_the_closed_form():
     assert (
         abs(found.derivative["slip"] - expected) < 4 * found.derivative_se["slip"] < -expected / 4
     )
+
+
+def test_an_error_names_the_point_that_was_probed():
+    def world(pay=0.9):
+        return js.MDP.from_arrays([[[1]]], [[pay]])
+
+    with pytest.raises(ValueError, match=r"at pay = 0.9 probes pay = 1.484, where .*outside"):
+        js.sensitivity(KEY, world, js.random_play(), 10, runs=2, wrt="pay")
+
+
+class Narrow(js.StepLearner):
+    cap: float = np.inf
+    share: float = 0.9
+
+    def is_valid(self):
+        return self.share <= 1
+
+    def act(self, key, memory, state):
+        return 0
+
+    def observe(self, memory, *step):
+        return memory
+
+
+@SLOW_TO_COMPILE
+def test_a_learners_derivative_is_never_nan():
+    def regret(share):
+        return js.expected(KEY, js.envs.river_swim(4), Narrow(share=share), 10, runs=2)
+
+    for slope in (jax.grad(regret), jax.jit(jax.grad(regret))):
+        with pytest.raises(Exception, match=r"at share = 0.9 probes share = 1.484, where a param"):
+            slope(0.9).block_until_ready()
+    found = js.sensitivity(KEY, js.envs.river_swim(4), Narrow(), 10, runs=2, wrt="cap")
+    assert (found.derivative["cap"], found.derivative_se["cap"]) == (0, 0)
 
 
 def test_the_censored_share_is_reported():
