@@ -1,6 +1,6 @@
 """Measures every family on JAX's default device, checks it against the CPU, and writes JSON.
 
-It runs from a checkout with only jax, NumPy, SciPy and chex. Each batch runs in a process of its
+It runs from a checkout with only jax, NumPy and SciPy. Each batch runs in a process of its
 own, which is stopped when its share of the time is spent, and the file is rewritten after each.
 """
 

@@ -1,6 +1,4 @@
-"""The public names of the package."""
-
-from typing import TYPE_CHECKING
+"""The public names of the package. It reads these imports, and runs each when it is needed."""
 
 from jaxstruct import (
     bandits,
@@ -16,6 +14,7 @@ from jaxstruct import (
 )
 from jaxstruct._gradients.expected import expected, expected_regret, sensitivity
 from jaxstruct._gradients.tuning import tune
+from jaxstruct._io.combined import load_results
 from jaxstruct._live.agent import Agent
 from jaxstruct._mdp.counts import Counts
 from jaxstruct._mdp.engine.results import Run, Trace
@@ -59,18 +58,9 @@ from jaxstruct._mdp.structure.pooling import Estimate, pool
 from jaxstruct._mdp.structure.profiles import Profiles, exact_classes, similar, sort_profiles
 from jaxstruct._mdp.structure.quality import misclustering
 from jaxstruct._mdp.structure.soft import soft_equivalence, soft_pool
+from jaxstruct._report.summaries import summarize
+from jaxstruct._report.sweep import sweep
 from jaxstruct._runtime.status import Status
-
-# These need libraries for files and tables, so they are imported when first used.
-ON_DEMAND = {
-    "load_results": "_io.combined",
-    "summarize": "_report.summaries",
-    "sweep": "_report.sweep",
-}
-if TYPE_CHECKING:
-    from jaxstruct._io.combined import load_results
-    from jaxstruct._report.summaries import summarize
-    from jaxstruct._report.sweep import sweep
 
 __all__ = [
     "MDP", "relabel", "solve", "Solution", "solve_discounted", "DiscountedSolution", "diameter",

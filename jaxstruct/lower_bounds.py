@@ -4,8 +4,6 @@ They follow Lattimore and Szepesvári (2020) and Osband and Van Roy (2016). Numb
 be traced; a bad traced one gives NaN.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import rel_entr
@@ -43,7 +41,7 @@ def pinsker(divergence: ArrayLike) -> Array:
     return jnp.sqrt(_DIVERGENCE.or_nan(divergence) / 2)
 
 
-def divergence(first: Any, second: Any, plays: Any) -> Array:
+def divergence(first: Bandit | MDP, second: Bandit | MDP, plays: ArrayLike) -> Array:
     """Lemma 3: the KL divergence between one learner's histories in two bandits, or two MDPs.
 
     It is the sum of each arm's or pair's divergence, times its expected plays in `first`.
@@ -56,7 +54,7 @@ def divergence(first: Any, second: Any, plays: Any) -> Array:
     return jnp.where(expected == 0, 0, expected * each).sum()
 
 
-def _by_arm(first: Bandit, second: Bandit) -> Array:
+def _by_arm(first: object, second: object) -> Array:
     first, second = checked_bandit(first), checked_bandit(second)
     if first.means.shape != second.means.shape or (first.sigma is None) != (second.sigma is None):
         raise checks.InputError("the two bandits must have as many arms, of the same kind")
@@ -67,7 +65,7 @@ def _by_arm(first: Bandit, second: Bandit) -> Array:
     return second.divergence(own, other) + (ratio**2 - 1) / 2 - jnp.log(ratio)
 
 
-def _by_pair(first: MDP, second: MDP) -> Array:
+def _by_pair(first: MDP, second: object) -> Array:
     first, second = checked_mdp(first), checked_mdp(second)
     if first.rewards.shape != second.rewards.shape or first.bernoulli != second.bernoulli:
         raise checks.InputError("the two MDPs must have the same S, A and kind of reward")

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import NamedTuple, TypeVar
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -126,14 +125,11 @@ def first(mask: Numbers) -> tuple[int, ...]:
 
 def expect_shape(name: str, array: Numbers, shape: tuple[int | None, ...], axes: str) -> None:
     """Refuse an array of another shape. None allows any size, and `axes` names the axes."""
-    try:
-        chex.assert_shape(array, shape)
-    except AssertionError:
+    sizes = zip(array.shape, shape, strict=False)
+    if len(array.shape) != len(shape) or any(size not in (None, own) for own, size in sizes):
         wanted = axes if None in shape else f"{axes} = {list(shape)}"
         hint = "; transpose it" if array.shape == shape[::-1] else ""
-        raise InputError(
-            f"{name} must have shape {wanted}, not {list(array.shape)}{hint}"
-        ) from None
+        raise InputError(f"{name} must have shape {wanted}, not {list(array.shape)}{hint}")
 
 
 def expect_type(name: str, value: object, kind: type[T], example: str) -> T:

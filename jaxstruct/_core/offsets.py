@@ -54,9 +54,7 @@ class Offset(NamedTuple):
         return jnp.where(agrees & jnp.isfinite(rounded), lax.stop_gradient(stored) + zero, rough)
 
 
-def find_offset(
-    values: object, scale: object = 0.0, default_scale: float = 0.0
-) -> Offset | None:
+def find_offset(values: object, scale: object = 0.0, default_scale: float = 0.0) -> Offset | None:
     """Return a round number near these values, or None if they are near 0 or traced.
 
     Near means in units of `scale`, such as a standard deviation, or of the values' typical

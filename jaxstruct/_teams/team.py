@@ -1,6 +1,6 @@
 """A team's members and its rule of sharing; and what a run of it returns."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,23 +10,24 @@ from jaxstruct._core import PyTree, checks, limits, names, static
 from jaxstruct._mdp.protocol import Learner, StepLearner
 from jaxstruct._mdp.radii import DEFAULT_DELTA
 from jaxstruct._teams.sharing import SHARINGS
-from jaxstruct._teams.types import MOST_AGENTS
+from jaxstruct._teams.types import MOST_AGENTS, MDPs
 
 ALPHA = checks.Domain("alpha", "at least 0", lambda x: x >= 0)
 DEFAULT_AGENTS, DEFAULT_SHARING = 8, "learned"
 
 
 class Population(PyTree):
-    mdps: Any  # None if it is a function
-    draw: Any = static(None)
+    mdps: MDPs | None  # None if it is a function
+    draw: MDPs | None = static(None)
     agents: int = static(DEFAULT_AGENTS)
 
 
-def population(mdps: Any, agents: int = DEFAULT_AGENTS) -> Population:
+def population(mdps: MDPs, agents: int = DEFAULT_AGENTS) -> Population:
     """So many agents in these MDPs: the environment of a team, for `expected` and `tune`."""
-    is_function = callable(mdps) and not isinstance(mdps, PyTree)
-    fields: dict = {"mdps": None, "draw": mdps} if is_function else {"mdps": mdps}
-    return Population(agents=checks.whole_number("agents", agents, 1, MOST_AGENTS), **fields)
+    agents = checks.whole_number("agents", agents, 1, MOST_AGENTS)
+    if callable(mdps) and not isinstance(mdps, PyTree):
+        return Population(mdps=None, draw=mdps, agents=agents)
+    return Population(mdps=mdps, agents=agents)
 
 
 class Team(PyTree):
@@ -39,7 +40,7 @@ class Team(PyTree):
     sharing: str = static(DEFAULT_SHARING)
 
     @property
-    def risk(self) -> Any:
+    def risk(self) -> ArrayLike:
         return getattr(self.learner, "delta", DEFAULT_DELTA) if self.delta is None else self.delta
 
     def is_valid(self) -> ArrayLike:

@@ -2,8 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +18,7 @@ from jaxstruct._mdp.relabel import Relabelling
 from jaxstruct._runtime import Status
 
 MOST_AGENTS = 1024
+MDPs = MDP | Sequence[MDP] | Callable[[Array], MDP | Sequence[MDP]]
 SHARE = checks.in_unit_interval("share")
 
 
@@ -104,7 +104,7 @@ class Types(PyTree):
 
     known: GroundTruth | None  # with a leading axis
     share: Array | None  # if there is one, the types are swaps of the first
-    draw: Callable[[Array], Any] | None = static(None)
+    draw: Callable[[Array], object] | None = static(None)
     with_classes: bool = static(False)
     count: int = static(1)
     width: int = static(1)  # at least the number of successors that a pair has in any of the types
@@ -135,11 +135,11 @@ class Types(PyTree):
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), one)
 
 
-def unstacked(mdps: Any) -> list[MDP]:
+def unstacked(mdps: object) -> list[MDP]:
     """Return the MDPs of a stack or a list, padded to one width, or a single one in a list."""
     if isinstance(mdps, list | tuple):
         mdps = MDP.stack(list(map(checked_mdp, mdps)))
-    checks.expect_type("mdps", mdps, MDP, "an MDP, a stack of them, or a function of a key")
+    mdps = checks.expect_type("mdps", mdps, MDP, "an MDP, a stack of them, or a function of a key")
     if mdps.successors.ndim != 4:
         return [checked_mdp(mdps)]
     checks.within_limit("the number of types", len(mdps.successors), MOST_AGENTS)
@@ -170,11 +170,12 @@ def _stacked(truths: list[GroundTruth]) -> GroundTruth:
     )
 
 
-def types_of(mdps: Any, with_classes: bool) -> Types:
+def types_of(mdps: object, with_classes: bool) -> Types:
     """Check what a user gave as `mdps`, and solve what is already known."""
-    source, share = mdps, None
+    source, share, count = mdps, None, 0
     if isinstance(mdps, Swapped):
-        source, share = mdps.draw or mdps.mdp, mdps.share if mdps.count > 1 else None
+        source, count = mdps.draw or mdps.mdp, mdps.count
+        share = mdps.share if count > 1 else None
     known, draw = None, source if callable(source) else None
     if draw is None:
         listed = unstacked(source)
@@ -185,7 +186,7 @@ def types_of(mdps: Any, with_classes: bool) -> Types:
     if share is not None and len(listed) > 1:
         raise InputError("swapped takes one MDP, not a stack")
     states, actions, width = listed[0].successors.shape
-    count = len(listed) if share is None else mdps.count
+    count = len(listed) if share is None else count
     if draw is None and count > 1 and not checks.is_traced(listed):
         width = max(width, _widest_union(listed, over_actions=share is not None))
     else:

@@ -19,7 +19,9 @@ def test_commands_keep_compiled_programs_unless_told_not_to(tmp_path, enabled):
 
 
 def test_importing_loads_no_library_for_files_or_tables():
-    script = "import sys, jaxstruct; jaxstruct.simulate; print(*sys.modules)"
+    script = "import sys, jaxstruct; jaxstruct.simulate, jaxstruct.c_ucrl; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "jax" in loaded
     assert not {"matplotlib", "msgspec", "optax", "tabulate", "tqdm", "xarray"} & set(loaded)
+    others = ("_bandits", "_colme", "_gradients", "_io", "_live", "_report", "_study", "_teams")
+    assert not {"chex", "scipy", *(f"jaxstruct.{x}" for x in others)} & set(loaded)
