@@ -3,7 +3,6 @@
 import argparse
 import math
 import time
-from typing import Any
 
 import jax
 import numpy as np
@@ -25,7 +24,7 @@ _LEARNERS = [name for name in reference.REGRET if name in LEARNERS and name != "
 _FEWEST_TO_CHECK = 16  # regret is skewed, so the mean of fewer runs is too far from normal
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: options.Commands) -> None:
     parser = commands.add_parser(
         "bench",
         help="measure this machine's speed",
@@ -46,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
     device = batch.default_device()
     schedule = "parallel" if batch.is_parallel(args.schedule) else "sequential"
     cores = f", {batch.usable_cores()} cores" if device.platform == "cpu" else ""
-    study = {"command": "bench", "learner": learners, "max_runs": most}
+    study: dict[str, object] = {"command": "bench", "learner": learners, "max_runs": most}
     study.update(device=device.device_kind + cores, schedule=schedule)
     folder = options.open_folder(args, study, BENCH)
 

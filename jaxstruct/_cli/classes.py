@@ -2,9 +2,11 @@
 
 import argparse
 import json
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxstruct._cli import options
 from jaxstruct._core import checks
@@ -21,8 +23,11 @@ from jaxstruct._mdp.structure.profiles import exact_classes, sorted_weights
 from jaxstruct._mdp.structure.supported import class_balls, pair_balls, supported_classes
 from jaxstruct._report.classes import CLASSES
 
+if TYPE_CHECKING:
+    import xarray
 
-def add_parser(commands: Any) -> None:
+
+def add_parser(commands: options.Commands) -> None:
     parser = commands.add_parser(
         "classes",
         help="find equivalent pairs in a log, or map those of an environment",
@@ -61,14 +66,17 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _dataset(
-    labels: np.ndarray, by_pair: dict[str, Any], names: dict[str, Any], study: dict[str, Any]
-) -> Any:
+    labels: np.ndarray,
+    by_pair: Mapping[str, ArrayLike],
+    names: Mapping[str, object],
+    study: Mapping[str, object],
+) -> "xarray.Dataset":
     """Label the results. Each class takes its figures from its first member; −1 means no class."""
     found, members = np.unique(labels, return_index=True)
     members = np.sort(members[found >= 0])
     number = np.full(labels.size + 1, -1)
     number[labels.ravel()[members]] = np.arange(members.size)
-    variables: dict = {"label": (("state", "action"), number[labels])}
+    variables: dict[str, object] = {"label": (("state", "action"), number[labels])}
     for name, table in by_pair.items():
         own = np.asarray(table).reshape(labels.size, *np.shape(table)[2:])[members]
         variables[name] = (("class", "rank")[: own.ndim], own)
@@ -76,7 +84,7 @@ def _dataset(
     return results.labelled(variables, coordinates, {"command": "classes", **study})
 
 
-def _from_environment(args: argparse.Namespace) -> Any:
+def _from_environment(args: argparse.Namespace) -> "xarray.Dataset":
     mdp = options.mdp(args.source, args, DEFAULT_HORIZON)
     study = {"env": options.title(args.source), "env_sha256": results.digest(identity(mdp))}
     rewards = restored_exactly(offset_of(mdp), centred(mdp).rewards)
@@ -88,7 +96,7 @@ def _from_environment(args: argparse.Namespace) -> Any:
     return data
 
 
-def _from_log(args: argparse.Namespace) -> Any:
+def _from_log(args: argparse.Namespace) -> "xarray.Dataset":
     path, delta, (low, high) = options.path(args.source), args.delta, args.reward_range or (0, 1)
     states, actions, counts = load_log(path, args.reward_range, args.exact_labels, args.encoding)
     pairs, visits = pair_balls(counts, delta), np.asarray(counts.visits)

@@ -1,7 +1,6 @@
 """Each family's command, such as `regret`, whose flags describe a study of one setting."""
 
 import argparse
-from typing import Any
 
 from jaxstruct._bandits.arms import MOST_ARMS
 from jaxstruct._bandits.family import EXAMPLE_MEANS
@@ -15,11 +14,11 @@ from jaxstruct._io.edges import load_edges
 from jaxstruct._mdp.envs import catalog
 from jaxstruct._report.colme import COLME
 from jaxstruct._report.regret import REGRET
-from jaxstruct._runtime.family import Family
+from jaxstruct._runtime.family import Family, Settings
 from jaxstruct._study.layouts import ColmeLayout, RegretLayout
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: options.Commands) -> None:
     for family in FAMILIES:
         description = f"{family.command.purpose[0].upper()}{family.command.purpose[1:]}."
         parser = commands.add_parser(
@@ -64,21 +63,21 @@ def _run(args: argparse.Namespace) -> None:
     _SPECIAL.get(family.command.name, run_and_print)(args, study)
 
 
-def _regret(args: argparse.Namespace, study: dict[str, Any]) -> None:
+def _regret(args: argparse.Namespace, study: Settings) -> None:
     run_and_print(args, study, REGRET, RegretLayout)
 
 
-def _colme(args: argparse.Namespace, study: dict[str, Any]) -> None:
+def _colme(args: argparse.Namespace, study: Settings) -> None:
     if not (study["variant"] or args.data):
         raise checks.InputError("name at least one VARIANT, or give --data")
-    study["variant"] = study["variant"] or [DEFAULT_METHOD]
+    study["variant"] = variants = args.algorithms or [DEFAULT_METHOD]
     graph = study.keys() & {"degree", "edges"}
-    if graph and not GRAPH_VARIANTS.keys() & map(names.normalize, study["variant"]):
+    if graph and not GRAPH_VARIANTS.keys() & map(names.normalize, variants):
         raise checks.InputError("--degree and --edges are for b-colme and c-colme")
     if len(graph) > 1:
         raise checks.InputError("--degree is for a random graph, so it is not allowed with --edges")
     if "edges" in study:
-        study["edges"] = options.path(study["edges"])
+        study["edges"] = options.path(args.edges)
     if args.data:
         return samples.run(args, study)
     if "edges" in study and args.encoding:
@@ -88,7 +87,7 @@ def _colme(args: argparse.Namespace, study: dict[str, Any]) -> None:
     ]
     options.warn_unused(unused, "simulated agents")
     if "edges" in study and "agents" not in study:
-        edges = load_edges(study["edges"], args.encoding)
+        edges = load_edges(options.path(args.edges), args.encoding)
         study["agents"] = int(edges.max()) + 1
         if edges.min() > 0:
             raise checks.InputError(
@@ -98,7 +97,7 @@ def _colme(args: argparse.Namespace, study: dict[str, Any]) -> None:
     run_and_print(args, study, COLME, ColmeLayout)
 
 
-def _bandit(args: argparse.Namespace, study: dict[str, Any]) -> None:
+def _bandit(args: argparse.Namespace, study: Settings) -> None:
     if "hard" in study:  # each arm is the best in turn
         study["best"] = range(checks.whole_number("--hard", study["hard"], 2, MOST_ARMS))
     else:

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -19,9 +18,10 @@ from jaxstruct._gradients import tuning
 from jaxstruct._gradients.expected import CENSORED, sensitivity
 from jaxstruct._io import results
 from jaxstruct._report.gradients import SENSITIVITY, TUNING, TUNING_FIGURES
+from jaxstruct._study.entries import normalize_key, normalize_keys
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: options.Commands) -> None:
     grid = commands.add_parser(
         "sensitivity",
         help="how a result depends on delta, alpha or any other parameter",
@@ -36,13 +36,19 @@ def add_parser(commands: Any) -> None:
     for parser, command in ((grid, _sensitivity), (search, _tune)):
         problems.add_flags(parser)
         parser.set_defaults(command=command)
-    add, pair = search.add_argument, {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH")}
+    add = search.add_argument
     for name in PARAMETERS:
         known = {x: x.gradients.searches[name] for x in FAMILIES if name in x.gradients.searches}
         grids, starts, bounds = ({x: own[i] for x, own in known.items()} for i in range(3))
         grid.add_argument(options.flag(name), help=f"a list like 1,2,4; {by_family(grids)}")
         add(options.flag(name), type=float, help=f"its value or start; {by_family(starts)}")
-        add(options.flag(f"{name}_bounds"), help=by_family(bounds), **pair)
+        add(
+            options.flag(f"{name}_bounds"),
+            help=by_family(bounds),
+            type=float,
+            nargs=2,
+            metavar=("LOW", "HIGH"),
+        )
     grid.add_argument(
         "--vary",
         action="append",
@@ -82,6 +88,7 @@ def _without_reported_warnings() -> Iterator[None]:
 def _sensitivity(args: argparse.Namespace) -> None:
     others = assignments("--vary", args.vary)
     problem, key, grid = _read(args, bool(others), "--vary"), jax.random.key(args.seed), {}
+    others = normalize_keys(others, problem.values())
     for name, search in problem.searches.items():
         if (text := getattr(args, name)) or not others:
             grid[name] = options.numbers(f"--{name}", text) if text else list(search.grid)
@@ -95,7 +102,7 @@ def _sensitivity(args: argparse.Namespace) -> None:
     record = {"command": "sensitivity", **problem.record, **grid}
     folder = options.open_folder(args, record, SENSITIVITY)
 
-    rows: list[dict[str, Any]] = []
+    rows: list[dict[str, jax.Array]] = []
     for point in tqdm(points, unit="setting", disable=args.json, delay=1e-3):
         with _without_reported_warnings():
             found = sensitivity(key, *point, wrt=list(grid), **problem.options)
@@ -116,9 +123,10 @@ def _tune(args: argparse.Namespace) -> None:
         value = getattr(args, name)
         start[name] = problem.settings.get(name, search.start) if value is None else value
         bounds[name] = getattr(args, f"{name}_bounds") or search.bounds
-    bounds |= others
+    bounds |= normalize_keys(others, problem.values())
     tuned_names = [
-        x.lower().replace("-", "_") for x in args.tune or others or list(problem.searches)[-1:]
+        normalize_key(x, problem.values())
+        for x in args.tune or others or list(problem.searches)[-1:]
     ]
     for name in tuned_names:
         if name not in problem.searches:
@@ -139,9 +147,16 @@ def _tune(args: argparse.Namespace) -> None:
     folder = options.open_folder(args, record, TUNING)
 
     key, optimizer = jax.random.key(args.seed), tuning.default_optimizer(steps, args.learning_rate)
-    call: dict = problem.options | {"bounds": bounds, "steps": steps, "optimizer": optimizer}
     with tqdm(total=steps, disable=args.json, delay=1e-3) as bar, _without_reported_warnings():
-        tuned = tuning.tune(key, *point, progress=bar.update, **call)
+        tuned = tuning.tune(
+            key,
+            *point,
+            progress=bar.update,
+            bounds=bounds,
+            steps=steps,
+            optimizer=optimizer,
+            **problem.options,
+        )
     variables = {name: ("step", np.asarray(path)) for name, path in tuned.path.items()}
     variables["value"] = ("step", np.append(tuned.values, tuned.value))
     data = results.labelled(variables, {"step": np.arange(steps + 1)}, record)

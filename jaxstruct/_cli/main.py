@@ -4,29 +4,28 @@ import argparse
 import atexit
 import contextlib
 import gc
+import io
 import os
-import platform
 import re
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any, NoReturn
+from typing import NoReturn
 
-import jax
-import platformdirs
-
-from jaxstruct._cli import bench, classes, compare, gradients, results, sweep
+from jaxstruct._cli import bench, cache, classes, compare, gradients, results, sweep
 from jaxstruct._core import InputError
 from jaxstruct._io.files import printable
 from jaxstruct._study.processes import Stopped
 
 
 class _Parser(argparse.ArgumentParser):
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(
+        self, prog: str, description: str | None = None, epilog: str | None = None, **_: object
+    ) -> None:
         # An abbreviation that works today would break when a later release adds a flag.
-        super().__init__(allow_abbrev=False, **kwargs)
+        super().__init__(prog, description=description, epilog=epilog, allow_abbrev=False)
         # By itself argparse takes -1e3 and -3,-2 for flags. None of ours starts like a number.
         self._negative_number_matcher = re.compile(r"-(\.?\d|inf)", re.IGNORECASE)
 
@@ -34,8 +33,9 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"jaxstruct: {printable(message)}\n")
 
 
-def _show_warning(message: Any, *_: Any, **__: Any) -> None:
-    print(f"jaxstruct: warning: {printable(str(message))}", file=sys.stderr)
+def _show_warning(message: object, *_: object, **__: object) -> None:
+    if not cache.drop_unreadable(str(message)):
+        print(f"jaxstruct: warning: {printable(str(message))}", file=sys.stderr)
 
 
 def run(argv: Sequence[str] | None = None) -> None:
@@ -50,22 +50,13 @@ def run(argv: Sequence[str] | None = None) -> None:
     try:
         with contextlib.ExitStack() as args.held, warnings.catch_warnings():  # the lock on --out
             warnings.showwarning = _show_warning
+            warnings.filterwarnings("always", cache.UNREADABLE)
             args.command(args)
     except (InputError, OSError) as error:
         parser.error(str(error))
 
 
-def _keep_compiled_programs() -> None:
-    """Cache compiled programs in the user's cache folder, unless JAX is told of another."""
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        return
-    # CPU code suits one kind of processor, and the machines of a cluster share their home folders.
-    folder = platformdirs.user_cache_path("jaxstruct") / platform.node()
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-
-
-def _terminate(number: int, _: Any) -> NoReturn:
+def _terminate(number: int, _: object) -> NoReturn:
     signal.signal(number, signal.SIG_IGN)  # a second one must not cut the saving short
     raise Stopped("stopped by SIGTERM", 128 + number)
 
@@ -74,7 +65,9 @@ def main() -> None:
     # Tracing makes millions of objects that live on, and searching them for garbage takes seconds.
     gc.set_threshold(100_000, 50, 100)
     atexit.register(gc.freeze)
-    _keep_compiled_programs()
+    cache.keep_compiled_programs()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a label's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, _terminate)
     try:
         run()

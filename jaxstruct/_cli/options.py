@@ -5,18 +5,23 @@ import json
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 from jaxstruct._core import checks, names
 from jaxstruct._io import environments, results
 from jaxstruct._io.files import printable
 from jaxstruct._io.folders import Folder
+from jaxstruct._io.records import Record
 from jaxstruct._mdp.model import MDP
 from jaxstruct._mdp.tables import LAYOUTS
 from jaxstruct._report.report import Report
 from jaxstruct._runtime.batch import SCHEDULES
 from jaxstruct._runtime.family import Family
 
+if TYPE_CHECKING:
+    import xarray
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 FILE_OPTIONS = ("reward_range", "layout")
 
 
@@ -41,7 +46,7 @@ def title(env: str) -> str:
 
 
 def add_setting(
-    parser: argparse.ArgumentParser, name: str, default: Any, help: str, kind: type | None = None
+    parser: argparse.ArgumentParser, name: str, default: object, help: str, kind: type | None = None
 ) -> None:
     """Add a flag that takes values like `default`. Its value is None unless it is given."""
     if default is False or kind is bool:
@@ -53,7 +58,7 @@ def add_setting(
     parser.add_argument(flag(name), type=kind, help=f"{help} (default {shown})" if shown else help)
 
 
-def read_setting(family: Family, name: str, value: Any) -> Any:
+def read_setting(family: Family, name: str, value: object) -> object:
     """Check a flag's value, and return it as a study would hold it."""
     setting = family.settings.get(name)
     if setting and setting.is_listable and isinstance(value, str):
@@ -64,10 +69,10 @@ def read_setting(family: Family, name: str, value: Any) -> Any:
             else [read_setting(family, name, x) for x in numbers(flag(name), value)]
         )
         return each if len(each) > 1 else each[0]
-    if setting and setting.choices:
+    if setting and setting.choices and isinstance(value, str):
         return value.split(",")
     if setting and setting.value_type is list:
-        return numbers(flag(name), value)
+        return numbers(flag(name), str(value))
     if setting and setting.value_type is int:
         return checks.whole_number(flag(name), value, *setting.limits or (0, 2**31))
     for domain in family.command.flags:
@@ -107,7 +112,7 @@ def add_file_options(parser: argparse.ArgumentParser) -> None:
     add("--layout", type=str.upper, choices=LAYOUTS, help="of an .npz's transitions (default SAS)")
 
 
-def file_options(name: str, args: argparse.Namespace) -> dict[str, Any]:
+def file_options(name: str, args: argparse.Namespace) -> dict[str, object]:
     """Return those of the flags for an .npz file that were given. Refuse them for another name."""
     given = {key: getattr(args, key) for key in FILE_OPTIONS if getattr(args, key) is not None}
     if given and not name.lower().endswith(".npz"):
@@ -119,7 +124,7 @@ def mdp(name: str, args: argparse.Namespace, horizon: int) -> MDP:
     return names.call(environments.environment(name), horizon=horizon, **file_options(name, args))
 
 
-def open_folder(args: argparse.Namespace, record: dict, report: Report) -> Folder | None:
+def open_folder(args: argparse.Namespace, record: Record, report: Report) -> Folder | None:
     """Return the --out folder, if there is one. It stays locked until the command ends."""
     if args.out is None:
         return None
@@ -127,16 +132,22 @@ def open_folder(args: argparse.Namespace, record: dict, report: Report) -> Folde
 
 
 def publish(
-    args: argparse.Namespace, report: Report, data: Any, folder: Any, heading: str = ""
+    args: argparse.Namespace,
+    report: Report,
+    data: "xarray.Dataset",
+    folder: Folder | None,
+    heading: str = "",
 ) -> None:
-    """Print the results, and then store them if there is a folder."""
+    """Store the results if there is a folder, and then print them, even if that failed."""
     summary = report.summary(data)
-    if args.json:
-        print(json.dumps(report.as_json(data, summary)), flush=True)
-    else:
-        print(*filter(None, [heading, report.as_text(data, summary)]), sep="\n\n", flush=True)
-    if folder:
-        folder.save(data, summary, report.draw)
-        if not args.json:
-            files = ", ".join([results.DATA_FILE, results.SUMMARY_FILE, report.figure_file])
-            print(f"\nSaved {files} in {args.out}")
+    try:
+        if folder:
+            folder.save(data, summary, report.draw)
+    finally:
+        if args.json:
+            print(json.dumps(report.as_json(data, summary)), flush=True)
+        else:
+            print(*filter(None, [heading, report.as_text(data, summary)]), sep="\n\n", flush=True)
+    if folder and not args.json:
+        files = ", ".join([results.DATA_FILE, results.SUMMARY_FILE, report.figure_file])
+        print(f"\nSaved {files} in {args.out}")

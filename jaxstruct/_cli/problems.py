@@ -2,8 +2,11 @@
 
 import argparse
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple, TypedDict
 
+import msgspec
 import numpy as np
 
 from jaxstruct._cli import options, samples
@@ -15,8 +18,9 @@ from jaxstruct._gradients.environments import PREFIX
 from jaxstruct._gradients.expected import DEFAULTS
 from jaxstruct._io import environments, results
 from jaxstruct._mdp.family import MDPS
-from jaxstruct._mdp.model import identity
-from jaxstruct._runtime.family import Family, Search
+from jaxstruct._mdp.model import MDP, identity
+from jaxstruct._runtime.family import Family, Search, Settings
+from jaxstruct._study.entries import Entry, normalize_keys, read_entry
 from jaxstruct._teams.family import TEAMS
 
 _BY_WORD = {family.command.name: family for family in FAMILIES if not family.takes_mdp}
@@ -45,7 +49,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(tail=DEFAULTS["tail"], width=DEFAULTS["width"])
 
 
-def by_family(defaults: dict[Family, Any]) -> str:
+def by_family(defaults: Mapping[Family, object]) -> str:
     return "default " + "; ".join(f"{x} for {family.name}" for family, x in defaults.items())
 
 
@@ -61,31 +65,46 @@ def assignments(
             raise InputError(
                 f"{flag} must be like growth={'0.25' if count == 1 else '0.25,1'}, not {word!r}"
             )
-        found[name.strip().lower().replace("-", "_")] = values
+        found[name] = values
     return found
 
 
-def _defaults(family: Family) -> dict[str, Any]:
+def _defaults(family: Family) -> Settings:
     """The defaults of the family's flags, as they would be typed."""
     usual = family.defaults() | DEFAULTS
     own = {name: usual[name] if x is None else x for name, x in family.gradients.settings.items()}
     return {name: ",".join(map(str, x)) if isinstance(x, list) else x for name, x in own.items()}
 
 
+class _Options(TypedDict, total=False):
+    """The keyword arguments of `expected`."""
+
+    horizon: int
+    runs: int
+    measure: str
+    epsilon: float
+    tail: float
+    width: float
+    schedule: str
+
+
 class Problem(NamedTuple):
     family: Family
-    name: str
-    function: Any  # makes the algorithm from `settings` and the varied parameters
-    build: Any  # makes the environment from keyword arguments
-    outer: dict[str, Any]  # the environment's parameters
-    settings: dict[str, Any]
-    options: dict[str, Any]  # the keyword arguments of `expected`
-    record: dict[str, Any]
+    entry: Entry  # makes the algorithm from `settings` and the varied parameters
+    build: Callable[..., object]  # makes the environment from keyword arguments
+    outer: Settings  # the environment's parameters
+    settings: Settings
+    options: _Options
+    record: Settings
 
-    def own(self) -> dict[str, Any]:
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    def own(self) -> Settings:
         """Return the algorithm's parameters, with their values."""
-        own = names.parameters(self.function)
-        if self.family is TEAMS and names.normalize(self.settings["sharing"]) == "learned":
+        own = self.entry.parameters()
+        if self.family is TEAMS and names.normalize(str(self.settings["sharing"])) == "learned":
             own |= {name: search.start for name, search in TEAMS.gradients.searches.items()}
         return own | {name: x for name, x in self.settings.items() if name in own}
 
@@ -98,36 +117,36 @@ class Problem(NamedTuple):
             if name in self.own() and self.name in (x.algorithms or [self.name])
         }
 
-    def value(self, name: str) -> Any:
-        """Return the value of a parameter of the algorithm or else of the environment."""
-        known = {
-            prefix + key: x for prefix in ("", PREFIX) for key, x in self.outer.items()
-        } | self.own()
-        if name not in known:
+    def values(self) -> Settings:
+        """Return the parameters of the environment, also with its prefix, and of the algorithm."""
+        outer = {prefix + key: x for prefix in ("", PREFIX) for key, x in self.outer.items()}
+        return outer | self.own()
+
+    def value(self, name: str) -> object:
+        if name not in (known := self.values()):
             floats = [key for key, x in (self.own() | self.outer).items() if isinstance(x, float)]
             raise InputError(
                 f"{name!r} is not a float parameter here; choose from {', '.join(floats)}"
             )
         return known[name]
 
-    def at(self, values: dict[str, float]) -> tuple[Any, Any]:
+    def at(self, values: Mapping[str, object]) -> tuple[object, object]:
         """Return the environment, as a function of its parameters, and the algorithm."""
         for name in values:
             self.value(name)
         own = {name: x for name, x in values.items() if name in self.own()}
         outer = {name.removeprefix(PREFIX): x for name, x in values.items() if name not in own}
         settings = self.settings | own
-        algorithm = self.family.gradients.algorithm(settings, names.call(self.function, **settings))
+        algorithm = self.family.gradients.algorithm(settings, self.entry.build(settings))
         return functools.partial(self.build, **self.outer | outer), algorithm
 
 
 def read_problem(args: argparse.Namespace) -> Problem:
     is_team = any(getattr(args, key) is not None for key in ("agents", "sharing", "types"))
     family = _BY_WORD.get(args.env.lower(), TEAMS if is_team else MDPS)
-    name = names.look_up("learner", args.learner, family.algorithms)
-    function, typed = family.algorithms[name], _defaults(family)
-    if args.radius_scale != 1 and "radius_scale" not in names.parameters(function):
-        options.warn_unused(["radius_scale"], name)
+    entry, typed = read_entry("learner", args.learner, family.algorithms, Path()), _defaults(family)
+    if args.radius_scale != 1 and "radius_scale" not in entry.parameters():
+        options.warn_unused(["radius_scale"], entry.name)
     unused = {*_SETTINGS, *([] if family.takes_mdp else options.FILE_OPTIONS)}
     unused |= set() if args.data else {*samples.FLAGS, "encoding"}
     for key in sorted((unused | (set() if family is COLME else {"data"})) - typed.keys()):
@@ -141,13 +160,8 @@ def read_problem(args: argparse.Namespace) -> Problem:
     checks.whole_number("--runs", settings["runs"], 2, limits.RUNS)
     settings["measure"] = args.measure or next(iter(family.gradients.measures))
     build, outer = (_recorded if args.data else _simulated)(args, family, settings)
-    for key, value in given.items():
-        known = [
-            *names.parameters(function),
-            *family.settings,
-            *outer,
-            *(PREFIX + x for x in outer),
-        ]
+    known = [*entry.parameters(), *family.settings, *outer, *(PREFIX + x for x in outer)]
+    for key, value in (given := normalize_keys(given, known)).items():
         if key not in known:
             raise names.unknown("parameter", key, list(dict.fromkeys(known)))
         if key.removeprefix(PREFIX) in outer:
@@ -155,20 +169,19 @@ def read_problem(args: argparse.Namespace) -> Problem:
         settings[key] = value
     call = {key: settings[key] for key in ("horizon", "runs", *DEFAULTS) if key in settings}
     env = build(**outer)
-    record: dict = {
+    record: Settings = {
         "env": options.title(str(args.data or args.env)),
-        "env_sha256": results.digest(identity(env) if family is MDPS else env),
-        "learner": name,
+        "env_sha256": results.digest(identity(env) if isinstance(env, MDP) else env),
+        "learner": entry.name,
     }
     record |= typed | call | ({"set": given} if given else {})
-    return Problem(
-        family, name, function, build, outer, settings, call | {"schedule": args.schedule}, record
-    )
+    own = msgspec.convert(call | {"schedule": args.schedule}, _Options)
+    return Problem(family, entry, build, outer, settings, own, record)
 
 
 def _simulated(
-    args: argparse.Namespace, family: Family, settings: dict[str, Any]
-) -> tuple[Any, dict]:
+    args: argparse.Namespace, family: Family, settings: Settings
+) -> tuple[Callable[..., object], Settings]:
     """Return the function that builds the environment, and its float parameters."""
     outer = {key: settings.get(key) for key in _OF_POPULATIONS if key in family.settings}
     if not family.takes_mdp:
@@ -176,7 +189,7 @@ def _simulated(
     function, more = environments.environment(args.env), options.file_options(args.env, args)
     outer |= {key: x for key, x in names.parameters(function).items() if isinstance(x, float)}
 
-    def build(**values: Any) -> Any:
+    def build(**values: object) -> object:
         mdp = names.call(function, horizon=settings["horizon"], **more, **values)
         return family.gradients.environment(settings | values | {"env": mdp})
 
@@ -184,14 +197,14 @@ def _simulated(
 
 
 def _recorded(
-    args: argparse.Namespace, family: Family, settings: dict[str, Any]
-) -> tuple[Any, dict]:
+    args: argparse.Namespace, family: Family, settings: Settings
+) -> tuple[Callable[..., object], Settings]:
     """Return the user's own samples, and change the settings to score them on held-out ones."""
     for key in ("agents", "means", "horizon"):
         if getattr(args, key) is not None:
             raise InputError(f"--{key} is for simulated agents; --data uses the whole file")
     log = samples.read(args)[0]
-    settings["horizon"] = int(np.bincount(log.owners).max())
+    settings["horizon"] = horizon = int(np.bincount(log.owners).max())
     settings |= {"sigma": args.sigma, "measure": args.measure or "held_out_error"}
-    population = from_samples(log.table(settings["horizon"]))
+    population = from_samples(log.table(horizon))
     return lambda: population, {}

@@ -1,7 +1,7 @@
 """The `plot` and `report` commands, which work from stored results alone."""
 
 import argparse
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jaxstruct._cli import options
 from jaxstruct._core import InputError
@@ -25,6 +25,9 @@ from jaxstruct._report.fonts import with_fonts
 from jaxstruct._report.report import Report
 from jaxstruct._report.sweep import SWEEP
 
+if TYPE_CHECKING:
+    import xarray
+
 _REPORTS = {"sweep": SWEEP, "regret": regret.REGRET, "bench": bench.BENCH}  # by command
 _REPORTS |= {"colme": colme.COLME, "samples": samples.SAMPLES, "classes": classes.CLASSES}
 _REPORTS |= {"sensitivity": gradients.SENSITIVITY, "tune": gradients.TUNING}
@@ -32,7 +35,7 @@ _TABLES = {".md": "markdown", ".tex": "latex", ".txt": "text", ".csv": "csv"}
 _IMAGES = ("png", "pdf", "svg")
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: options.Commands) -> None:
     plot = commands.add_parser("plot", help="redraw the figure of stored results")
     report = commands.add_parser("report", help="print a table of stored results")
     for parser in (plot, report):
@@ -67,10 +70,12 @@ def add_parser(commands: Any) -> None:
     report.set_defaults(command=run_report)
 
 
-def _read(args: argparse.Namespace, for_runs: tuple[str, ...]) -> tuple[Any, Report, bool]:
+def _read(
+    args: argparse.Namespace, for_runs: tuple[str, ...]
+) -> tuple["xarray.Dataset", Report, bool]:
     """Return the selected results, their report, and whether a flag changes the usual view."""
     data = load_results(*args.results)
-    command = study_of(data).get("command")
+    command = str(study_of(data).get("command"))
     if command not in _REPORTS:
         raise InputError(f"{args.results[0]} is from the command {command!r}; upgrade jaxstruct")
     given = [flag for flag in ("measure", "select", *for_runs) if getattr(args, flag)]
@@ -87,8 +92,8 @@ def _read(args: argparse.Namespace, for_runs: tuple[str, ...]) -> tuple[Any, Rep
     return chosen, _REPORTS[command], bool(given)
 
 
-def _position(axis: str, text: str, labels: list[Any]) -> int:
-    value: Any = text
+def _position(axis: str, text: str, labels: list[object]) -> int:
+    value: object = text
     if isinstance(labels[0], bool):
         value = {"true": True, "false": False}.get(text.lower())
     elif not isinstance(labels[0], str):
@@ -103,7 +108,7 @@ def run_plot(args: argparse.Namespace) -> None:
         raise InputError(f"--out must be a file that ends in .png, .pdf or .svg, not {args.out}")
     data, report, custom = _read(args, ("against", "log", "distribution"))
     if args.no_bounds:
-        data = data.drop_vars([name for name in data if name.endswith("_bound")])
+        data = data.drop_vars([name for name in data if str(name).endswith("_bound")])
     axes = [word.strip() for word in args.against.split(",")] if args.against else []
     if len(axes) > 2:
         raise InputError("--against takes one setting, or two for a heat map")

@@ -2,18 +2,18 @@
 
 import argparse
 import functools
-from typing import Any
 
 from jaxstruct._cli import options
 from jaxstruct._core import InputError
 from jaxstruct._report.report import Report
 from jaxstruct._report.sweep import SWEEP
+from jaxstruct._study.description import Description
 from jaxstruct._study.layouts import Layout
 from jaxstruct._study.processes import Cluster, Stopped
 from jaxstruct._study.run import run_study
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: options.Commands) -> None:
     parser = commands.add_parser(
         "sweep",
         help="run a study file, and resume it if it was interrupted",
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
 
 def run_and_print(
     args: argparse.Namespace,
-    study: Any,
+    study: Description,
     report: Report = SWEEP,
     layout: type[Layout] = Layout,
     cluster: Cluster | None = None,

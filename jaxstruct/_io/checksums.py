@@ -7,15 +7,22 @@ library hang. The other covers the values and is an attribute, so it survives a 
 import hashlib
 import io
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    import xarray
 
 _MARK = b"\njaxstruct sha256 "
 
 
-def _trailer(content: Any) -> bytes:
-    return _MARK + hashlib.sha256(content).hexdigest().encode()
+def of_bytes(content: bytes | memoryview) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _trailer(content: bytes | memoryview) -> bytes:
+    return _MARK + of_bytes(content).encode()
 
 
 def append(content: io.BytesIO) -> None:
@@ -31,15 +38,15 @@ def is_intact(file: Path) -> bool:
         return True
     content = np.memmap(file, mode="r")
     found = content[-size:].tobytes()
-    return not found.startswith(_MARK) or found == _trailer(content[:-size])
+    return not found.startswith(_MARK) or found == _trailer(content[:-size].data)
 
 
-def of_values(data: Any) -> str:
+def of_values(data: "xarray.Dataset") -> str:
     """Hash a dataset's arrays, whatever their order and their types of text."""
     hashed = hashlib.sha256()
     for name in sorted(map(str, data.variables)):
         own = data.variables[name]
-        values = own.transpose(*sorted(own.dims)).values
+        values = own.transpose(*sorted(map(str, own.dims))).values
         hashed.update(repr((name, sorted(own.sizes.items()))).encode())
         is_text = values.dtype.kind in "OU"
         hashed.update(

@@ -37,7 +37,7 @@ def environment(name: str, folder: Path = Path()) -> Callable[..., MDP]:
     if (cells := map_of(name, folder)) is not None:
         return partial(grid.grid_mdp, cells, bernoulli=False)
     if re.fullmatch(r"(?!gym:)[\w.]+:[\w.]+", name, re.IGNORECASE):
-        return catalog.with_env_seed(imported(name, folder)[0])
+        return catalog.with_env_seed(imported(name, folder))  # type: ignore[arg-type]
     return catalog.environment(name)
 
 

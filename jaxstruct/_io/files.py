@@ -9,9 +9,13 @@ import re
 import warnings
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jaxstruct._core import checks
+
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.figure import Figure
 
 
 def write_atomically(file: Path, content: bytes | memoryview) -> None:
@@ -23,7 +27,7 @@ def write_atomically(file: Path, content: bytes | memoryview) -> None:
             stream.flush()
             os.fsync(stream.fileno())
         os.replace(draft, file)
-        sync_folder(file.parent)
+        _sync_folder(file.parent)
     except OSError as error:
         draft.unlink(missing_ok=True)
         raise OSError(
@@ -31,7 +35,15 @@ def write_atomically(file: Path, content: bytes | memoryview) -> None:
         ) from None
 
 
-def sync_folder(folder: Path) -> None:
+def make_folder(folder: Path) -> None:
+    """Make a folder and those above it, so that they survive a power cut."""
+    if not folder.is_dir():
+        make_folder(parent := folder.absolute().parent)
+        folder.mkdir(exist_ok=True)
+        _sync_folder(parent)
+
+
+def _sync_folder(folder: Path) -> None:
     """Make the names in a folder survive a power cut, on the systems that allow that."""
     with contextlib.suppress(PermissionError):  # Windows cannot open a folder
         descriptor = os.open(folder, os.O_RDONLY)
@@ -44,7 +56,7 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def write_figure(file: Path, figure: Any) -> None:
+def write_figure(file: Path, figure: "Figure") -> None:
     import matplotlib
 
     image = io.BytesIO()
@@ -57,10 +69,10 @@ def write_figure(file: Path, figure: Any) -> None:
     write_atomically(file, image.getbuffer())
 
 
-def as_csv(table: Any) -> str:
+def as_csv(table: "pandas.DataFrame") -> str:
     """Return a table as CSV. Text that a spreadsheet would run as a formula gets an apostrophe."""
 
-    def as_text(value: Any) -> Any:
+    def as_text(value: object) -> object:
         risky = isinstance(value, str) and re.match(r"[=+@-](?![\d.]+$)", value)
         return f"'{value}" if risky else value
 

@@ -7,11 +7,12 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from jaxstruct._core import InputError
 
-_IMPORTED: dict[int, tuple[Any, str]] = {}  # each function, and its module's code when first named
+_IMPORTED: dict[
+    int, tuple[object, str]
+] = {}  # each function, and its module's code when first named
 
 
 @contextlib.contextmanager
@@ -24,8 +25,8 @@ def _on_import_path(folder: Path) -> Iterator[None]:
         sys.path[:] = before
 
 
-def imported(path: str, folder: Path) -> tuple[Callable[..., Any], str]:
-    """Return what the path names, and its module's code without comments or layout."""
+def imported(path: str, folder: Path) -> Callable[..., object]:
+    """Return what the path names. Refuse it if its file is no longer what Python imported."""
     try:
         with _on_import_path(folder):
             found = pkgutil.resolve_name(path)
@@ -36,8 +37,8 @@ def imported(path: str, folder: Path) -> tuple[Callable[..., Any], str]:
     module = inspect.getmodule(getattr(found, "func", found))
     file = getattr(module, "__file__", None) or ""
     if not file.endswith(".py") or getattr(module, "__name__", "").startswith("jaxstruct."):
-        return found, ""
-    code = ast.unparse(ast.parse(Path(file).read_bytes()))
+        return found
+    code = ast.unparse(ast.parse(Path(file).read_bytes()))  # without comments or layout
     if _IMPORTED.setdefault(id(found), (found, code))[1] != code:
         raise InputError(f"{path} has changed since Python imported it; reload its module")
-    return found, code
+    return found

@@ -1,65 +1,76 @@
-"""Decides whether stored runs belong to a study, from the records of their settings."""
+"""Reads the record of a study: its settings, as the JSON that is stored with its results."""
 
-from typing import Any
+import itertools
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxstruct._core import InputError
+from jaxstruct._families import FAMILIES
+from jaxstruct._runtime.family import Family
 
-TRACER = "traced by"  # among the programs' hashes, that of the libraries which traced them
-EARLIER_DEFAULTS = {"printed_interval": True}  # in force wherever a record lacks the key
-_CONTENTS = {"env": "MDP", "log": "log", "data": "data", "graph": "graph"}
+Record = dict[str, object]
 
-
-class Changed(InputError):
-    """What stored runs were made from is no longer the same."""
+VECTORS = ("means", "rates", "reward_range", "checkpoints")  # one value of these is itself a list
+NOT_SETTINGS = ("command", "x64", "runs")
 
 
-def difference(stored: dict[str, Any], wanted: dict[str, Any]) -> str | None:
-    """Name a setting in which two records differ. More runs are no difference."""
-    stored = {"x64": wanted["x64"], **stored}  # early files lack it; their floats' type tells
-    stored = {
-        name: x for name, x in EARLIER_DEFAULTS.items() if wanted.get(name) is not None
-    } | stored
-    for name in sorted(wanted | stored, key=lambda name: name == "runs"):
-        here, there = wanted.get(name), stored.get(name)
-        grown = name == "runs" and here and there and np.max(here) >= np.max(there)
-        if here != there and not grown and not name.endswith("sha256"):
-            return f"{name} is {there!r} there and {here!r} here; change that back"
-    return None
+class Table(NamedTuple):
+    """An environment or an algorithm, as a record names it."""
+
+    name: str
+    label: str
+    options: Record
+
+    @staticmethod
+    def of(entry: object) -> "Table":
+        options = dict(entry) if isinstance(entry, dict) else {"name": entry, "label": entry}
+        return Table(str(options.pop("name")), str(options.pop("label")), options)
 
 
-def compare(
-    stored: dict[str, Any], wanted: dict[str, Any], programs: dict[str, str], own: dict[str, str]
-) -> set[str]:
-    """Raise for a difference. Return the user's algorithms that only a rerun can vouch for.
+def listed(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
 
-    `programs` and `own` hold the hashes of the programs that those algorithms traced to, then and
-    now. They decide if the same libraries traced both.
+
+def family_in(record: Mapping[str, object]) -> Family | None:
+    return next((family for family in FAMILIES if family.subject in record), None)
+
+
+def is_axis(key: str, value: object) -> bool:
+    if not isinstance(value, list) or key in ("checkpoints", "keep"):
+        return False
+    return key not in VECTORS or any(isinstance(one, list) for one in value)
+
+
+def axes_of(record: Record) -> dict[str, list[object]]:
+    """Return the environments, the algorithms, and then each other key that is a list."""
+    kinds = family.kinds if (family := family_in(record)) else ()
+    others = sorted(record.keys() - {*kinds, *NOT_SETTINGS})
+    return {key: listed(record[key]) for key in (*kinds, *others) if is_axis(key, record[key])}
+
+
+def combinations(record: Record) -> list[Record]:
+    """Return a record for each combination of a study's axes, in row-major order."""
+    axes = axes_of(record)
+    fixed = {key: x for key, x in record.items() if key not in NOT_SETTINGS}
+    found = [fixed | dict(zip(axes, x, strict=True)) for x in itertools.product(*axes.values())]
+    found = [one | Table.of(one["env"]).options if "env" in one else one for one in found]
+    if isinstance(count := record["checkpoints"], int | float):
+        # Every curve must have as many points.
+        shortest = np.min(np.array([one["horizon"] for one in found])).item()
+        found = [one | {"checkpoints": min(count, shortest)} for one in found]
+    return found
+
+
+def conflict(first: Mapping[str, str], second: Mapping[str, str]) -> str | None:
+    """Name an environment, algorithm or file that two tables of contents hash differently.
+
+    A key of such a table is a name, a line break, and what else the hash depends on.
     """
-    if cause := difference(stored, wanted):
-        raise Changed(cause)
-    traced = own.keys() - {TRACER}
-    comparable = traced if programs.get(TRACER) == own.get(TRACER) else set()
-    old, new = _digests(stored), _digests(wanted)
-    for name in comparable:
-        old[name], new[name] = programs.get(name), own[name]
-    for name in new | old:
-        if old.get(name) != new.get(name):
-            raise changed(name, is_code=name in traced)
-    return set(traced - comparable)
+    keys = (key for key in first if second.get(key, first[key]) != first[key])
+    return next((key.partition("\n")[0] for key in keys), None)
 
 
-def changed(name: str, is_code: bool) -> Changed:
-    what = "its code, a value or a module that it uses" if is_code else "its file or its arrays"
-    return Changed(f"the {name} has changed since they were stored ({what}); undo the change")
-
-
-def _digests(record: dict[str, Any]) -> dict[str, Any]:
-    """Return a record's hashes, by a name for what each is of."""
-    named = {
-        f"{kind} {record.get(key, '')}".strip(): record.get(f"{key}_sha256")
-        for key, kind in _CONTENTS.items()
-        if f"{key}_sha256" in record
-    }
-    return named | record.get("sha256", {})
+def label_of(value: object) -> object:
+    """Return a setting's value as an axis shows it. A vector becomes text."""
+    return ", ".join(f"{x:g}" for x in value) if isinstance(value, list) else value

@@ -3,9 +3,10 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -17,65 +18,80 @@ from jaxstruct._runtime.lanes import default_device
 if TYPE_CHECKING:
     import xarray
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DATA_FILE = "results.nc"
 SUMMARY_FILE = "summary.csv"
-UNFINISHED = "unfinished"  # a folder of the runs that are not yet in DATA_FILE
+RUNS = "runs"  # the folder of a study's store
 
 
-def read_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
-    """Read a folder's results, or a `results.nc`, and verify them."""
+class Damaged(InputError):
+    """A results file cannot be read, or does not match its checksums."""
+
+
+def read_results(path: str | os.PathLike[str], may_be_edited: bool = True) -> "xarray.Dataset":
+    """Read a folder's results, or a `results.nc`, of any format so far, and verify them.
+
+    An edited copy has no checksum. Its runs may be reported, but a study cannot build on them.
+    """
     import xarray
 
     file = Path(path) / DATA_FILE if Path(path).is_dir() else Path(path)
-    if not file.exists() and (Path(path) / UNFINISHED).is_dir():
+    if not file.exists() and any((Path(path) / x).is_dir() for x in (RUNS, "unfinished")):
         raise InputError(f"{path} holds an unfinished study; repeat its command to finish it")
     damage = f"{file} is damaged, or was changed after it was stored"
     advice = "restore it from a copy, or delete it and repeat its command"
     if not checksums.is_intact(file):
-        raise InputError(f"{damage}: its checksum does not match; {advice}")
+        raise Damaged(f"{damage}: its checksum does not match; {advice}")
     try:
         data = xarray.load_dataset(file, engine="h5netcdf")
     except Exception as error:  # HDF5 has many ways to fail on a damaged file
-        raise InputError(f"{file} is not a readable results file: {error}") from None
-    check_format(file, data.attrs)
-    if data.attrs.pop("checksum", None) not in (None, checksums.of_values(data)):
-        raise InputError(f"{damage}: the checksum of its values does not match; {advice}")
+        raise Damaged(f"{file} is not a readable results file: {error}") from None
+    if not {"format_version", "study"} <= data.attrs.keys():
+        raise InputError(f"{file} was not written by jaxstruct")
+    if (found := data.attrs["format_version"]) not in range(1, FORMAT_VERSION + 1):
+        raise InputError(f"{file} has format version {found}; upgrade jaxstruct to read it")
+    checksum = data.attrs.pop("checksum", None)
+    is_needed = "index" in data.attrs and not may_be_edited
+    if (checksum or is_needed) and checksum != checksums.of_values(data):
+        raise Damaged(f"{damage}: the checksum of its values does not match; {advice}")
     return data
 
 
-def check_format(file: Path, attributes: Any) -> None:
-    if not (isinstance(attributes, dict) and {"format_version", "study"} <= set(attributes)):
-        raise InputError(f"{file} was not written by jaxstruct")
-    if (found := attributes["format_version"]) != FORMAT_VERSION:
-        raise InputError(f"{file} has format version {found}; upgrade jaxstruct to read it")
+def digest(*trees: object) -> str:
+    """Hash the bytes of some arrays. Unlike an `identity`, this is the same in every version."""
+    hashed = hashlib.sha256()
+    for leaf in jax.tree.leaves(trees):
+        hashed.update(np.asarray(leaf).tobytes())
+    return hashed.hexdigest()
 
 
-def digest(*trees: Any) -> str:
-    """Hash arrays that a study uses but does not store, to detect a change when it resumes."""
-    content = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(trees))
-    return hashlib.sha256(content).hexdigest()
+def with_precision(study: Mapping[str, object]) -> dict[str, object]:
+    return {**study, "x64": jax.enable_x64.value}
 
 
-def with_precision(study: dict[str, Any]) -> dict[str, Any]:
-    return study | {"x64": jax.enable_x64.value}
+def provenance(versions: Iterable[str] = (), devices: Iterable[str] = ()) -> dict[str, str]:
+    """Return the attributes that name the libraries and the device in use, and any others."""
+    own = json.dumps({name: version(name) for name in ("jaxstruct", "jax", "jaxlib", "numpy")})
+    found = {"versions": own, "device": "; ".join(sorted({default_device().device_kind, *devices}))}
+    if others := sorted({*versions} - {own}):
+        found["earlier_versions"] = f"[{', '.join(others)}]"
+    return found
 
 
-def attributes(study: dict[str, Any]) -> dict[str, Any]:
-    versions = {name: version(name) for name in ("jaxstruct", "jax", "jaxlib", "numpy")}
-    return {
-        "format_version": FORMAT_VERSION,
-        "study": json.dumps(with_precision(study)),
-        "versions": json.dumps(versions),
-        "device": default_device().device_kind,
-    }
+def makers(attributes: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """Return the versions and the devices that the attributes of `provenance` name."""
+    earlier = map(json.dumps, json.loads(attributes.get("earlier_versions", "[]")))
+    return [attributes["versions"], *earlier], attributes.get("device", "unknown").split("; ")
 
 
-def labelled(variables: dict, coordinates: dict, study: dict[str, Any]) -> "xarray.Dataset":
+def labelled(
+    variables: Mapping[str, object], coordinates: Mapping[str, object], study: Mapping[str, object]
+) -> "xarray.Dataset":
     import xarray
 
-    return xarray.Dataset(variables, coordinates, attributes(study))
+    attributes = {"format_version": FORMAT_VERSION, "study": json.dumps(with_precision(study))}
+    return xarray.Dataset(variables, coordinates, attributes | provenance())
 
 
-def study_of(data: "xarray.Dataset") -> dict[str, Any]:
+def study_of(data: "xarray.Dataset") -> dict[str, object]:
     return json.loads(data.attrs["study"])

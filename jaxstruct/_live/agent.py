@@ -1,21 +1,23 @@
 """`Agent`, which gives any learner the interface of an environment loop."""
 
 import dataclasses
-import io
 import json
 import operator
 import os
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, SupportsIndex, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxstruct._core import InputError, checks, random
+from jaxstruct._core.identity import identity, libraries
 from jaxstruct._core.limits import HORIZON
-from jaxstruct._io.files import write_atomically
+from jaxstruct._io import format1
+from jaxstruct._io.checkpoints import read_archive, write_archive
 from jaxstruct._live.drivers import Planning, Stepping
 from jaxstruct._live.tally import Tally, as_counts
 from jaxstruct._mdp import limits
@@ -28,7 +30,7 @@ from jaxstruct._mdp.protocol import Briefing, Learner, StepLearner
 from jaxstruct._mdp.rewards import checked_range, zero_reward
 from jaxstruct._runtime.status import Status, raise_for
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 class Agent:
@@ -55,9 +57,9 @@ class Agent:
         n_states: int,
         n_actions: int,
         *,
-        reward_range: Any = None,
+        reward_range: ArrayLike | None = None,
         counts: Counts | None = None,
-        available: Any = None,
+        available: ArrayLike | None = None,
         episode_length: int | None = None,
         told: MDP | None = None,
     ) -> None:
@@ -84,22 +86,17 @@ class Agent:
         briefing = _briefing(key, learner, self._available, episode_length, told)
         zero = zero_reward(np.array([self._low, self._high]))
         briefing = dataclasses.replace(briefing, zero_reward=zero)
-        kind: Any = Stepping if isinstance(learner, StepLearner) else Planning
-        self._driver, self._time = (
-            kind(key, learner, briefing, Tally.of(counts, states, actions)),
-            0,
-        )
-        self._identity = {
-            "learner": type(learner).__name__,
-            "parameters": [
-                np.asarray(x, np.float32).sum().item() for x in jax.tree.leaves(learner)
-            ],
-            "key": jax.random.key_data(key).tolist(),
-            "n_states": states,
-            "n_actions": actions,
-            "reward_range": [self._low, self._high],
-            "episode_length": briefing.episode_length,
-        }
+        self._arguments = _Arguments(key, learner, briefing, (self._low, self._high))
+        self._start(counts)
+
+    def _start(self, counts: Counts | None) -> None:
+        key, learner, briefing, _ = self._arguments
+        tally, self._time = Tally.of(counts, *self._available.shape), 0
+        self._driver: Planning | Stepping
+        if isinstance(learner, StepLearner):
+            self._driver = Stepping(key, learner, briefing, tally)
+        else:
+            self._driver = Planning(key, learner, briefing, tally)
 
     @property
     def time(self) -> int:
@@ -143,49 +140,102 @@ class Agent:
         self._driver.observe(step, self._time)
         self._time += 1
 
-    def _state(self) -> Any:
+    def _state(self) -> dict[str, object]:
         return {"time": self._time, "tally": self._driver.tally.tables, **self._driver.state}
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {name: _plain(leaf) for name, leaf in _named_leaves(self._state()).items()}
+
+    def _load(self, arrays: dict[str, np.ndarray]) -> None:
+        leaves = [_like(x, arrays[name]) for name, x in _named_leaves(self._state()).items()]
+        state = jax.tree.unflatten(jax.tree.structure(self._state()), leaves)
+        self._time = state.pop("time")
+        self._driver.tally = Tally(state.pop("tally"))
+        self._driver.state = state
+
+    def __getstate__(self) -> dict[str, object]:
+        """Replace the driver, whose compiled functions cannot be pickled, by its arrays."""
+        return vars(self) | {"_driver": self._arrays()}
+
+    def __setstate__(self, state: dict[str, dict[str, np.ndarray]]) -> None:
+        vars(self).update(state)
+        self._start(None)
+        self._load(state["_driver"])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all that the agent has learned to a NumPy archive, which `restore` reads."""
-        header, content = {"format_version": _FORMAT_VERSION, **self._identity}, io.BytesIO()
-        arrays = {name: _plain(leaf) for name, leaf in _named_leaves(self._state()).items()}
-        np.savez(content, header=json.dumps(header), **arrays)
-        write_atomically(Path(path).expanduser(), content.getbuffer())
+        header = json.dumps(self._arguments.header())
+        write_archive(Path(path).expanduser(), {"header": header, **self._arrays()})
 
     def restore(self, path: str | os.PathLike[str]) -> "Agent":
         """Take up the state that an agent with the same arguments saved, and return this agent."""
-        with Path(path).expanduser().open("rb") as stream:
-            try:
-                arrays = dict(np.load(stream, allow_pickle=False))
-                header = json.loads(arrays.pop("header").item())
-            except Exception as error:  # an archive has checksums, and many ways to fail them
-                raise InputError(f"{path} is damaged, or is not a saved agent: {error}") from None
-        for name, own in {"format_version": _FORMAT_VERSION, **self._identity}.items():
-            if header.get(name) != own:
-                raise InputError(
-                    f"{path} is of another agent: {name} is {header.get(name)} there and {own} here"
-                )
-        leaves = _named_leaves(self._state())
-        if leaves.keys() != arrays.keys() or any(
-            name.startswith("['memory']") and _plain(x).shape != arrays[name].shape
-            for name, x in leaves.items()
-        ):
+        (file := Path(path).expanduser()).stat()  # a missing file is the system's error
+        if "header" not in (arrays := read_archive(file) or {}):
+            raise InputError(f"{path} is damaged, or is not a saved agent")
+        if cause := self._arguments.difference(json.loads(arrays.pop("header").item())):
+            raise InputError(f"{path} is of another agent: {cause}")
+        own = self._arrays()
+        memory = [name for name in own if name.startswith("['memory']")]
+        if own.keys() != arrays.keys() or any(own[x].shape != arrays[x].shape for x in memory):
             raise InputError(f"{path} is of a learner with another kind of memory")
-        state = jax.tree.unflatten(
-            jax.tree.structure(self._state()),
-            [_like(x, arrays[name]) for name, x in leaves.items()],
-        )
-        self._time, self._driver.tally, self._driver.state = (
-            state.pop("time"),
-            Tally(state.pop("tally")),
-            state,
-        )
+        self._load(arrays)
         return self
 
 
+class _Arguments(NamedTuple):
+    """All that an agent's actions depend on, apart from what it has observed."""
+
+    key: Array
+    learner: Learner
+    briefing: Briefing
+    reward_range: tuple[float, float]
+
+    def _facts(self) -> dict[str, object]:
+        """Return the arguments that a message can name."""
+        sizes = {x: getattr(self.briefing, x) for x in ("n_states", "n_actions", "episode_length")}
+        key = jax.random.key_data(self.key).tolist()
+        return sizes | {"key": key, "reward_range": list(self.reward_range)}
+
+    def header(self) -> dict[str, object]:
+        program = jax.make_jaxpr(lambda *x: _first_decision(*x))(*self[:3])  # never a cached one
+        return self._facts() | {
+            "format_version": _FORMAT_VERSION,
+            "libraries": libraries(),
+            "identity": identity(self, program=identity(program)),
+            "values": identity(self, program=""),  # other libraries trace to other programs
+        }
+
+    def difference(self, stored: dict[str, object]) -> str | None:
+        """Say how the header of a saved agent differs from this one's, if it does."""
+        if (version := stored.get("format_version")) not in (1, _FORMAT_VERSION):
+            return f"it has format version {version}; upgrade jaxstruct to read it"
+        for name, own in self._facts().items():
+            if stored.get(name) != own:
+                return f"{name} is {stored.get(name)} there and {own} here"
+        if version == 1:
+            is_same = format1.is_same_learner(stored, self.learner)
+        else:
+            kind = "identity" if stored["libraries"] == libraries() else "values"
+            is_same = stored[kind] == self.header()[kind]
+        return None if is_same else "the learner, what it is told or the precision is not the same"
+
+
+def _first_decision(key: Array, learner: Learner, briefing: Briefing) -> object:
+    """Call every method of a learner that an agent calls, to be traced."""
+    memory, zero = learner.init(key, briefing), jnp.int32(0)
+    if isinstance(learner, StepLearner):
+        memory = jax.tree.map(jnp.asarray, memory)
+        return learner.act(key, memory, zero), learner.observe(
+            memory, zero, zero, checks.floats(0), zero
+        )
+    with jax.ensure_compile_time_eval():
+        blank = Tally.of(None, briefing.n_states, briefing.n_actions).arrays()
+    counts = dataclasses.replace(as_counts(blank, briefing.available), state=zero)
+    return learner.plan(key, memory, counts)
+
+
 def _briefing(
-    key: Array, learner: Any, available: np.ndarray, length: Any, told: MDP | None
+    key: Array, learner: Learner, available: np.ndarray, length: int | None, told: MDP | None
 ) -> Briefing:
     checks.expect_type("learner", learner, Learner, "a Learner, as from frontier()")
     length = (
@@ -211,7 +261,7 @@ def _briefing(
     return dataclasses.replace(briefing, available=jnp.asarray(available), episode_length=length)
 
 
-def _index(name: str, value: Any, size: int) -> int:
+def _index(name: str, value: SupportsIndex, size: int) -> int:
     try:
         if 0 <= (index := operator.index(value)) < size:
             return index
@@ -220,19 +270,19 @@ def _index(name: str, value: Any, size: int) -> int:
     raise InputError(f"{name} must be an integer from 0 to {size - 1}, not {value!r}")
 
 
-def _named_leaves(tree: Any) -> dict[str, Any]:
+def _named_leaves(tree: object) -> dict[str, object]:
     return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.flatten_with_path(tree)[0]}
 
 
-def _is_key(leaf: Any) -> bool:
+def _is_key(leaf: object) -> TypeGuard[Array]:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _plain(leaf: Any) -> Any:
+def _plain(leaf: object) -> np.ndarray:
     return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
 
 
-def _like(leaf: Any, array: np.ndarray) -> Any:
+def _like(leaf: object, array: np.ndarray) -> object:
     """Convert a stored array to the type of the leaf that it replaces."""
     if _is_key(leaf):
         return jax.random.wrap_key_data(jnp.asarray(array), impl=jax.random.key_impl(leaf))

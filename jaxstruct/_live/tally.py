@@ -1,10 +1,12 @@
 """A count table that grows in NumPy, one step at a time."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from jaxstruct._core import floats
 from jaxstruct._mdp import limits
@@ -68,7 +70,7 @@ class Tally:
         )
 
 
-def as_counts(arrays: tuple[Any, ...], mask: Any) -> Counts:
+def as_counts(arrays: Sequence[ArrayLike], mask: Array | None) -> Counts:
     successors, transitions, sums, variances = map(jnp.asarray, arrays)
     return dataclasses.replace(
         observed(successors, transitions, sums, floats([0, 1]), variances), mask=mask

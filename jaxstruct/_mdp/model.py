@@ -20,6 +20,7 @@ from jaxstruct._core.checks import (
     is_traced,
     numbers,
 )
+from jaxstruct._core.identity import on_host
 from jaxstruct._core.offsets import Offset, restored
 from jaxstruct._mdp import limits, tables
 from jaxstruct._mdp.availability import available_pairs, replace_rows
@@ -234,9 +235,10 @@ def _assemble(
         raise InputError(f"start must be one state, not an array of shape {list(first.shape)}")
     if by_outcome and bernoulli:
         raise InputError("bernoulli=True needs [S, A] mean rewards, not rewards by transition")
-    lists, chances, paid, means = _normalised(
-        successors, floats(probabilities), rewards, available, merges
-    )
+    with on_host():
+        lists, chances, paid, means = _normalised(
+            successors, floats(probabilities), rewards, available, merges
+        )
     mdp = MDP(
         successors=lists,
         probabilities=chances,

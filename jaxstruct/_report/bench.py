@@ -5,13 +5,16 @@ from typing import Any
 import jax
 from tabulate import tabulate
 
+from jaxstruct._io.records import listed
 from jaxstruct._io.results import study_of
 from jaxstruct._report.report import Report, json_number, json_rows, new_figure
 
 
 def _as_json(data: Any, summary: Any) -> dict:
     study = study_of(data)
-    learners = {name: json_rows(summary.loc[name], list(summary)) for name in study["learner"]}
+    learners = {
+        name: json_rows(summary.loc[name], list(summary)) for name in listed(study["learner"])
+    }
     return {"device": study["device"], "schedule": study["schedule"], "learners": learners}
 
 
@@ -30,7 +33,7 @@ def _as_text(data: Any, summary: Any) -> str:
 def _figure(data: Any) -> Any:
     figure = new_figure(7, 4.5)
     axes, study = figure.subplots(), study_of(data)
-    for name, speeds in zip(study["learner"], data["steps_per_second"], strict=True):
+    for name, speeds in zip(listed(study["learner"]), data["steps_per_second"], strict=True):
         axes.loglog(data["runs"], speeds, "o-", label=name)
     axes.set_title(f"{study['device']}; {study['schedule']} schedule", parse_math=False)
     axes.set(xlabel="runs in the batch", ylabel="steps a second")

@@ -44,7 +44,7 @@ def _as_json(data: Any, summary: Any) -> dict:
 
 
 def _source(data: Any) -> str:
-    return study_of(data).get("env") or study_of(data)["log"]
+    return str(study_of(data).get("env") or study_of(data)["log"])
 
 
 def _as_text(data: Any, summary: Any) -> str:

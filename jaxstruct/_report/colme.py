@@ -5,9 +5,9 @@ from typing import Any
 from tabulate import tabulate
 
 from jaxstruct._colme.simulation.simulate import EPSILONS
+from jaxstruct._io.store import TIMINGS
 from jaxstruct._report import curves, summaries, tables
 from jaxstruct._report.report import Report, json_number, json_rows
-from jaxstruct._study.grid import TIMINGS
 
 
 def _summary(data: Any) -> Any:

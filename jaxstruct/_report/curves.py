@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxstruct._core.names import unknown
-from jaxstruct._io.combined import SIZES, with_sizes
+from jaxstruct._io.format1 import SIZES, with_sizes
 from jaxstruct._report import summaries
 from jaxstruct._report.panels import Panels, lines_of, style
 from jaxstruct._report.report import name_ticks, printed

@@ -26,7 +26,7 @@ def draw_cells(axes: Any, means: Any, norm: Any) -> Any:
     image = axes.imshow(means, origin="lower", aspect="auto", norm=norm)
     for axis, name in zip((axes.yaxis, axes.xaxis), means.dims, strict=True):
         is_long = axis is axes.xaxis and means[name].dtype.kind not in "biuf"
-        name_ticks(axis, means[name], **({"rotation": 30, "ha": "right"} if is_long else {}))
+        name_ticks(axis, means[name], 30 if is_long else 0, "right" if is_long else None)
     for (row, column), value in np.ndenumerate(means.values) if means.size <= _MOST_WRITTEN else ():
         if np.isfinite(value):
             text = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

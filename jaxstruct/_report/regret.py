@@ -4,10 +4,10 @@ from typing import Any
 
 from tabulate import tabulate
 
+from jaxstruct._io.store import TIMINGS
 from jaxstruct._mdp.family import MDPS
 from jaxstruct._report import curves, summaries, tables
 from jaxstruct._report.report import Report, json_number, json_rows
-from jaxstruct._study.grid import TIMINGS
 
 
 def _summary(data: Any) -> Any:

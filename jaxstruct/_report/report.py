@@ -1,9 +1,15 @@
 """The record that says how one command's results are summarised, printed and drawn."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jaxstruct._report.fonts import with_fonts
+
+if TYPE_CHECKING:
+    import pandas
+    import xarray
+    from matplotlib.axis import Axis
+    from matplotlib.figure import Figure
 
 _SYMBOLS = {"delta": "δ", "alpha": "α", "sigma": "σ", "eta": "η", "epsilon": "ε"}
 _SYMBOLS |= {"n_states": "states", "n_actions": "actions", "pseudo_regret": "pseudo-regret"}
@@ -13,16 +19,16 @@ class Report(NamedTuple):
     """Each function takes the dataset. `as_text` and `as_json` also take its summary."""
 
     figure_file: str
-    figure: Callable[[Any], Any]
-    as_text: Callable[[Any, Any], str]
-    as_json: Callable[[Any, Any], Any]
-    summary: Callable[[Any], Any] = lambda data: data.to_dataframe()
+    figure: Callable[["xarray.Dataset"], "Figure"]
+    as_text: Callable[["xarray.Dataset", "pandas.DataFrame"], str]
+    as_json: Callable[["xarray.Dataset", "pandas.DataFrame"], object]
+    summary: Callable[["xarray.Dataset"], "pandas.DataFrame"] = lambda data: data.to_dataframe()
 
-    def draw(self, data: Any) -> Any:
+    def draw(self, data: "xarray.Dataset") -> "Figure":
         return with_fonts(self.figure(data))
 
 
-def new_figure(width: float, height: float) -> Any:
+def new_figure(width: float, height: float) -> "Figure":
     from matplotlib.figure import Figure  # slow to import, and most calls draw nothing
 
     return Figure(figsize=(width, height), layout="constrained")
@@ -33,23 +39,26 @@ def printed(name: str) -> str:
     return _SYMBOLS.get(name.removeprefix("env."), name.replace("_", " "))
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def name_ticks(axis: Any, names: Any, **style: Any) -> None:
+def name_ticks(
+    axis: "Axis", names: "xarray.DataArray", rotation: float = 0, ha: str | None = None
+) -> None:
     """Label an axis with a coordinate's values, unless there are too many to read."""
     if names.size <= 60:
-        axis.set_ticks(
-            range(names.size), list(map(shown, names.values.tolist())), parse_math=False, **style
-        )
+        labels = list(map(shown, names.values.tolist()))
+        axis.set_ticks(range(names.size), labels, parse_math=False, rotation=rotation)
+        for label in axis.get_ticklabels() if ha else ():
+            label.set(ha=ha)
     axis.set_label_text(printed(str(names.name)))
 
 
-def json_rows(summary: Any, fields: list[str]) -> dict:
+def json_rows(summary: "pandas.DataFrame", fields: list[str]) -> dict[str, dict[str, float | None]]:
     return {name: {x: json_number(row[x]) for x in fields} for name, row in summary.iterrows()}
 
 
-def json_number(value: Any) -> float | None:
+def json_number(value: float) -> float | None:
     """JSON has no NaN, so that becomes null."""
     return None if value != value else float(value)

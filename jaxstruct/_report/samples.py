@@ -73,7 +73,7 @@ def _figure(data: Any) -> Any:
         estimates.draw(
             figure.add_subplot(rows, columns, number), table.loc[name], str(name), CONFIDENCE
         )
-    figure.suptitle(study_of(data)["data"], parse_math=False)
+    figure.suptitle(str(study_of(data)["data"]), parse_math=False)
     return figure
 
 

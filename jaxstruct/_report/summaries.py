@@ -1,7 +1,7 @@
 """Statistics over runs. Regret is heavy-tailed, so they include the median and the tail."""
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -11,8 +11,10 @@ from jaxstruct._io.combined import family_of
 from jaxstruct._io.results import study_of
 
 if TYPE_CHECKING:
+    import pandas
     import xarray
 
+_Errors = TypeVar("_Errors", float, np.ndarray, "xarray.DataArray")
 _RESAMPLES = 2000
 
 
@@ -23,7 +25,7 @@ def standard_error(values: "xarray.DataArray") -> "xarray.DataArray":
     return values.astype(float).std("run", ddof=1) / values.sizes["run"] ** 0.5
 
 
-def student_margin(errors: Any, runs: int) -> Any:
+def student_margin(errors: _Errors, runs: int) -> _Errors:
     """The half-width of Student's 95% interval for a mean, from its standard error."""
     from scipy.special import stdtrit
 
@@ -91,7 +93,7 @@ def statistics(values: "xarray.DataArray", baseline: str | None = None) -> "xarr
 
 def summarize(
     data: "xarray.Dataset", *, measure: str | None = None, baseline: str | None = None
-) -> Any:
+) -> "pandas.DataFrame":
     """A pandas table of results with runs, one row a setting.
 
     The columns `mean`, `se`, `low`, `high`, `median` and `p95` describe the measure at the horizon;

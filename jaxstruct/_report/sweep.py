@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jaxstruct._io.folders import Folder
 from jaxstruct._report import curves, tables
@@ -13,14 +13,15 @@ from jaxstruct._study.description import Description
 from jaxstruct._study.run import run_study
 
 if TYPE_CHECKING:
+    import pandas
     import xarray
 
 
-def _as_text(data: Any, summary: Any) -> str:
+def _as_text(data: "xarray.Dataset", summary: "pandas.DataFrame") -> str:
     return tables.with_notes(tables.of_runs(data, summary, "text"), data)
 
 
-def _as_json(data: Any, summary: Any) -> dict:
+def _as_json(data: "xarray.Dataset", summary: "pandas.DataFrame") -> dict[str, object]:
     rows = summary.reset_index().to_json(orient="records", double_precision=15)
     return {"summary": json.loads(rows)}
 
@@ -44,7 +45,7 @@ def sweep(
         study: A TOML file, or a dictionary with the same keys. There an environment may also be an
             `MDP`, and an algorithm a class, a function or an instance.
         out: A folder to store the results in. The same call then resumes after any interruption,
-            and after a change to the study it makes only the runs that are new.
+            and after any change to the study it makes only the runs that the folder lacks.
         schedule: As for `simulate_many`.
         bounds: Add the regret bounds that apply, as curves.
         progress: Show a progress bar.
@@ -55,5 +56,6 @@ def sweep(
             folder.save(data, summarize(data), SWEEP.draw)
 
     path = None if out is None else Path(out).expanduser()
-    options: dict = {"schedule": schedule, "bounds": bounds, "progress": progress}
-    return run_study(study, path, save, SWEEP.figure_file, **options)
+    return run_study(
+        study, path, save, SWEEP.figure_file, schedule=schedule, bounds=bounds, progress=progress
+    )

@@ -2,13 +2,19 @@
 
 import math
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tabulate import tabulate
 
 from jaxstruct._core.names import unknown
+from jaxstruct._io.records import Table, listed
 from jaxstruct._io.results import study_of
 from jaxstruct._report import summaries
+from jaxstruct._report.report import shown
+
+if TYPE_CHECKING:
+    import pandas
+    import xarray
 
 STYLES = {"text": "simple", "markdown": "pipe", "latex": "latex_booktabs"}
 
@@ -26,7 +32,7 @@ def render(rows: list[list[str]], headers: list[str], style: str, is_text: list[
     return text
 
 
-def number(value: Any, digits: int = 3) -> str:
+def number(value: str | float, digits: int = 3) -> str:
     if isinstance(value, str | bool):
         return str(value)
     if not math.isfinite(value):
@@ -53,16 +59,12 @@ def with_error(value: float, error: float) -> str:
     return f"{value:,.{decimals}f} ± {error:,.{decimals}f}"
 
 
-def _label(value: Any) -> str:
-    return f"{value:g}" if isinstance(value, float) else str(value)
-
-
 def abridged(words: list[str], most: int | None, separator: str = " ") -> str:
     rest = len(words) - len(words[:most])
     return separator.join(words[:most]) + (f" and {rest:,} more" if rest else "")
 
 
-def plain(table: Any, style: str, digits: int = 4) -> str:
+def plain(table: "pandas.DataFrame", style: str, digits: int = 4) -> str:
     """Format any pandas table."""
     flat = table.reset_index()
     rows = [[number(cell, digits) for cell in row] for row in flat.itertuples(index=False)]
@@ -70,8 +72,8 @@ def plain(table: Any, style: str, digits: int = 4) -> str:
 
 
 def of_runs(
-    data: Any,
-    summary: Any,
+    data: "xarray.Dataset",
+    summary: "pandas.DataFrame",
     style: str,
     measure: str | None = None,
     baseline: str | None = None,
@@ -109,13 +111,13 @@ def of_runs(
             cells["below it"] = summary["share_below_baseline"].map(_share)
             cells.iloc[cells.index.get_level_values(subject) == baseline, -2:] = ""
             caption += "; the last two columns compare runs on the same seed"
-    rows = [list(map(_label, row)) for row in cells.reset_index().itertuples(index=False)]
-    headers = [*map(str, cells.index.names), *map(_label, cells)]
+    rows = [list(map(shown, row)) for row in cells.reset_index().itertuples(index=False)]
+    headers = [*map(str, cells.index.names), *map(shown, cells)]
     table = render(rows, headers, style, [i < cells.index.nlevels for i in range(len(headers))])
     return f"% {caption}.\n{table}" if style == "latex" else f"{caption}.\n\n{table}"
 
 
-def _spread(cells: Any, axis: str) -> Any:
+def _spread(cells: "pandas.Series", axis: str) -> "pandas.DataFrame":
     others = [name for name in cells.index.names if name != axis]
     if axis not in cells.index.names or not others:
         raise unknown("axis to spread", axis, cells.index.names if others else [])
@@ -123,9 +125,8 @@ def _spread(cells: Any, axis: str) -> Any:
     return cells.unstack(axis).loc[order].fillna("")
 
 
-def with_notes(table: str, data: Any) -> str:
+def with_notes(table: str, data: "xarray.Dataset") -> str:
     """Add the warnings that a reader of these algorithms' figures should know of."""
     family = summaries.family_of(data)
-    entries = study_of(data)[family.subject]
-    names = [entry["name"] if isinstance(entry, dict) else entry for entry in entries]
+    names = [Table.of(entry).name for entry in listed(study_of(data)[family.subject])]
     return "\n\n".join([table, *family.reports.notes(data, names)])

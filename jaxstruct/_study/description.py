@@ -6,22 +6,24 @@ import sys
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
 
 from jaxstruct._core import InputError, checks, names
+from jaxstruct._core.identity import identity
 from jaxstruct._families import FAMILIES
 from jaxstruct._io.files import read_text
-from jaxstruct._runtime.family import Family
-from jaxstruct._study.entries import Entry, normalize_keys, read_entry
+from jaxstruct._io.records import VECTORS, Record, is_axis, listed
+from jaxstruct._runtime.family import Family, Settings
+from jaxstruct._study.entries import OF_ENVIRONMENTS, Entry, normalize_keys, read_entry
 
-Description = str | os.PathLike[str] | Mapping[str, Any]
+Description = str | os.PathLike[str] | Mapping[str, object]
 
 _MOST_CELLS = 100_000
-_VECTORS = ("means", "rates", "reward_range", "checkpoints")  # one value of these is itself a list
-_NUMBER: Any = int | Annotated[float, msgspec.Meta(ge=-sys.float_info.max)]  # not NaN
+_MOST_AXES = 24  # HDF5 allows 32, and a variable has some of its own
+_NUMBER = int | Annotated[float, msgspec.Meta(ge=-sys.float_info.max)]  # not NaN
 # A value must be of the same kind as its default: by the default's type, the schema and its name.
 _SCHEMAS = {
     bool: (bool, "true or false"),
@@ -35,24 +37,20 @@ _ANY_SCALAR = (_NUMBER | str | bool, "a number, text, true or false")
 
 class Study(NamedTuple):
     family: Family
-    axes: dict[str, list[Any]]  # the environments, the algorithms, then each key that was a list
-    fixed: dict[str, Any]  # the other settings
+    entries: dict[str, list[Entry]]  # the environments and the algorithms
+    lists: dict[str, list[object]]  # the other keys that were lists
+    fixed: Settings  # the rest
     runs: int | list[int]  # one count, or several to summarise at
     folder: Path  # where its files are looked for
 
-    def record(self) -> dict[str, Any]:
-        """Return all that determines the results, in a form independent of how it was typed."""
-        axes = {
-            key: [value.record() if isinstance(value, Entry) else value for value in values]
-            for key, values in self.axes.items()
-        }
-        entries, defaults = self.axes[self.family.subject], self.family.defaults()
-        revised = {
-            name: defaults[name]
-            for name in ["printed_interval"]
-            if any(name in entry.parameters().keys() - entry.options.keys() for entry in entries)
-        }
-        return {"command": "sweep", **revised, **axes, **self.fixed, "runs": self.runs}
+    @property
+    def most_runs(self) -> int:
+        return int(np.max(self.runs))
+
+    def record(self) -> Record:
+        """Return all its settings, in a form independent of how they were typed."""
+        entries = {kind: [x.record() for x in own] for kind, own in self.entries.items()}
+        return {"command": "sweep", **entries, **self.lists, **self.fixed, "runs": self.runs}
 
 
 def read_study(description: Description) -> Study:
@@ -68,19 +66,21 @@ def read_study(description: Description) -> Study:
         raise InputError(f"{file}: {error}") from None
 
 
-def _checked(description: Mapping[str, Any], folder: Path) -> Study:
-    given = {key: _plain(value) for key, value in normalize_keys(description).items()}
+def _checked(description: Mapping[str, object], folder: Path) -> Study:
+    given = normalize_keys(description, ["env", *(family.subject for family in FAMILIES)])
+    given = {key: _plain(value) for key, value in given.items()}
     family = _family(given)
-    kinds = ["env", family.subject] if family.takes_mdp else [family.subject]
+    kinds = family.kinds
     own = {name: setting.default for name, setting in family.settings.items()}
-    axes: dict[str, list[Any]] = {
+    entries = {
         kind: [read_entry(kind, x, family.algorithms, folder) for x in _listed(kind, given[kind])]
         for kind in kinds
         if kind in given
     }
     defaults = family.defaults()
-    for entry in (entry for entries in axes.values() for entry in entries):
+    for entry in (entry for each in entries.values() for entry in each):
         defaults |= entry.parameters() | own
+    given = normalize_keys(given, defaults)
     for key in sorted(given.keys() - {*defaults, *kinds}):
         others = [x for x in FAMILIES if key in x.settings and x.takes_mdp == family.takes_mdp]
         hint = "".join(
@@ -90,27 +90,31 @@ def _checked(description: Mapping[str, Any], folder: Path) -> Study:
     if kinds[0] not in given:
         raise InputError('the study needs an env, as in env = "riverswim-6"')
     for kind in kinds:
-        axes[kind] = _distinct(kind, [_with_checked_options(kind, e, family) for e in axes[kind]])
-    _refuse_unreachable(axes[family.subject], given.keys() - {*kinds, *own}, axes.get("env", []))
+        entries[kind] = _distinct(
+            kind, [_with_checked_options(kind, e, family) for e in entries[kind]]
+        )
+    _refuse_unreachable(
+        entries[family.subject], given.keys() - {*kinds, *own}, entries.get("env", [])
+    )
 
-    fixed = {}
+    lists: dict[str, list[object]] = {}
+    fixed: Settings = {}
     for key, value in sorted((own | given).items()):
-        if key in kinds or (value is None and key in own):  # stored studies lack later settings
+        if key in kinds or (value is None and key in own):
             continue
         if is_axis(key, value):
             values = [_value(key, one, defaults[key], family) for one in _listed(key, value)]
-            distinct = {
-                x if isinstance(x, str) else repr(np.float64(x).tolist()): x for x in values
-            }
-            axes[key] = list(distinct.values())
+            lists[key] = list({identity(x): x for x in values}.values())
         else:
             fixed[key] = _value(key, value, defaults[key], family)
-    runs = sorted(axes.pop("runs")) if "runs" in axes else fixed.pop("runs")
-    checks.within_limit("the number of settings", math.prod(map(len, axes.values())), _MOST_CELLS)
-    return Study(family, axes, fixed, runs, folder)
+    runs = np.sort(np.array(lists.pop("runs"))) if "runs" in lists else np.array(fixed.pop("runs"))
+    sizes = [*map(len, entries.values()), *map(len, lists.values())]
+    checks.within_limit("the number of settings", math.prod(sizes), _MOST_CELLS)
+    checks.within_limit("the number of keys that are lists", len(lists), _MOST_AXES)
+    return Study(family, entries, lists, fixed, runs.tolist(), folder)
 
 
-def _family(given: dict[str, Any]) -> Family:
+def _family(given: dict[str, object]) -> Family:
     by_subject = {family.subject: family for family in FAMILIES}
     named = [family for subject, family in by_subject.items() if subject in given]
     if len(named) == 1:
@@ -125,25 +129,19 @@ def _family(given: dict[str, Any]) -> Family:
     )
 
 
-def is_axis(key: str, value: Any) -> bool:
-    if not isinstance(value, list) or key in ("checkpoints", "keep"):
-        return False
-    return key not in _VECTORS or any(isinstance(one, list) for one in value)
-
-
-def _listed(key: str, value: Any) -> list[Any]:
+def _listed(key: str, value: object) -> list[object]:
     if isinstance(value, list) and not value:
         raise InputError(f"{key} is an empty list")
-    return value if isinstance(value, list) else [value]
+    return listed(value)
 
 
-def _value(key: str, value: Any, default: Any, family: Family) -> Any:
+def _value(key: str, value: object, default: object, family: Family) -> object:
     """Check the type of a value. The function that it is passed to checks its range."""
     if key in family.settings and (choices := family.settings[key].choices):
         return sorted(
             {names.look_up(f"word for {key}", str(x), choices) for x in _listed(key, value)}
         )
-    is_vector = key in _VECTORS and isinstance(value, list)
+    is_vector = key in VECTORS and isinstance(value, list)
     kind = (family.settings[key].kind if key in family.settings else None) or type(default)
     schema, wording = _SCHEMAS.get(list if is_vector else kind, _ANY_SCALAR)
     try:
@@ -155,14 +153,14 @@ def _value(key: str, value: Any, default: Any, family: Family) -> Any:
 
 
 def _with_checked_options(kind: str, entry: Entry, family: Family) -> Entry:
-    own = entry.parameters() | ({"horizon": 0, "episode_length": 0} if kind == "env" else {})
+    own = entry.parameters() | dict.fromkeys(OF_ENVIRONMENTS if kind == "env" else (), 0)
     for key in entry.options.keys() - own.keys():
         raise names.unknown(f"option of {entry.name}", key, ["label", *own])
     options = {key: _value(key, x, own[key], family) for key, x in entry.options.items()}
     return entry._replace(options=options)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """Convert Python's sequences and arrays to the lists and numbers that TOML would give."""
     if isinstance(value, Mapping):
         return {key: _plain(one) for key, one in value.items()}

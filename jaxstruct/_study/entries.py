@@ -2,9 +2,9 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from jaxstruct._core import InputError, PyTree, names
 from jaxstruct._io.environments import environment
@@ -12,54 +12,79 @@ from jaxstruct._io.files import printable
 from jaxstruct._io.imports import imported
 from jaxstruct._mdp.envs import catalog
 
+_Value = TypeVar("_Value")
+# The settings of a study that the table of an environment may replace.
+OF_ENVIRONMENTS = ("horizon", "episode_length")
+
 
 class Entry(NamedTuple):
     """An environment or an algorithm of a study, with the function that builds it."""
 
     name: str
     label: str
-    options: dict[str, Any]  # these replace the study's own settings
-    function: Callable[..., Any]
+    options: dict[str, object]  # these replace the study's own settings
+    function: Callable[..., object]
     origin: str  # "catalog", "function" or "object"
-    code: str = ""  # of a module named by import path, without comments or layout
 
-    def parameters(self) -> dict[str, Any]:
+    def parameters(self) -> dict[str, object]:
         return names.parameters(self.function)
 
-    def build(self, settings: dict[str, Any]) -> Any:
+    def arguments(self, settings: Mapping[str, object]) -> dict[str, object]:
+        """Return the settings that it takes. A number gets the type of its default if it can."""
+        own = self.parameters().items()
+        return {name: _typed_like(x, settings[name]) for name, x in own if name in settings}
+
+    def build(self, settings: dict[str, object]) -> object:
         for name, default in self.parameters().items():
             if default is inspect.Parameter.empty and name not in settings:
                 raise InputError(f"{self.label} needs a value for {name}")
         try:
-            return names.call(self.function, **settings)
+            return self.function(**self.arguments(settings))
         except InputError as error:
             raise InputError(f"{self.label}: {error}") from None
 
-    def record(self) -> Any:
+    def record(self) -> object:
         if self.label == self.name and not self.options:
             return self.name
         return {"name": self.name, "label": self.label, **self.options}
 
 
-def normalize_keys(table: Mapping[str, Any]) -> dict[str, Any]:
-    normalized: dict[str, Any] = {}
+def _typed_like(default: object, value: object) -> object:
+    if type(default) is float and type(value) is int:
+        return float(value)
+    if type(default) is int and type(value) is float and value.is_integer():
+        return int(value)
+    return value
+
+
+def normalize_key(key: object, known: Collection[str]) -> str:
+    """Spell a key as `known` does. Letter case counts only where that has to decide."""
+    name = str(key).strip().replace("-", "_")
+    return name if name in known else next((x for x in known if x.lower() == name.lower()), name)
+
+
+def normalize_keys(table: Mapping[str, _Value], known: Collection[str]) -> dict[str, _Value]:
+    normalized: dict[str, _Value] = {}
     for key, value in table.items():
-        name = str(key).strip().replace("-", "_")
-        if name.lower() in map(str.lower, normalized):
-            raise InputError(f"the key {name.lower()} is given twice")
-        normalized[name.lower() if name.istitle() or name.isupper() else name] = value
+        if (name := normalize_key(key, known)) in normalized:
+            raise InputError(f"the key {name} is given twice")
+        normalized[name] = value
     return normalized
 
 
-def read_entry(kind: str, given: Any, known: Mapping[str, Any], folder: Path) -> Entry:
+def read_entry(
+    kind: str, given: object, known: Mapping[str, Callable[..., object]], folder: Path
+) -> Entry:
     """Read an entry from a name, a Python object, or a table of `name`, `label` and options."""
-    options = normalize_keys(given) if isinstance(given, Mapping) else {"name": given}
+    options = (
+        normalize_keys(given, ("name", "label")) if isinstance(given, Mapping) else {"name": given}
+    )
     if "name" not in options:
         raise InputError(
             f'a table under {kind} needs a name, as in {{ name = "{next(iter(known))}" }}'
         )
-    what, label, code = options.pop("name"), options.pop("label", None), ""
-    function: Any
+    what, label = options.pop("name"), options.pop("label", None)
+    function: Callable[..., object]
     if isinstance(what, PyTree):
         name, function, origin = type(what).__name__, lambda: what, "object"
     elif callable(what):
@@ -73,11 +98,12 @@ def read_entry(kind: str, given: Any, known: Mapping[str, Any], folder: Path) ->
         function = environment(name, folder)
     elif re.fullmatch(r"\w+([.:]\w+)+", what.strip()):
         name, origin = what.strip(), "function"
-        function, code = imported(name, folder)
+        function = imported(name, folder)
     else:
         name, origin = names.look_up(kind, what, known), "catalog"
         function = known[name]
-    options = dict(sorted(options.items()))
+    keys = [*names.parameters(function), *(OF_ENVIRONMENTS if kind == "env" else ())]
+    options = dict(sorted(normalize_keys(options, keys).items()))
     shown = ", ".join(f"{key}={value}" for key, value in options.items() if key != "horizon")
     label = str(label) if label is not None else f"{name} ({shown})" if shown else name
-    return Entry(printable(name), printable(label), options, function, origin, code)
+    return Entry(printable(name), printable(label), options, function, origin)

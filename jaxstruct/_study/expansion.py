@@ -1,199 +1,244 @@
-"""Expands a study into its cells. Everything is built and checked here, before any run."""
+"""Expands a study into its cells, each with its identity. All is built and checked before a run."""
 
 import contextlib
 import functools
-import itertools
+import json
+import operator
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxstruct._core import InputError
+from jaxstruct._core.identity import identity, libraries, on_host
+from jaxstruct._io import format1, records
 from jaxstruct._io.edges import load_edges
-from jaxstruct._io.records import TRACER
+from jaxstruct._io.records import Record, Table
 from jaxstruct._io.results import digest
-from jaxstruct._mdp.model import checked_mdp, identity
-from jaxstruct._runtime.family import Cell, Settings
+from jaxstruct._io.store import Header, Index
+from jaxstruct._mdp.model import checked_mdp
+from jaxstruct._runtime import Job, Simulator
+from jaxstruct._runtime.batch import check_results
+from jaxstruct._runtime.family import Cell, Once, Settings
 from jaxstruct._study.description import Study
 from jaxstruct._study.entries import Entry
-from jaxstruct._study.fingerprints import fingerprint
-from jaxstruct._study.programs import program_hash, tracer
 from jaxstruct._teams.types import unstacked
 
-_FILE_READERS = {"edges": load_edges}  # by the key that names the file
+
+class Case(NamedTuple):
+    """A cell with what a study needs to run it and to store its runs."""
+
+    cell: Cell
+    header: Header
+    simulator: Simulator  # with caches of its own for each program
+    label: str
+
+    @property
+    def name(self) -> str:
+        return self.header.identity
+
+
+class _Point(NamedTuple):
+    """One combination of a study, without the settings that it does not use."""
+
+    env: Entry | None
+    algorithm: Entry
+    settings: Settings
+
+    @property
+    def label(self) -> str:
+        return " on ".join(entry.label for entry in (self.algorithm, self.env) if entry)
+
+
+class _Inputs(NamedTuple):
+    settings: Settings  # with the MDP and the contents of any file in place of their names
+    contents: dict[str, str]  # their hashes
+
+
+def with_times(job: Job, times: np.ndarray) -> Job:
+    return jax.tree.map(lambda leaf: times if leaf is job.request.times else leaf, job)
 
 
 class Expansion:
-    """The `cells` of a study in row-major order, their `labels` by `id`, and `digests`.
-
-    Combinations that differ only in keys that they do not use share one cell. The digests are
-    hashes of what the study's text does not determine, such as its files. A user's algorithm has
-    its hash in `programs` too, its `cells_of`, and `simulators` of its own, by a cell's `id`.
-    `contents` holds the same kinds of hash for each cell alone.
-    """
+    """The `cases` of a study, in row-major order. Those with one name have the same runs."""
 
     def __init__(self, study: Study) -> None:
         self.study, self._family = study, study.family
-        self.once = functools.cache(lambda function, *args, **options: function(*args, **options))
-        self._mdps: dict[str, Any] = {}
-        self._inputs: dict[str, list[Any]] = {}
-        self._hashes: dict[int, str] = {}  # of each MDP and file, by `id`
-        self._algorithms: dict[str, list[Any]] = {}
-        points = self._points()
-        self._used = set().union(*points)
-        distinct = {_identity(point): point for point in points}
-        settings = {name: self._with_inputs(point) for name, point in distinct.items()}
-        for name, point in distinct.items():
-            with self._naming(point):
-                self._family.studies.check(settings[name], functools.partial(self._build, point))
-        made = {name: self._cell(point, settings[name]) for name, point in distinct.items()}
-        self.cells = [made[_identity(point)] for point in points]
-        self.contents = {
-            id(made[name]): {
-                key: self._hashes[id(own[key])]
-                for key in ("env", *_FILE_READERS)
-                if id(own.get(key)) in self._hashes
+        self.once: Once = functools.cache(operator.call)
+        self._environments: dict[str, tuple[object, dict[str, str]]] = {}
+        self._programs: dict[object, str] = {}
+        self._entries = {(kind, x.label): x for kind, own in study.entries.items() for x in own}
+        combinations = records.combinations(study.record())
+        self._refuse_too_many_runs(combinations)
+        points = [self._own_point(record) for record in combinations]
+        self._used = {key for point in points for key in point.settings}
+        keys = [repr((point.label, point.settings)) for point in points]
+        with on_host():
+            inputs = {
+                key: (x, self._inputs(x)) for key, x in dict(zip(keys, points, strict=True)).items()
             }
-            for name, own in settings.items()
-        }
-        self.labels = {id(made[name]): self._label(point) for name, point in distinct.items()}
-        if len({cell.job.request.times.size for cell in self.cells}) > 1:
+            for point, (settings, _) in inputs.values():
+                with _naming(point):
+                    self._family.studies.check(settings, functools.partial(_build, point))
+            made = {key: self._case(*own) for key, own in inputs.items()}
+        self.cases = [made[key] for key in keys]
+        if len({case.cell.job.request.times.size for case in self.cases}) > 1:
             raise InputError("with several horizons, every checkpoint must be below the shortest")
 
-        self.digests = {label: digest(built) for label, built in self._inputs.items()}
-        self.programs: dict[str, str] = {}
-        self.simulators = {id(cell): self._family.simulator for cell in made.values()}
-        self.cells_of: dict[str, list[Cell]] = {}
-        for entry in study.axes[self._family.subject]:
-            if entry.origin != "catalog":
-                own = [x for x in distinct if distinct[x][self._family.subject] is entry]
-                with self._naming(distinct[own[0]]):
-                    self._identify(entry, [made[name] for name in own])
+    def _refuse_too_many_runs(self, combinations: list[Record]) -> None:
+        """Check the size of the curves alone, since building every cell may take long."""
+        variables = self._family.studies.variables.values()
+        curves = sum(x.axes == ("time",) and not x.needs for x in variables)
+        checkpoints = combinations[0]["checkpoints"]
+        length = checkpoints if isinstance(checkpoints, int | float) else 1
+        check_results(int(4 * curves * length * len(combinations) * self.study.most_runs))
 
-    def _identify(self, entry: Entry, cells: list[Cell]) -> None:
-        """Hash a user's algorithm, and make sure that the program which was hashed is run."""
-        name, simulator, hashes = (
-            f"{self._family.subject} {entry.label}",
-            self._family.simulator,
-            {},
-        )
-        self.digests[name] = source = fingerprint(self._algorithms[entry.label], entry.code)
-        for cell in cells:
-            if (kind := cell.job.signature()[:-1]) not in hashes:
-                hashes[kind] = program_hash(simulator, cell.job, source)
-            self.simulators[id(cell)] = simulator.for_program(hashes[kind])
-            own = cell.job.algorithm
-            self.contents[id(cell)] |= {
-                "source": fingerprint([own], entry.code),
-                "program": digest(own, hashes[kind].encode()),
-            }
-        values = [cell.job.algorithm for cell in cells]
-        self.programs |= {name: digest(values, str([*hashes.values()]).encode()), TRACER: tracer()}
-        self.cells_of[name] = cells
-
-    def _points(self) -> list[Settings]:
-        axes, fixed = self.study.axes, self.study.fixed
-        points = [
-            fixed | dict(zip(axes, x, strict=True)) for x in itertools.product(*axes.values())
-        ]
-        points = [point | (point["env"].options if "env" in point else {}) for point in points]
-        if np.ndim(count := fixed["checkpoints"]) == 0:  # every curve must have as many points
-            shortest = min(point["horizon"] for point in points)
-            points = [point | {"checkpoints": min(count, shortest)} for point in points]
-        return [self._without_unused(point) for point in points]
+    def index(self) -> Index:
+        contents = {key: x for case in self.cases for key, x in case.header.contents.items()}
+        return Index(libraries(), self.study.record(), [x.name for x in self.cases], contents)
 
     def warn_of_unused(self) -> None:
-        subject, fixed = self._family.subject, self.study.fixed
-        defaults = {
-            key
-            for key, x in self._family.settings.items()
-            if key in fixed and fixed[key] == x.default
-        }
-        labels = ", ".join(entry.label for entry in self.study.axes[subject])
-        for key in sorted({*self.study.axes, *fixed} - defaults - self._used):
+        fixed, settings = self.study.fixed, self._family.settings.items()
+        defaults = {key for key, x in settings if key in fixed and fixed[key] == x.default}
+        labels = ", ".join(entry.label for entry in self.study.entries[self._family.subject])
+        for key in sorted({*self.study.lists, *fixed} - defaults - self._used):
             warnings.warn(
-                f"{key} (--{key.replace('_', '-')}) has no effect on {labels}",
-                stacklevel=1,
+                f"{key} (--{key.replace('_', '-')}) has no effect on {labels}", stacklevel=1
             )
 
-    def _without_unused(self, point: Settings) -> Settings:
-        entry = point[self._family.subject]
-        own = entry.parameters()
-        used = {"env", self._family.subject, *(own.keys() - entry.options.keys())}
-        used |= {key for key, x in self._family.settings.items() if x.needs in (None, *own)}
-        used |= point["env"].parameters().keys() if "env" in point else set()
-        return {key: value for key, value in point.items() if key in used}
+    def rebuilt(self, record: Record) -> Iterator[Case]:
+        """Build a stored combination with today's code, if this study has its entries."""
+        if records.family_in(record) is not self._family:
+            return
+        usual = {
+            key: x.default for key, x in self._family.settings.items() if x.default is not None
+        }
+        envs = self._entries_like("env", record) if self._family.takes_mdp else [None]
+        for env in envs:
+            for algorithm in self._entries_like(self._family.subject, record):
+                point = self._point(env, algorithm, usual | record)
+                try:
+                    with on_host(), warnings.catch_warnings(action="ignore"):
+                        case = self._case(point, self._inputs(point))
+                except Exception:  # a user's function may refuse old settings in any way
+                    continue
+                yield case
 
-    def _with_inputs(self, point: Settings) -> Settings:
-        """Replace the names of the MDP and of any files by their contents."""
-        settings = dict(point)
-        if env := point.get("env"):
-            options = {key: point[key] for key in env.parameters() if key in point}
-            fresh = bool(point.get("fresh_env"))
-            if (name := _identity({"": env, "fresh_env": fresh, **options})) not in self._mdps:
-                built = self._mdps[name] = _drawing(env, options) if fresh else env.build(options)
-                example = built(jax.random.key(0)) if fresh else built
-                mdps = (
-                    unstacked(example)
-                    if self._family.studies.takes_stacks
-                    else [checked_mdp(example)]
-                )
-                hashed = [(identity(x), x.bernoulli) for x in mdps]
-                self._inputs.setdefault(f"env {env.label}", []).extend(hashed)
-                self._hashes[id(built)] = digest(hashed)
-            settings["env"] = self._mdps[name]
-        for key in _FILE_READERS.keys() & self._family.settings.keys() & point.keys():
-            settings[key] = None
-            if file := point[self._family.subject].options.get(key, point[key]):
-                settings[key] = self.once(
-                    _FILE_READERS[key], self.study.folder / file, point.get("encoding")
-                )
-                self._inputs[f"{key} {file}"] = [settings[key]]
-                self._hashes[id(settings[key])] = digest(settings[key])
-        return settings
-
-    def _build(self, point: Settings, **more: Any) -> Any:
-        entry = point[self._family.subject]
-        return entry.build(point | entry.options | more)
-
-    def _cell(self, point: Settings, settings: Settings) -> Cell:
-        def build(**more: Any) -> Any:
-            built.append(self._build(point, **more))
-            return built[-1]
-
-        built = self._algorithms.setdefault(point[self._family.subject].label, [])
-        with self._naming(point):
-            return self._family.studies.cell(settings, build, self.once)
-
-    def _label(self, point: Settings) -> str:
-        return " on ".join(
-            point[key].label for key in (self._family.subject, "env") if key in point
+    def _entries_like(self, kind: str, record: Record) -> list[Entry]:
+        """Return this study's entries that a stored one may be, with the stored options."""
+        stored, own = Table.of(record[kind]), self.study.entries[kind]
+        named = [x for x in own if x.name == stored.name]
+        found = [x for x in named if x.label == stored.label]
+        found = (
+            found or [x for x in named if x.origin == "catalog" or x.label.startswith(x.name)][:1]
         )
+        if not found and kind != "env" and stored.name not in self._family.algorithms:
+            # An object is named for its class, which a later version may have renamed.
+            objects = [x for x in own if x.origin == "object"]
+            found = [x for x in objects if x.label in (stored.label, x.name)]
+        return [x._replace(label=stored.label, options=stored.options) for x in found]
 
-    @contextlib.contextmanager
-    def _naming(self, point: Settings) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            cause = str(error).removeprefix(f"{point[self._family.subject].label}: ")
-            raise InputError(f"{self._label(point)}: {cause}") from None
+    def _own_point(self, record: Record) -> _Point:
+        entries = {x: self._entries[x, Table.of(record[x]).label] for x in self._family.kinds}
+        return self._point(entries.get("env"), entries[self._family.subject], record)
+
+    def _point(self, env: Entry | None, algorithm: Entry, record: Record) -> _Point:
+        own = algorithm.parameters()
+        used = own.keys() - algorithm.options.keys()
+        used |= {key for key, x in self._family.settings.items() if x.needs in (None, *own)}
+        used |= env.parameters().keys() if env else set()
+        return _Point(env, algorithm, {key: x for key, x in record.items() if key in used})
+
+    def _inputs(self, point: _Point) -> _Inputs:
+        settings, contents = dict(point.settings), dict[str, str]()
+        if point.env:
+            settings["env"], contents = self._environment(point.env, point.settings)
+        if "edges" in self._family.settings and "edges" in settings:
+            settings["edges"] = None
+            if file := point.algorithm.options.get("edges", point.settings["edges"]):
+                encoding = str(settings["encoding"]) if "encoding" in settings else None
+                settings["edges"] = self.once(load_edges, self.study.folder / str(file), encoding)
+                contents = contents | {f"edges {file}": digest(settings["edges"])}
+        return _Inputs(settings, contents)
+
+    def _environment(self, env: Entry, settings: Settings) -> tuple[object, dict[str, str]]:
+        """Return an MDP or a function from a key to one, and its hashes."""
+        options, is_fresh = env.arguments(settings), bool(settings.get("fresh_env"))
+        if (key := repr((env, options, is_fresh))) not in self._environments:
+            name = _name_in_contents("env", env, settings) + " fresh" * is_fresh
+            if is_fresh:
+                built: object = (draw := _drawing(env, options))
+                example = draw(jax.random.key(0))
+                own = identity(jax.make_jaxpr(draw)(jax.random.key(0)))
+            else:
+                built = example = env.build(options)
+                own = identity(built)
+            takes_stacks = self._family.studies.takes_stacks
+            mdps = unstacked(example) if takes_stacks else [checked_mdp(example)]
+            contents = format1.mdp_hashes(name, mdps) | {f"{name} {libraries()}": own}
+            self._environments[key] = built, contents
+        return self._environments[key]
+
+    def _case(self, point: _Point, inputs: _Inputs) -> Case:
+        subject, contents = self._family.subject, dict(inputs.contents)
+
+        def build(**more: object) -> object:
+            built = _build(point, **more)
+            name = _name_in_contents(subject, point.algorithm, point.settings)
+            contents[f"{name} {identity(more)} {libraries()}"] = identity(built)
+            if point.algorithm.origin == "object":
+                contents[f"{name} arrays"] = digest(built)
+            return built
+
+        with _naming(point):
+            cell = self._family.studies.cell(inputs.settings, build, self.once)
+            # With the checkpoints apart, the states of a run have one identity at any horizon.
+            job = with_times(cell.job, np.ones(1, np.int32))
+            program = self._program(job)
+        given = job.environment if cell.unsolved is None else cell.unsolved
+        run = identity(job._replace(environment=given), program=program)
+        name = f"{run}-{identity(cell.job.request.times)[:12]}"
+        entries = {"env": point.env.record()} if point.env else {}
+        record = {**entries, subject: point.algorithm.record(), **point.settings}
+        simulator = self._family.simulator.for_program(program)
+        return Case(cell, Header(name, record, contents), simulator, point.label)
+
+    def _program(self, job: Job) -> str:
+        if (kind := job.signature()) not in self._programs:
+            self._programs[kind] = identity(self._family.simulator.trace(job))
+        return self._programs[kind]
 
 
-def _identity(point: Settings) -> str:
-    return repr(sorted((k, v.label if isinstance(v, Entry) else v) for k, v in point.items()))
+def _build(point: _Point, **more: object) -> object:
+    return point.algorithm.build(point.settings | point.algorithm.options | more)
 
 
-def _drawing(env: Entry, options: Settings) -> Any:
+def _name_in_contents(kind: str, entry: Entry, settings: Settings) -> str:
+    """Name an entry by its label, and by the settings of the study that change it."""
+    defaults, given = entry.parameters(), entry.arguments(settings)
+    changed = {
+        key: x
+        for key, x in given.items()
+        if key not in entry.options and identity(x) != identity(defaults[key])
+    }
+    return f"{kind} {entry.label}\n{json.dumps(changed, sort_keys=True)}"
+
+
+@contextlib.contextmanager
+def _naming(point: _Point) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        cause = str(error).removeprefix(f"{point.algorithm.label}: ")
+        raise InputError(f"{point.label}: {cause}") from None
+
+
+def _drawing(env: Entry, options: Settings) -> Callable[[jax.Array], object]:
     """Return the function from a key to an MDP of that entry."""
     if "env_seed" not in env.parameters():
         raise InputError(
             f"fresh_env needs a random environment, such as garnet-20x3, not {env.label}"
         )
     return lambda key: env.build(options | {"env_seed": key})
-
-
-def example_of(env: Any) -> Any:
-    """Return an MDP, or one of those that a function draws."""
-    return checked_mdp(env(jax.random.key(0))) if callable(env) else env

@@ -10,12 +10,15 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 
 from jaxstruct._core import checks
 from jaxstruct._io.files import write_atomically
+
+if TYPE_CHECKING:
+    import filelock
 
 _POLL_SECONDS, _FAREWELL_SECONDS = 0.05, 10
 
@@ -54,12 +57,14 @@ class Cluster(NamedTuple):
         def meet() -> None:
             # Left running, JAX's service would swallow SIGTERM, and abort when a process dies.
             jax.config.update("jax_enable_preemption_service", False)
-            options: dict = {
-                "coordinator_bind_address": coordinator,
-                "cluster_detection_method": "deactivate",
-            }
             handler = signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Python's would have to wait
-            jax.distributed.initialize(coordinator, processes, process_id, **options)
+            jax.distributed.initialize(
+                coordinator,
+                processes,
+                process_id,
+                coordinator_bind_address=coordinator,
+                cluster_detection_method="deactivate",
+            )
             jax.distributed.shutdown()
             signal.signal(signal.SIGTERM, handler)
 
@@ -83,7 +88,7 @@ class Processes:
         self.leads, self._step = self.rank == 0, 0
         self._folder = (out or Path()) / ".processes"
 
-    def _lock(self, rank: int) -> Any:
+    def _lock(self, rank: int) -> "filelock.BaseFileLock":
         import filelock
 
         return filelock.FileLock(self._folder / f"{rank}.lock", blocking=False)
@@ -148,6 +153,13 @@ class Processes:
         for rank, failure in enumerate(self._exchange("")):
             if failure:
                 raise checks.InputError(f"process {rank}: {failure}")
+
+    def expect_same(self, study: str) -> None:
+        """Refuse to go on unless all processes have this identity of their study."""
+        if len(set(self._exchange(study))) > 1:
+            raise checks.InputError(
+                "the processes have different studies, files or versions of their libraries"
+            )
 
     def _file(self, rank: int, ahead: int = 0) -> Path:
         return self._folder / f"{rank}-{self._step + ahead}"

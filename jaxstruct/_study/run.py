@@ -6,23 +6,28 @@ import importlib
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+from jaxstruct._core.identity import identity
 from jaxstruct._io.folders import Folder
 from jaxstruct._io.results import read_results
+from jaxstruct._io.store import Store
 from jaxstruct._runtime.batch import is_parallel
 from jaxstruct._study.description import Description, read_study
 from jaxstruct._study.expansion import Expansion
 from jaxstruct._study.grid import Grid
-from jaxstruct._study.growth import Growth
 from jaxstruct._study.layouts import Layout
 from jaxstruct._study.processes import Cluster, Processes
+from jaxstruct._study.upgrade import gather_runs
+
+if TYPE_CHECKING:
+    import xarray
 
 
 def run_study(
     description: Description,
     out: Path | None,
-    publish: Callable[[Any, Folder | None, str], None],
+    publish: Callable[["xarray.Dataset", Folder | None, str], None],
     figure_file: str,
     layout_type: type[Layout] = Layout,
     *,
@@ -30,27 +35,29 @@ def run_study(
     bounds: bool,
     progress: bool,
     cluster: Cluster | None = None,
-) -> Any:
+) -> "xarray.Dataset":
     """The leading process calls `publish` with the results, the locked folder and a heading."""
     processes = Processes(out, (cluster or Cluster.of_jax()) if out else None)
     folder = None
     with processes.joined(), contextlib.ExitStack() as held:
         is_parallel(schedule)  # this starts JAX, which must come after the processes have met
         with processes.together():
-            expansion = Expansion(read_study(description))
+            expansion = Expansion(study := read_study(description))
             grid = Grid(expansion, schedule, functools.partial(_import_libraries, out is not None))
             layout, curves = layout_type(expansion), grid.bounds() if bounds else {}
-            growth = Growth(expansion, layout.record)
-            if out is not None:
-                folder = Folder(out, layout.record, figure_file, expansion.programs, growth)
-                if processes.leads:
-                    held.enter_context(folder.locked())
-        if processes.leads:
-            expansion.warn_of_unused()
-        grid.fill(folder, growth, processes, quiet=not progress)
+        index = expansion.index()
+        processes.expect_same(identity(index.libraries, index.identities, study.most_runs))
         with processes.together():
             if processes.leads:
-                data = layout.dataset(grid, curves).assign_attrs(inputs=json.dumps(growth.inputs))
+                expansion.warn_of_unused()
+            if processes.leads and out is not None:
+                folder = Folder(out, layout.record, figure_file, is_study=True)
+                gather_runs(held.enter_context(folder.locked()), Store(out), expansion)
+        grid.fill(out, processes, quiet=not progress)
+        with processes.together():
+            if processes.leads:
+                data = layout.dataset(grid, curves)
+                data.attrs.update(grid.provenance(), index=json.dumps(index._asdict()))
                 publish(data, folder, layout.heading)
     return data if processes.leads or out is None else read_results(out)
 

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from jaxstruct._cli import cache
 from tests.helpers import SLOW_TO_COMPILE
 
 
@@ -25,3 +26,45 @@ def test_importing_loads_no_library_for_files_or_tables():
     assert not {"matplotlib", "msgspec", "optax", "tabulate", "tqdm", "xarray"} & set(loaded)
     others = ("_bandits", "_colme", "_gradients", "_io", "_live", "_report", "_study", "_teams")
     assert not {"chex", "scipy", *(f"jaxstruct.{x}" for x in others)} & set(loaded)
+
+
+def test_the_entries_used_longest_ago_go_first(tmp_path):
+    for name, used in {"a": 3, "b": 1, "c": 2, "d": 4}.items():
+        (file := tmp_path / f"{name}-cache").write_bytes(bytes(100))
+        os.utime(file, (used, 0))
+    cache.trim(tmp_path, 250)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["a-cache", "d-cache"]
+
+
+COUNTING = """
+import sys, jax
+from jaxstruct.__main__ import main
+def note(event, **_):
+    if event == "/jax/compilation_cache/cache_misses":
+        print("compiled", file=sys.stderr)
+jax.monitoring.register_event_listener(note)
+main()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cache folder is set in another way")
+@SLOW_TO_COMPILE
+def test_a_repeated_command_compiles_nothing_and_damaged_programs_are_replaced(tmp_path):
+    env = {name: x for name, x in os.environ.items() if "CACHE" not in name}
+    env |= {"XDG_CACHE_HOME": str(tmp_path), "PYTHONIOENCODING": "cp1252"}
+    study = 'policy = [{name = "ucb", label = "small δ"}]\nmeans = [0, 1]\nhorizon = 9'
+    (tmp_path / "study.toml").write_text(study, "utf-8")
+
+    def compiled(out):
+        words = [sys.executable, "-c", COUNTING, "sweep", "study.toml", "--out", out]
+        done = subprocess.run(words, env=env, cwd=tmp_path, check=True, capture_output=True)
+        assert b"arning" not in done.stderr
+        assert rb"small \u03b4" in done.stdout  # which that encoding lacks
+        return done.stderr.count(b"compiled")
+
+    assert compiled("out") > 0
+    assert compiled("out") == 0
+    for file in tmp_path.glob("jaxstruct/*/*-cache"):
+        file.write_bytes(file.read_bytes()[:100])
+    assert compiled("second") > 0
+    assert compiled("third") == 0

@@ -6,6 +6,7 @@ import pytest
 from matplotlib.image import imread
 
 import jaxstruct as js
+from tests.helpers import SLOW_TO_COMPILE
 
 MDP = ["riverswim-6", "ucrl2-l", "--horizon", 5000, "--runs", 100]
 COLME = ["colme", "restricted", "--agents", 10, "--horizon", 200, "--runs", 4]
@@ -72,3 +73,18 @@ def test_tune_colme(cli):
 )
 def test_bad_input_gets_one_line(refusal, words, cause):
     assert cause in refusal(*words.split())
+
+
+@SLOW_TO_COMPILE
+def test_a_users_learner_keeps_the_case_of_its_parameters(cli, tmp_path, monkeypatch):
+    (tmp_path / "capitals.py").write_text(
+        "import jaxstruct as js\nclass Mine(js.Planner):\n C: float = 1.0\n"
+        " def model(self, key, estimate, fixed, time):\n"
+        "  return js.L1Set.around(estimate, *[self.C / (1 + estimate.visits) ** 0.5] * 2)\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    words = ["riverswim-4", "capitals:Mine", "--vary", "C=0.1,9", "--runs", 4, "--horizon", 500]
+    rows = json.loads(cli("sensitivity", *words, "--json").out)["grid"]
+    study = {"env": words[0], "learner": words[1], "C": [0.1, 9], "Runs": 4, "horizon": 500}
+    means = js.summarize(js.sweep(study, progress=False))["mean"]
+    assert [row["value"] for row in rows] == pytest.approx(list(means))

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 from functools import partial
 
 import jax
@@ -77,10 +78,10 @@ def test_stored_results_are_never_lost(command, refusal, tmp_path):
     words = ["riverswim-4", "ucrl2-l", *SMALL, "--out", tmp_path]
     command(*words)
     first = js.load_results(tmp_path)
-    assert "seed is 0 there and 1 here" in refusal(*words, "--seed", 1)
-    assert "runs is 6 there and 2 here" in refusal(*words, "--runs", 2)
+    command(*words, "--seed", 1, "--runs", 2)
     command(*words, "--runs", 9)
     np.testing.assert_array_equal(js.load_results(tmp_path)["regret"][:, :6], first["regret"])
+    shutil.rmtree(tmp_path / "runs")
     (tmp_path / "results.nc").write_text("notes")
     assert "not a readable results file" in refusal(*words)
     (tmp_path / "results.nc").unlink()

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 
@@ -41,7 +43,9 @@ def test_a_restored_agent_goes_on_exactly(make, tmp_path):
     state = play(agent, draws[:200])[1]
     agent.save(tmp_path / "agent.npz")
     restored = js.Agent(KEY, make(), 5, 2).restore(tmp_path / "agent.npz")
+    pickled = pickle.loads(pickle.dumps(agent))
     actions = play(agent, draws[200:], state)[0]
+    assert play(pickled, draws[200:], state)[0] == actions
     assert (play(restored, draws[200:], state)[0], restored.time) == (actions, 3000)
     assert (np.mean(actions[-1000:]) > 0.7) == (make is not js.random_play)
 
@@ -49,11 +53,22 @@ def test_a_restored_agent_goes_on_exactly(make, tmp_path):
 def test_what_is_not_its_own_file_is_refused(tmp_path):
     file = tmp_path / "agent.npz"
     js.Agent(KEY, js.frontier(), 5, 2).save(file)
-    with pytest.raises(ValueError, match="another agent: parameters"):
-        js.Agent(KEY, js.frontier(lean=2), 5, 2).restore(file)
+    for learner, more in [(js.frontier(lean=2), {}), (js.frontier(), {"available": [[1, 0]] * 5})]:
+        with pytest.raises(ValueError, match="another agent: the learner, what it is told"):
+            js.Agent(KEY, learner, 5, 2, **more).restore(file)
     file.write_bytes(file.read_bytes()[:-30])
     with pytest.raises(ValueError, match="damaged"):
         js.Agent(KEY, js.frontier(), 5, 2).restore(file)
+
+
+@pytest.mark.parametrize("upgraded", [False, True])
+def test_a_learner_with_the_same_numbers_is_told_apart(tmp_path, monkeypatch, upgraded):
+    js.Agent(KEY, js.ucrl2_l(), 5, 2).save(tmp_path / "agent.npz")
+    if upgraded:
+        monkeypatch.setattr("jaxstruct._live.agent.libraries", lambda: "another")
+    js.Agent(KEY, js.ucrl2_l(0.05, growth=1), 5, 2).restore(tmp_path / "agent.npz")
+    with pytest.raises(ValueError, match="another agent"):
+        js.Agent(KEY, js.ucrl2(), 5, 2).restore(tmp_path / "agent.npz")
 
 
 @pytest.mark.parametrize("make", [js.frontier, js.q_learning])

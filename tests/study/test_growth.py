@@ -1,6 +1,8 @@
 """Studies that gain or lose settings, or go on to a longer horizon."""
 
+import itertools
 import json
+import os
 import shutil
 
 import numpy as np
@@ -8,9 +10,8 @@ import pytest
 import xarray
 
 import jaxstruct as js
-from jaxstruct._io import checkpoints
 from jaxstruct._study import legs
-from tests.helpers import DATA
+from tests.helpers import DATA, SLOW_TO_COMPILE
 
 STUDY = {
     "env": "riverswim-4",
@@ -41,44 +42,37 @@ def test_only_what_is_new_is_computed_and_nothing_is_deleted(tmp_path, made):
         ({"delta": 0.3}, 0),
         ({"radius_scale": [1, 0.2]}, 0),  # the control, under another name
         ({"horizon": 3000}, 6),
+        ({"runs": 2}, 0),
+        ({"learner": js.ucrl2_l, "env": js.envs.river_swim(4)}, 0),  # objects for their names
+        ({"discount": 1, "fresh_env": False, "growth": 1, "gap_epsilon": 0.1}, 0),  # the defaults
         ({}, 0),
     ]:
         assert grown(STUDY | change, tmp_path, made) == runs
-    assert js.load_results(tmp_path / "earlier" / "1").sizes["delta"] == 3
 
 
-def test_an_unfinished_study_can_grow_and_loses_nothing(tmp_path, made):
-    shutil.copytree(DATA / "unfinished-format-1", tmp_path / "unfinished")
-    js.sweep(STUDY | {"delta": [0.01, 0.05]}, tmp_path, progress=False)
-    assert len(made) == 3
-    assert [cell for cell, _ in checkpoints.read_pieces(tmp_path / "earlier/1/unfinished")] == [0]
-
-
-def test_format_1_results_can_grow(tmp_path, made, cli):
-    for name in ("sweep", "regret"):
-        (tmp_path / name).mkdir()
-        shutil.copy(DATA / f"{name}-format-1.nc", tmp_path / name / "results.nc")
+def test_format_1_results_can_grow(tmp_path, made):
+    shutil.copy(DATA / "sweep-format-1.nc", tmp_path / "results.nc")
     study = STUDY | {"learner": ["optimal", "ucrl2-l"], "delta": [0.2, 0.1, 0.05], "checkpoints": 5}
-    before, after = js.load_results(tmp_path / "sweep"), js.sweep(study, tmp_path / "sweep")
+    before, after = js.load_results(tmp_path), js.sweep(study, tmp_path)
     assert len(made) == 3
     xarray.testing.assert_equal(after["regret"].reindex_like(before), before["regret"])
-    cli(
-        "regret",
-        "riverswim-4",
-        "c-ucrl",
-        "optimal",
-        "--horizon",
-        500,
-        "--runs",
-        2,
-        "--out",
-        tmp_path / "regret",
+
+
+def test_a_folder_with_only_its_results_grows_and_shrinks(tmp_path, made):
+    js.sweep(STUDY, tmp_path / "own")
+    (copy := tmp_path / "copy").mkdir()
+    shutil.copy(tmp_path / "own/results.nc", copy)
+    assert grown(STUDY | {"delta": 0.2, "runs": 4}, copy, made) == 1
+    assert grown(STUDY, copy, made) == 0
+    shutil.rmtree(copy / "runs")
+    (0 * js.load_results(copy)).assign_attrs(js.load_results(copy).attrs).to_netcdf(
+        copy / "results.nc"
     )
-    assert len(made) == 3 + 2
-    assert "ucrl2-l" in js.load_results(tmp_path / "regret/earlier/1")["learner"]
+    with pytest.raises(ValueError, match="was changed after it was stored"):
+        js.sweep(STUDY, copy)
 
 
-def test_a_changed_file_or_learner_is_refused_when_the_study_grows_too(tmp_path, made):
+def test_a_changed_file_or_learner_gets_runs_of_its_own(tmp_path, made):
     def mine(delta=0.05):
         return js.ucrl2_l(delta, radius_scale=scale)
 
@@ -88,25 +82,50 @@ def test_a_changed_file_or_learner_is_refused_when_the_study_grows_too(tmp_path,
     js.sweep(study, tmp_path / "out")
     assert grown(study | {"delta": [0.05, 0.2, 0.3]}, tmp_path / "out", made) == 3
     scale = 0.5
-    with pytest.raises(ValueError, match="learner mine has changed"):
-        js.sweep(study, tmp_path / "out")
+    assert grown(study, tmp_path / "out", made) == 6
     scale = 1.0
-    file.write_text(".SG")
-    with pytest.raises(ValueError, match=r"office\.txt has changed"):
-        js.sweep(study | {"delta": [0.05, 0.4]}, tmp_path / "out")
+    assert grown(study, tmp_path / "out", made) == 0
+    file.write_text("G.S")
+    assert grown(study, tmp_path / "out", made) == 6
 
 
-@pytest.fixture
-def steps(monkeypatch):
-    """The times at which the runs of each leg began and ended."""
-    found, with_leg = [], legs.Legs._with_leg
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=SLOW_TO_COMPILE)])
+def test_random_edits_kills_and_repeats_equal_the_study_run_afresh(tmp_path, made, seed):
+    choices = {
+        "env": ["riverswim-4", js.envs.river_swim(4), js.envs.river_swim(4, left_reward=0.1)],
+        "learner": ["ucrl2-l", js.ucrl2_l, ["ucrl2-l", {"name": "ucrl2-l", "growth": 0.5}]],
+        "delta": [0.05, [0.2, 0.05], [0.2, 0.3]],
+        "runs": [2, 3, 5],
+        "seed": [0, 1],
+        "horizon": [2000, 4000],
+        "keep": [None, ["counts"], ["states"], ["policy", "states"]],
+        "discount": [None, 1],
+    }
+    rng, study, replace, kills = np.random.default_rng(seed), dict(STUDY), os.replace, 0
 
-    def spy(self, until, start=None, runs=None):
-        found.extend([] if start is None else [(start.time.tolist(), until)])
-        return with_leg(self, until, start, runs)
+    def dying(*files):
+        if rng.random() < 0.25:
+            raise KeyboardInterrupt
+        replace(*files)
 
-    monkeypatch.setattr(legs.Legs, "_with_leg", spy)
-    return found
+    for _ in range(40 if seed else 10):
+        key = rng.choice(list(choices))
+        study[key] = choices[key][rng.integers(len(choices[key]))]
+        if rng.random() < 0.6:
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(os, "replace", dying)
+                try:
+                    js.sweep(study, tmp_path, progress=False)
+                except KeyboardInterrupt:
+                    kills += 1
+        if (files := sorted(tmp_path.glob("*/**/*.npz"))) and rng.random() < 0.3:
+            files[rng.integers(len(files))].write_bytes(b"damaged")
+        if rng.random() < 0.7:  # otherwise the next edit finds it unfinished
+            grown(study, tmp_path, made)
+            made.clear()
+            js.sweep(study, tmp_path, progress=False)
+            assert not made
+    assert kills
 
 
 def test_a_longer_horizon_goes_on_from_kept_states(tmp_path, made, steps):
@@ -157,3 +176,30 @@ def test_several_folders_are_joined(tmp_path, cli, refusal, made):
     assert (tmp_path / "a" / "joined.png").exists()
     assert json.loads(js.load_results(tmp_path / "a", tmp_path / "a").study)["runs"] == 3
     assert "one kind" in refusal("report", tmp_path / "a", DATA / "colme-format-1.nc")
+
+
+def test_joining_is_exact_in_any_order(tmp_path, made):
+    js.sweep(STUDY, tmp_path / "a")
+    nearly = js.load_results(tmp_path / "a")
+    nearly["regret"][0, 0, 0, 0, 0] += 1e-4
+    nearly.to_netcdf(tmp_path / "b.nc")
+    js.sweep(STUDY | {"delta": 0.3, "horizon": 200_000}, tmp_path / "large")
+    for order in itertools.permutations(["a", "b.nc", "large"]):
+        with pytest.raises(ValueError, match="different runs under the same labels"):
+            js.load_results(*(tmp_path / name for name in order))
+
+
+def test_one_label_for_two_things_is_not_joined(tmp_path, made):
+    def joined(first, second):
+        for name, change in (("a", first), ("b", second | {"seed": 1})):
+            js.sweep(STUDY | change, tmp_path / name)
+        return js.load_results(tmp_path / "a", tmp_path / "b")
+
+    rivers = [{"env": js.envs.river_swim(4, left_reward=x)} for x in (0.005, 0.3)]
+    with pytest.raises(ValueError, match=r"the env MDP in .*a is not that in"):
+        joined(*rivers)
+    controls = [{"learner": {"name": "ucrl2-l", "growth": x, "label": "mine"}} for x in (1, 0.5)]
+    with pytest.raises(ValueError, match="the learner mine in"):
+        joined(*controls)
+    assert joined(rivers[0], rivers[0]).sizes["seed"] == 2
+    assert joined({}, {"left_reward": 0.3}).sizes["left_reward"] == 2

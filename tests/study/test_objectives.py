@@ -1,4 +1,4 @@
-"""Objectives, environments and revised learners in studies and commands."""
+"""Objectives and environments in studies and commands."""
 
 import json
 
@@ -7,14 +7,12 @@ import numpy as np
 import pytest
 
 import jaxstruct as js
-from jaxstruct._io import records
-from jaxstruct._study.description import read_study
 from tests.helpers import KEY, SLOW_TO_COMPILE
 
 SMALL = ["--horizon", 200, "--runs", 3, "--json"]
 
 
-def test_the_flags_choose_the_objective(cli, refusal, tmp_path):
+def test_the_flags_choose_the_objective(cli, tmp_path):
     def found(*words):
         return json.loads(cli("regret", *words, *SMALL).out)["learners"]["random"]
 
@@ -26,9 +24,10 @@ def test_the_flags_choose_the_objective(cli, refusal, tmp_path):
     for name in ("discounted_gaps", "large_gaps"):
         assert printed[name] == pytest.approx(float(getattr(run, name)[:, -1].mean()))
     assert printed["time_to_solve"] == pytest.approx(float(run.time_to_solve.mean()))
-    assert "discount is 0.9 there" in refusal(
-        "regret", "deep-sea-3", "random", *SMALL, "--out", tmp_path
+    other = found(
+        "deep-sea-3", "random", "--discount", 0.8, "--gap-epsilon", 0.5, "--out", tmp_path
     )
+    assert other["discounted_gaps"] != printed["discounted_gaps"]  # not the stored runs
     run = js.simulate_many(KEY, js.episodic(sea, 2), learner, 200, runs=3)
     printed = found("deep-sea-3", "random", "--episode-length", 2)
     assert printed["regret"] == pytest.approx(float(run.regret[:, -1].mean()))
@@ -48,15 +47,3 @@ def test_a_users_environment_by_import_path_and_afresh_for_each_run(tmp_path):
     np.testing.assert_allclose(data["regret"][0, 0], expected, atol=1e-4)
     with pytest.raises(ValueError, match="needs a random environment"):
         js.sweep({"env": "six-arms", "learner": "random", "fresh_env": True})
-
-
-def test_a_study_never_mixes_ucrl3s_two_intervals():
-    def record(**more):
-        return read_study({"env": "riverswim-4", "learner": "ucrl3", **more}).record() | {
-            "x64": False
-        }
-
-    earlier = {name: x for name, x in record().items() if name != "printed_interval"}
-    records.compare(earlier, record(printed_interval=True), {}, {})
-    with pytest.raises(ValueError, match="printed_interval is True there and False here"):
-        records.compare(earlier, record(), {}, {})

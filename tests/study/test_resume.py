@@ -26,8 +26,8 @@ STUDY = tomllib.loads(TEXT)
 DYING = """
 import os, sys
 from jaxstruct import __main__ as main
-from jaxstruct._io import checkpoints
-checkpoints._LONGEST_SECONDS = 0
+from jaxstruct._io import store
+store._LONGEST_SECONDS = 0
 ending, left, number = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 def replace(draft, file, replace=os.replace):
     global left
@@ -55,11 +55,10 @@ def _before_any_run_is_counted():
 def assert_finished(folder):
     xarray.testing.assert_identical(js.load_results(folder), unbroken())
     assert (folder / "summary.csv").read_text() == files.as_csv(js.summarize(unbroken()))
-    assert not (folder / "unfinished").exists()
 
 
 def kept(folder):
-    return sum(np.load(file)["run"].size for file in folder.glob("unfinished/*.npz"))
+    return sum(np.load(file)["run"].size for file in folder.glob("runs/*/*.npz"))
 
 
 def command(folder, *words):
@@ -81,9 +80,7 @@ def test_killed_again_and_again_it_ends_with_the_same_results(tmp_path, made):
     assert 0 < counts[0] < counts[1] < counts[2] == 82
     with pytest.raises(ValueError, match="unfinished study"):
         js.load_results(out)
-    with pytest.raises(ValueError, match="horizon is 2000 there"):
-        js.sweep(STUDY | {"horizon": 10}, out)
-    damaged = next(out.glob("unfinished/*.npz"))
+    damaged = next(out.glob("runs/*/*.npz"))
     lost = np.load(damaged)["run"].tolist()
     damaged.write_bytes(damaged.read_bytes()[:-40])
     js.sweep(STUDY, out)
@@ -94,9 +91,7 @@ def test_killed_again_and_again_it_ends_with_the_same_results(tmp_path, made):
 @pytest.mark.parametrize(
     "trouble", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()], ids=repr
 )
-@pytest.mark.parametrize(
-    ("ending", "nth"), [(".json", 1), (".npz", 1), (".npz", 4), (".nc", 1), (".csv", 1)]
-)
+@pytest.mark.parametrize(("ending", "nth"), [(".npz", 1), (".npz", 4), (".nc", 1), (".csv", 1)])
 def test_a_full_disk_or_an_interrupt_at_any_write(tmp_path, made, trouble, ending, nth):
     calls, replace = itertools.count(1), os.replace
 
@@ -109,7 +104,7 @@ def test_a_full_disk_or_an_interrupt_at_any_write(tmp_path, made, trouble, endin
         patch.setattr(os, "replace", failing)
         with pytest.raises(type(trouble)):
             js.sweep(STUDY, tmp_path)
-    missing = 0 if ending == ".csv" else 82 - kept(tmp_path)
+    missing = 82 - kept(tmp_path)
     made.clear()
     js.sweep(STUDY, tmp_path)
     assert len(made) == missing
@@ -140,14 +135,6 @@ def test_raising_runs_makes_only_the_new_seeds(tmp_path, made, cli):
     np.testing.assert_array_equal(
         js.load_results(tmp_path / "one")["regret"], unbroken()["regret"][0, :, 0]
     )
-
-
-def test_a_format_1_checkpoint_is_resumed(tmp_path, made):
-    checkpoint = DATA / "unfinished-format-1"
-    shutil.copytree(checkpoint, tmp_path / "unfinished")
-    data, piece = js.sweep(STUDY, tmp_path), np.load(checkpoint / "0-0.npz")
-    assert len(made) == 82 - 3
-    np.testing.assert_array_equal(data["regret"][0, 0, 0, piece["run"]], piece["regret"])
 
 
 def test_format_1_results_are_extended(tmp_path, made, cli):
@@ -233,3 +220,12 @@ def test_when_one_process_is_stopped_the_other_says_so(tmp_path, made, cause, vi
     js.sweep(STUDY, tmp_path / "out")
     assert len(made) == missing < 82
     assert_finished(tmp_path / "out")
+
+
+@SLOW_TO_COMPILE
+def test_processes_with_different_studies_are_refused(tmp_path):
+    words = command(tmp_path, sys.executable, "-m", "jaxstruct")
+    (tmp_path / "other.toml").write_text(f"{TEXT}seed = 1")
+    codes, printed = in_two_processes(words, [*words[:-3], tmp_path / "other.toml", *words[-2:]])
+    assert codes == [2, 2]
+    assert all("different studies" in error for _, error in printed)

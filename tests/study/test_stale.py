@@ -1,8 +1,10 @@
 """Stored results are never returned for other code or other input, nor after damage."""
 
+import json
 import shutil
 import subprocess
 import sys
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +13,9 @@ import pytest
 import xarray
 
 import jaxstruct as js
-from jaxstruct._io import checkpoints, folders, results
-from jaxstruct._study import expansion
+from jaxstruct._io import checkpoints, folders, results, store
+from jaxstruct._study import compiling, expansion, grid
+from jaxstruct._study import upgrade as upgrade_module
 from tests.helpers import DATA, SLOW_TO_COMPILE
 
 TABLE = np.zeros(4, np.int32)
@@ -33,17 +36,71 @@ def sweep(out, **more):
     return js.sweep(STUDY | {"learner": Fixed} | more, out, progress=False)
 
 
+def upgrade(monkeypatch, version):
+    """Pretend that the libraries are other ones from here on."""
+    for module in (expansion, folders, grid, store, upgrade_module):
+        monkeypatch.setattr(module, "libraries", lambda: version)
+
+
+def assert_afresh(out, **more):
+    xarray.testing.assert_equal(sweep(out, **more), sweep(None, **more))
+
+
 @pytest.mark.parametrize("other_libraries", [False, True])
-def test_a_change_in_what_a_class_refers_to_is_seen(tmp_path, monkeypatch, other_libraries):
+def test_a_change_in_what_a_class_refers_to_is_seen(tmp_path, monkeypatch, made, other_libraries):
     left = sweep(tmp_path)
     if other_libraries:
-        monkeypatch.setattr(expansion, "tracer", lambda: "another")
-    with monkeypatch.context() as patch:
+        upgrade(monkeypatch, "another")
+    with monkeypatch.context() as patch, warnings.catch_warnings(record=True) as warned:
         patch.setattr(sys.modules[__name__], "TABLE", np.ones(4, np.int32))
-        with pytest.raises(ValueError, match="the learner Fixed has changed"):
-            sweep(tmp_path, runs=4)
-        assert (sweep(None)["pseudo_regret"] == 0).all()  # not JAX's cached program
+        assert (sweep(tmp_path)["pseudo_regret"] == 0).all()  # nor is it JAX's cached program
+    assert bool(warned) == other_libraries
+    made.clear()
     xarray.testing.assert_equal(sweep(tmp_path, runs=4).isel(run=slice(3)), left)
+    assert made == [3]
+
+
+def test_another_episode_length_is_seen(tmp_path):
+    for length in (10, 20):
+        assert_afresh(tmp_path, env=js.episodic(js.envs.river_swim(4), length), learner="ucrl2-l")
+
+
+def capped_rivers(cap):
+    def river(key):
+        return js.envs.river_swim(4, left_reward=jnp.minimum(jax.random.uniform(key), cap) / 9)
+
+    return {"env": river, "fresh_env": True, "runs": 40}
+
+
+@pytest.mark.parametrize("upgrades", [0, 2])
+@SLOW_TO_COMPILE
+def test_an_edit_that_leaves_the_first_runs_alone_is_seen(tmp_path, monkeypatch, made, upgrades):
+    before = sweep(tmp_path, **capped_rivers(1.0))
+    for version in range(upgrades):
+        upgrade(monkeypatch, f"version{version}")
+        xarray.testing.assert_equal(sweep(tmp_path, **capped_rivers(1.0)), before)
+    assert len(made) == 40
+    after = sweep(tmp_path, **capped_rivers(0.95))
+    is_same = (after["regret"] == before["regret"]).all("time").squeeze()
+    assert is_same[:5].sum() > 2  # so a rerun would have passed
+    assert not is_same.all()
+
+
+def test_states_go_on_under_other_libraries(tmp_path, monkeypatch, steps):
+    sweep(tmp_path, keep="states")
+    upgrade(monkeypatch, "another")
+    assert_afresh(tmp_path, horizon=400)
+    assert steps[-1] == ([200] * 3, 400)
+
+
+def test_damage_to_what_can_be_made_again_stops_nothing(tmp_path, made):
+    good = sweep(tmp_path, seed=[0, 1])
+    (tmp_path / "results.nc").write_text("damaged")
+    xarray.testing.assert_equal(sweep(tmp_path, seed=[0, 1]), good)
+    for file in tmp_path.glob("runs/*/*.npz"):
+        file.write_text("damaged")
+    xarray.testing.assert_equal(sweep(tmp_path, seed=[0, 1]), good)
+    assert len(made) == 6
 
 
 @SLOW_TO_COMPILE
@@ -52,34 +109,34 @@ def test_an_edit_that_leaves_the_program_alone_resumes_in_another_process(tmp_pa
     source = "import jaxstruct as js, knobs\nclass Mine(js.bandits.Policy):\n"
     source += " def scores(self, pulls, means, horizon): return means - knobs.COST * pulls\n"
 
-    def run(cost, more=""):
+    def identities(cost, more=""):
         (tmp_path / "knobs.py").write_text(f"COST = {cost}")
         (tmp_path / "mine.py").write_text(source + more)
         words = [sys.executable, "-B", "-m", "jaxstruct", "sweep", "study.toml", "--out", "out"]
-        return subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+        subprocess.run(words, cwd=tmp_path, capture_output=True, check=True)
+        return json.loads(js.load_results(tmp_path / "out").attrs["index"])["identities"]
 
-    assert run(1.0).returncode == run(1.0, "def unrelated(): pass").returncode == 0
-    assert "the policy mine:Mine has changed" in run(1.000001).stderr
+    assert identities(1.0) == identities(1.0, "def unrelated(): pass") != identities(1.000001)
 
 
 def test_a_changed_file_is_named(tmp_path, cli, refusal):
-    words = ["regret", tmp_path / "m.npz", "optimal", "--horizon", 9, "--out", tmp_path / "out"]
+    words = ["classes", tmp_path / "m.npz", "--out", tmp_path / "out"]
     np.savez(words[1], transitions=[[[1]]], rewards=[[0.5]])
     cli(*words)
     np.savez(words[1], transitions=[[[1]]], rewards=[[0.25]])
-    assert "the MDP m.npz has changed since they were stored" in refusal(*words)
+    assert "the env has changed since they were stored" in refusal(*words)
 
 
-def test_another_precision_is_refused_by_every_command(tmp_path, cli, refusal):
+@SLOW_TO_COMPILE
+def test_runs_in_another_precision_are_never_used(tmp_path, cli, refusal, made):
     shutil.copy(DATA / "regret-format-1.nc", tmp_path / "results.nc")  # it has no record of x64
     old = results.study_of(js.load_results(tmp_path))
-    words = [old["env"], *old["learner"], "--horizon", old["horizon"], "--runs", old["runs"]]
+    words = [old["env"], "ucrl2-l", "--horizon", old["horizon"], "--runs", old["runs"]]
     cli("classes", "riverswim-4", "--out", tmp_path / "classes")
     with jax.enable_x64():
-        assert "x64 is False there" in refusal(
-            "classes", "riverswim-4", "--out", tmp_path / "classes"
-        )
-        assert "other results" in refusal("regret", *words, "--out", tmp_path)
+        assert "x64 is False" in refusal("classes", "riverswim-4", "--out", tmp_path / "classes")
+        cli("regret", *words, "--out", tmp_path)
+    assert len(made) == old["runs"]
 
 
 def zeroed(whole, size):
@@ -109,22 +166,18 @@ def test_a_copy_by_another_tool_is_still_checked(tmp_path):
         js.load_results(tmp_path / "copy.nc")
 
 
-def test_a_zeroed_block_in_a_checkpoint_never_gives_other_runs(tmp_path):
-    shutil.copytree(DATA / "unfinished-format-1", tmp_path / "unfinished")
-    file, good = (
-        tmp_path / "unfinished/0-0.npz",
-        list(checkpoints.read_pieces(tmp_path / "unfinished")),
-    )
-    for content in zeroed(file.read_bytes(), 32):
+def test_a_zeroed_block_in_the_store_never_gives_other_runs(tmp_path):
+    sweep(tmp_path)
+    file = next(tmp_path.glob("runs/*/*.npz"))
+    good = checkpoints.read_archive(file)
+    for content in zeroed(file.read_bytes(), 64):
         file.write_bytes(content)
-        if found := list(checkpoints.read_pieces(tmp_path / "unfinished")):
+        if found := checkpoints.read_archive(file):
             np.testing.assert_equal(found, good)
 
 
-def test_an_empty_header_says_what_to_do(tmp_path):
-    shutil.copytree(DATA / "unfinished-format-1", tmp_path / "unfinished")
-    (tmp_path / "unfinished/study.json").write_text("")
-    with pytest.raises(ValueError, match=r"is empty or damaged.*delete .*unfinished"):
-        sweep(tmp_path)
-    (tmp_path / "unfinished/0-0.npz").unlink()  # now nothing can be lost
-    assert sweep(tmp_path).sizes["run"] == 3
+def test_with_nothing_to_compute_no_run_is_compiled(tmp_path, monkeypatch):
+    sweep(tmp_path)
+    for module in (compiling, grid, upgrade_module):
+        monkeypatch.delattr(module, "Batch")
+    assert sweep(tmp_path, runs=2).sizes["run"] == 2

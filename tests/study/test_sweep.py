@@ -156,7 +156,7 @@ def test_python_objects_in_a_study(stored):
 def test_study_files_as_people_save_them(tmp_path, text):
     (tmp_path / "study.toml").write_bytes(text.encode())
     found, expected = read_study(tmp_path / "study.toml"), read_study(STUDY)
-    assert (found.record(), list(found.axes)) == (expected.record(), list(expected.axes))
+    assert list(found.record().items()) == list(expected.record().items())
 
 
 @pytest.mark.parametrize(
@@ -196,15 +196,11 @@ def test_the_experiments_are_valid_studies(file):
     assert read_study(file).runs >= 100
 
 
-def test_another_study_or_writer_is_refused_and_nothing_changes(stored):
+def test_another_kind_of_study_or_writer_is_refused_and_nothing_changes(stored, refusal):
     folder, before = stored[0], js.load_results(stored[0])
-    for change, cause in [
-        ({"seed": 4}, "seed is 3 there"),
-        ({"runs": 5}, "runs is 30"),
-        ({"relabel": True}, "relabel is False"),
-    ]:
-        with pytest.raises(ValueError, match=cause):
-            js.sweep(STUDY | change, folder)
+    with pytest.raises(ValueError, match="they are of MDPs"):
+        js.sweep({"policy": "ucb", "means": [0, 1]}, folder)
+    assert "command is 'sweep' there" in refusal("classes", "riverswim-4", "--out", folder)
     holder = Folder(folder, results.study_of(before), "sweep.png")
     with holder.locked(), pytest.raises(ValueError, match="another process is writing"):
         js.sweep(STUDY, folder)
