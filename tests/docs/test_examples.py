@@ -1,5 +1,8 @@
 """Runs every example of the README and the manual: Python as it is, and commands at small sizes."""
 
+import ast
+import contextlib
+import inspect
 import os
 import re
 import shlex
@@ -8,6 +11,8 @@ import socket
 import subprocess
 import sys
 import tomllib
+from collections import defaultdict
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -23,6 +28,8 @@ SMALL = {
     "tune": "--horizon 300 --runs 3 --steps 2",
     "bench": "--max-runs 2",
 }
+VALUE = re.compile(r"(?<![\w.])(?:-?(?:\d+\.?\d*(?:e[-+]?\d+)?|inf\b)|(?:nan|True|False)\b)")
+STATES_VALUES = re.compile(r"(about )?[-\[( ]*(\d|True|False)")
 # These set up or start the tests, so CI itself runs them.
 SET_UP = ("python3 -m venv", ".venv/bin/pip install", "source .venv/", ".ci/", "PYTHON=")
 
@@ -39,8 +46,57 @@ def pages_with(language):
 def run_python(page, count=None):
     names = {"__name__": __name__}
     for block in blocks(page, "python")[:count]:
-        exec(block, names)
+        run_block(block, names)
     return names
+
+
+def run_block(block, names):
+    """Run an example, and compare each `print` with the values in a comment after it, if any."""
+    printed = defaultdict(str)
+
+    def record(*values):
+        printed[inspect.currentframe().f_back.f_lineno] += " ".join(map(str, values)) + "\n"
+
+    names["print"] = record
+    exec(block, names)
+    for call in ast.walk(ast.parse(block)):
+        if isinstance(call, ast.Call) and getattr(call.func, "id", None) == "print":
+            line, output = block.splitlines()[call.end_lineno - 1], printed[call.lineno]
+            assert output.strip(), f"{line} printed nothing"
+            if STATES_VALUES.match(comment := line.partition("  # ")[2]):
+                assert agrees(comment, output), f"{line} printed {output}"
+
+
+def agrees(comment, output):
+    """A value must round to the one stated, or be within a tenth of it after the word "about"."""
+    stated, found = VALUE.findall(comment), VALUE.findall(output)
+
+    def is_close(stated, found):
+        if not (stated[-1].isdigit() or stated[-1] == ".") or found in ("True", "False"):
+            return stated == found
+        last_digit = 10.0 ** Decimal(stated).as_tuple().exponent
+        slack = 0.1 * abs(float(stated)) if comment.startswith("about") else 0
+        return abs(float(found) - float(stated)) <= max(slack, 0.501 * last_digit)
+
+    return len(stated) == len(found) and all(map(is_close, stated, found))
+
+
+@pytest.mark.parametrize(
+    ("line", "is_right"),
+    [
+        ("print(0.5424, [1, -2], True)  # 0.542 [1 -2] True", True),
+        ("print(0.5426)  # 0.542", False),
+        ("print(1, 2)  # 1", False),
+        ("print(False)  # True", False),
+        ("print(float('nan'))  # about 100", False),
+        ("print({'slip': np.float32(109)})  # about 100 for slip", True),
+        ("print(111)  # about 100", False),
+        ("print(1)  # conv(0.1), in words", True),
+    ],
+)
+def test_an_example_that_states_a_wrong_value_fails(line, is_right):
+    with contextlib.nullcontext() if is_right else pytest.raises(AssertionError):
+        run_block(line, {"np": np})
 
 
 @pytest.fixture(autouse=True)
@@ -74,10 +130,8 @@ def test_the_manuals_own_learner_learns():
 
 @pytest.mark.slow
 @pages_with("python")
-def test_python_examples(page, capsys):
+def test_python_examples(page):
     run_python(page)
-    prints = "".join(blocks(page, "python")).count("print(")
-    assert len(capsys.readouterr().out.splitlines()) >= prints
 
 
 @SLOW_TO_COMPILE
