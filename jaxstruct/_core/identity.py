@@ -16,7 +16,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 
 import jax
 import numpy as np
@@ -127,6 +127,8 @@ class _Description:
             yield value.__name__
         elif isinstance(value, property | classmethod):
             yield from self.of(value.fget if isinstance(value, property) else value.__func__)
+        elif isinstance(value, CellType):
+            yield from self.of(None if value == CellType() else value.cell_contents)
         elif isinstance(value, CodeType):
             yield from self.of([value.co_code, value.co_names, value.co_consts])
         else:
@@ -162,7 +164,7 @@ class _Description:
             if is_installed and (self._with_code or not function.__closure__):
                 yield function.__qualname__
             if self._with_code:
-                yield from self.of(inspect.getclosurevars(function).nonlocals)
+                yield from self.of(function.__closure__)
             if self._with_code and not is_installed:
                 defaults = function.__defaults__, function.__kwdefaults__
                 yield from self.of([function.__code__, defaults, _globals_read(function)])

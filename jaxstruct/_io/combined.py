@@ -57,7 +57,10 @@ def family_of(data: "xarray.Dataset | xarray.DataArray") -> Family:
 
 
 def _record(data: "xarray.Dataset") -> Record:
-    return study_of(data) if "index" in data.attrs else format1.upgraded(study_of(data))
+    """Return the settings that were given. A command's own record adds defaults to those."""
+    if "index" not in data.attrs:
+        return format1.upgraded(study_of(data))
+    return index_of(data).record | {key: x for key, x in study_of(data).items() if key == "env"}
 
 
 def _setting(family: Family, record: Record, key: str) -> object:

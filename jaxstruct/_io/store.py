@@ -156,5 +156,9 @@ class Store:
         return {
             file.name.split(".")[0]: file.name.split(".")[1] if file.parent == self._path else ""
             for file in marks
-            if not file.name.startswith(".")
         }
+
+    def delete_drafts(self) -> None:
+        """Delete the unfinished files of a writer that was killed. Hold the folder's lock."""
+        for file in self._path.glob(".*.tmp"):
+            file.unlink()

@@ -166,7 +166,9 @@ class Expansion:
     def _environment(self, env: Entry, settings: Settings) -> tuple[object, dict[str, str]]:
         """Return an MDP or a function from a key to one, and its hashes."""
         options, is_fresh = env.arguments(settings), bool(settings.get("fresh_env"))
-        if (key := repr((env, options, is_fresh))) not in self._environments:
+        if (
+            key := repr((id(env.function), env.label, env.options, options, is_fresh))
+        ) not in self._environments:
             name = _name_in_contents("env", env, settings) + " fresh" * is_fresh
             if is_fresh:
                 built: object = (draw := _drawing(env, options))

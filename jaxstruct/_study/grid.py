@@ -15,7 +15,14 @@ from jaxstruct._core.identity import libraries
 from jaxstruct._io import records
 from jaxstruct._io.results import provenance
 from jaxstruct._io.store import TIMINGS, Piece, Store, name_of_states, notes
-from jaxstruct._runtime.batch import Batch, Work, check_results, is_parallel, spans_of
+from jaxstruct._runtime.batch import (
+    Batch,
+    Work,
+    check_results,
+    in_background,
+    is_parallel,
+    spans_of,
+)
 from jaxstruct._runtime.family import Cell, Variable
 from jaxstruct._study.compiling import compile_side_by_side
 from jaxstruct._study.expansion import Expansion
@@ -132,7 +139,9 @@ class Grid:
             total=found + wanted, initial=found, unit="run", smoothing=0, disable=quiet
         ) as bar:
             bar.set_description("compiling")
-            self._compile([batch for batch in batches if min(batch) not in self._legs])
+            self._compiled = self._compile(
+                [batch for batch in batches if min(batch) not in self._legs]
+            )
             for batch in batches:
                 make = self._make_in_legs if min(batch) in self._legs else self._make
                 try:
@@ -146,12 +155,9 @@ class Grid:
         groups: dict[object, _Shares] = {}
         for number, runs in shares.items():
             is_alone = number in self._legs or not is_parallel(self._schedule)
-            groups.setdefault(number if is_alone else self._program(number), {})[number] = runs
+            program = self._cases[number].simulator, self._cells[number].job.signature()
+            groups.setdefault(number if is_alone else program, {})[number] = runs
         return list(groups.values())
-
-    def _program(self, number: int) -> object:
-        """Return a value that is equal for cells that share a program and their checkpoints."""
-        return self._cases[number].simulator, self._cells[number].job.signature()
 
     def _work(self, shares: _Shares) -> Work:
         simulator, jobs = self._cases[min(shares)].simulator, [self._cells[x].job for x in shares]
@@ -159,13 +165,19 @@ class Grid:
             return simulator.work(jobs[0], self._schedule)
         return simulator.joint_work(jobs, *_lanes(shares))
 
-    def _compile(self, batches: list[_Shares]) -> None:
-        """Compile all the programs at once. Each batch then finds its own in JAX's cache."""
-        firsts = list({self._program(min(x)): x for x in reversed(batches)}.values())[::-1]
-        if len(firsts) > 1:
-            works = [(self._work(x), sum(map(len, x.values()))) for x in firsts]
-            seconds = compile_side_by_side(works)
-            self._seconds[TIMINGS.index("compile_seconds"), list(map(min, firsts))] += seconds
+    def _compile(self, batches: list[_Shares]) -> dict[int, float]:
+        """Compile all the programs at once, so that each batch finds its own in JAX's cache.
+
+        Return the seconds that each took, by the first cell that needs it.
+        """
+        firsts: dict[object, _Shares] = {}
+        for batch in batches:
+            firsts.setdefault(self._cases[min(batch)].simulator, batch)
+        if len(firsts) < 2:
+            return {}
+        in_background(self._while_compiling)
+        works = [(self._work(x), sum(map(len, x.values()))) for x in firsts.values()]
+        return dict(zip(map(min, firsts.values()), compile_side_by_side(works), strict=True))
 
     def _make(self, shares: _Shares, bar: tqdm, processes: Processes) -> None:
         """Make the runs that `shares` lists for each of some cells, as one batch."""
@@ -182,7 +194,7 @@ class Grid:
             spans, owners, runs = spans_of(runs), np.zeros(self._runs, int), np.arange(self._runs)
         bar.set_description(label, refresh=False)
         last = time.perf_counter()
-        compiling = last - began
+        compiling = last - began + self._compiled.get(numbers[0], 0)
         for lanes, results in batch.chunks(spans, processes.check_peers):
             now, chunk = time.perf_counter(), slice(lanes.start, lanes.stop)
             arrays = read(self._cells[numbers[0]], self._variables, results) | {"run": runs[chunk]}

@@ -30,6 +30,7 @@ _TOLERANCE = 1e-3  # of a variable's largest value; versions differ in the last 
 
 
 def gather_runs(folder: Folder, store: Store, expansion: Expansion) -> None:
+    store.delete_drafts()
     if folder.previous is not None and folder.previous_is_current:  # it may be a lone copy
         for stored in split(folder.previous, index_of(folder.previous)):
             if _lacks(store, stored.header, folder.previous.sizes["run"]):
