@@ -18,9 +18,9 @@ from benchmarks.common import show
 from benchmarks.h100 import ONCE, compile_for_h100, loop_costs
 from benchmarks.loops import count_iterations
 from jaxstruct._mdp.engine import blocks, stepping
-from jaxstruct._mdp.engine.jobs import make_job
-from jaxstruct._mdp.engine.simulate import SIMULATOR
 from jaxstruct._mdp.family import LEARNERS
+from jaxstruct._mdp.simulation.jobs import make_job
+from jaxstruct._mdp.simulation.simulate import SIMULATOR
 from jaxstruct._runtime.batch import _run_vectorised
 
 CASES = ["ucrl2-l:1024", "c-ucrl:256", "psrl:128", "ucrl2-l:16384"]

@@ -12,9 +12,9 @@ from jaxstruct._cli import options
 from jaxstruct._core import checks, limits, names
 from jaxstruct._io import results
 from jaxstruct._mdp import reference
-from jaxstruct._mdp.engine.jobs import make_job
 from jaxstruct._mdp.envs import catalog
 from jaxstruct._mdp.family import LEARNERS, MDPS
+from jaxstruct._mdp.simulation.jobs import make_job
 from jaxstruct._report.bench import BENCH
 from jaxstruct._runtime import batch
 

@@ -18,7 +18,7 @@ from jaxstruct._io.tables import is_table
 from jaxstruct._mdp import radii
 from jaxstruct._mdp.family import DEFAULT_HORIZON
 from jaxstruct._mdp.model import centred, identity, offset_of
-from jaxstruct._mdp.structure.clustering import ALPHA
+from jaxstruct._mdp.structure.approx_equivalence import ALPHA
 from jaxstruct._mdp.structure.profiles import exact_classes, sorted_weights
 from jaxstruct._mdp.structure.supported import class_balls, pair_balls, supported_classes
 from jaxstruct._report.classes import CLASSES

@@ -14,12 +14,12 @@ class PyTree:
     is declared with `static`.
     """
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         dataclasses.dataclass(frozen=True, kw_only=True, eq=False)(cls)
         jax.tree_util.register_dataclass(cls)
 
 
-def static(default: Any) -> Any:
+def static(default: object) -> Any:
     """Declare a field whose value is part of the compiled program."""
     return dataclasses.field(default=default, metadata={"static": True})

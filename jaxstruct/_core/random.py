@@ -6,7 +6,7 @@ written out because JAX's CPU lowering is a loop, which cannot fuse with the cod
 """
 
 import math
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,9 @@ from jax.typing import ArrayLike
 
 from jaxstruct._core.checks import InputError, floats
 from jaxstruct._core.fusion import materialize
+from jaxstruct._core.pytree import PyTree, static
 
+Tree = TypeVar("Tree")
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
 
@@ -32,12 +34,15 @@ def threefry(words: Array, first: ArrayLike, second: ArrayLike) -> tuple[Array, 
     return x, y
 
 
-def as_key(key: Any) -> Array:
+def is_key(leaf: object) -> bool:
+    return isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def as_key(key: Array) -> Array:
     """Return one typed Threefry key for a JAX key of any kind."""
-    dtype = getattr(key, "dtype", None)
-    if dtype is not None and dtype == jnp.uint32 and key.shape[-1:] == (2,):
+    if getattr(key, "dtype", None) == jnp.uint32 and key.shape[-1:] == (2,):
         key = from_words(key)
-    elif dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+    elif not is_key(key):
         raise InputError("key must be a JAX random key, such as jax.random.key(0)")
     if key.ndim:
         raise InputError(f"key must be one key, not {list(key.shape)} of them; use jax.vmap")
@@ -50,6 +55,33 @@ def as_key(key: Any) -> Array:
 
 def from_words(words: Array) -> Array:
     return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+class _KeyData(PyTree):
+    words: Array
+    kind: str = static("")
+
+
+def without_keys(tree: Tree) -> Tree:
+    """Replace the typed keys in a pytree by plain arrays, which NumPy can hold."""
+
+    def plain(leaf: Array) -> Array | _KeyData:
+        if not is_key(leaf):
+            return leaf
+        return _KeyData(words=jax.random.key_data(leaf), kind=str(jax.random.key_impl(leaf)))
+
+    return jax.tree.map(plain, tree)
+
+
+def with_keys(tree: Tree) -> Tree:
+    """Invert `without_keys`."""
+
+    def typed(node: Array | _KeyData) -> Array:
+        if isinstance(node, _KeyData):
+            return jax.random.wrap_key_data(node.words, impl=node.kind)
+        return node
+
+    return jax.tree.map(typed, tree, is_leaf=lambda node: isinstance(node, _KeyData))
 
 
 @jax.jit

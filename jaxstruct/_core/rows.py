@@ -31,6 +31,16 @@ def take(table: Array, index: Array) -> Array:
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def at(table: Array, index: Array) -> Array:
+    """Return `table[index]` for one index, in the form that XLA:CPU compiles best."""
+    return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
+
+
+def added(table: Array, index: Array, amount: Array | int) -> Array:
+    updated = at(table, index) + amount
+    return lax.dynamic_update_index_in_dim(table, updated, index, 0, allow_negative_indices=False)
+
+
 def sort_descending(weights: Array, ties: Array, payload: Array) -> tuple[Array, Array]:
     """Sort rows by falling weight, then rising `ties`, then position; return weights, payload."""
     width = weights.shape[-1]

@@ -62,11 +62,15 @@ def while_in_blocks(
         return lax.while_loop(condition, body, start)
 
     def unless_done(carry: Carry, _: None) -> tuple[Carry, None]:
-        going = condition(carry)
-        return jax.tree.map(lambda new, old: jnp.where(going, new, old), body(carry), carry), None
+        return where(condition(carry), body(carry), carry), None
 
     def several(carry: Carry) -> Carry:
         return lax.scan(unless_done, carry, length=block, unroll=min(block, 8))[0]
 
     several.__qualname__ = body.__qualname__  # by which profiles name the loop
     return lax.while_loop(condition, several, start)
+
+
+def where(flag: Array, new: Carry, old: Carry) -> Carry:
+    """Select between two pytrees. An array that is the same in both costs nothing."""
+    return jax.tree.map(lambda x, y: x if x is y else jnp.where(flag, x, y), new, old)

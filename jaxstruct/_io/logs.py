@@ -12,7 +12,7 @@ from jaxstruct._io.tables import Row, Table, column_key
 from jaxstruct._mdp import limits
 from jaxstruct._mdp.counts import Counts
 from jaxstruct._mdp.rewards import checked_range
-from jaxstruct._mdp.structure import clustering
+from jaxstruct._mdp.structure.approx_equivalence import check_size
 
 # The headings of each column, without their _. Of several in one header, an earlier group wins.
 COLUMNS = {
@@ -73,7 +73,7 @@ def load_log(
         )
     states, numbers = numbered(file, lines * 2, state + following, exact_labels, _MOST_LABELS)
     actions, chosen = numbered(file, lines, action, exact_labels, _MOST_LABELS)
-    clustering.check_size(len(states), len(actions))
+    check_size(len(states), len(actions))
     shape, (here, there) = (len(states), len(actions), len(states)), numbers.reshape(2, -1)
     transitions, sums = np.zeros(shape, np.int32), np.zeros(shape[:2])
     np.add.at(transitions, (here, chosen, there), 1)

@@ -23,7 +23,7 @@ from jaxstruct._live.tally import Tally, as_counts
 from jaxstruct._mdp import limits
 from jaxstruct._mdp.availability import checked_mask
 from jaxstruct._mdp.counts import Counts, checked_counts
-from jaxstruct._mdp.engine.recording import BRIEFING
+from jaxstruct._mdp.engine.decisions import BRIEFING
 from jaxstruct._mdp.engine.truth import find_truth, make_briefing
 from jaxstruct._mdp.model import MDP, checked_mdp
 from jaxstruct._mdp.protocol import Briefing, Learner, StepLearner
@@ -175,6 +175,8 @@ class Agent:
         if cause := self._arguments.difference(json.loads(arrays.pop("header").item())):
             raise InputError(f"{path} is of another agent: {cause}")
         own = self._arrays()
+        # A memory may hold the briefing, which in format 1 lacked this field.
+        arrays = {name: x for name, x in own.items() if name.endswith(".zero_reward")} | arrays
         memory = [name for name in own if name.startswith("['memory']")]
         if own.keys() != arrays.keys() or any(own[x].shape != arrays[x].shape for x in memory):
             raise InputError(f"{path} is of a learner with another kind of memory")
@@ -243,10 +245,10 @@ def _briefing(
         if length is None
         else checks.whole_number("episode_length", length, 1, limits.ENTRIES // available.size)
     )
-    learner._check_size(*available.shape)
-    learner._check_episodes(length)
     raise_for(Status.OK if learner.is_valid() else Status.INVALID_PARAMETER)
-    briefing = Briefing(n_states=available.shape[0], n_actions=available.shape[1])
+    briefing = Briefing(
+        n_states=available.shape[0], n_actions=available.shape[1], available=jnp.asarray(available)
+    )
     if learner.told():
         if told is None:
             raise InputError(

@@ -16,16 +16,10 @@ from jax import Array, lax
 from jaxstruct._core import checks, floats, random
 from jaxstruct._live.tally import Tally, as_counts
 from jaxstruct._mdp import limits
-from jaxstruct._mdp.engine import plans
-from jaxstruct._mdp.engine.recording import INIT, PLANNING, STEPPING
-from jaxstruct._mdp.protocol import (
-    Briefing,
-    Learner,
-    StepLearner,
-    checked_action,
-    checked_memory,
-    first_memory,
-)
+from jaxstruct._mdp.engine import decisions
+from jaxstruct._mdp.engine.decisions import INIT, PLANNING, STEPPING
+from jaxstruct._mdp.episode_rule import Budget
+from jaxstruct._mdp.protocol import Briefing, Learner, Memory, StepLearner
 from jaxstruct._runtime.status import Status, raise_for
 
 Step = tuple[int, int, float, int]  # the state, the action, the reward in [0, 1], the next state
@@ -37,21 +31,16 @@ def plan(
     learner: Learner,
     key: Array,
     number: Array,
-    memory: Any,
-    arrays: Any,
-    mask: Any,
+    memory: Memory,
+    arrays: tuple[Array, ...],
+    mask: Array | None,
     state: Array,
-) -> tuple[Array, Any, Array, Any]:
+) -> tuple[Array, Budget, Array, Memory]:
     """Return a plan's policy and budget, whether it can be played, and the new memory."""
     counts = dataclasses.replace(as_counts(arrays, mask), state=state)
-    made, memory = learner.plan(random.child(random.child(key, PLANNING), number), memory, counts)
-    plans.check_form(made, counts.n_states, counts.n_actions, length)
-    return (
-        plans.policy_of(made, counts, learner._acts_at_random),
-        made.budget,
-        plans.is_playable(made, counts),
-        memory,
-    )
+    key = random.child(key, PLANNING)
+    made, memory = decisions.decide(learner, key, number, memory, counts, length)
+    return made.policy, made.budget, made.is_playable, memory
 
 
 class Planning:
@@ -71,7 +60,7 @@ class Planning:
             "per_pair": blank.copy(),
         }
 
-    def _actions(self, state: int, time: int) -> Any:
+    def _actions(self, state: int, time: int) -> np.ndarray:
         """Return the policy's action in a state, or its [A] probabilities."""
         policy = self.state["policy"]
         has_stages = policy.ndim > (2 if policy.dtype.kind == "f" else 1)
@@ -83,10 +72,8 @@ class Planning:
             return not own["plans"] or (
                 time % self._length == 0 and min(own["per_class"].min(), own["per_pair"].min()) <= 0
             )
-        actions = self._actions(state, time)
-        pairs = state, (actions > 0 if actions.ndim else actions)
-        left = np.minimum(own["per_pair"][pairs], own["per_class"][own["classes"][pairs]])
-        return bool((left.min() if actions.ndim else left) <= 0)
+        left = Budget(classes=own["classes"], per_class=own["per_class"], per_pair=own["per_pair"])
+        return bool(left.forbids_step(own["policy"], state))
 
     def _replan(self, state: int) -> None:
         own, mask = self.state, None if self._available.all() else self._available
@@ -122,20 +109,19 @@ class Planning:
 
 
 def _observe_then_act(
-    learner: StepLearner, key: Array, memory: Any, numbers: Array
-) -> tuple[Array, Any]:
+    learner: StepLearner, key: Array, memory: Memory, numbers: Array
+) -> tuple[Array, Memory]:
     """`numbers` holds whether there is a step to observe, that step, the state and the time."""
     is_new, before, action, bits, arrival, state, time = numbers
     step = before, action, floats(lax.bitcast_convert_type(bits, jnp.float32)), arrival
-    memory = lax.cond(is_new > 0, lambda: checked_memory(learner, memory, *step), lambda: memory)
-    words = jnp.stack(random.bits(key, time, 0))
-    return checked_action(learner, random.from_words(words), memory, state), memory
+    memory = lax.cond(is_new > 0, lambda: decisions.observe(learner, memory, *step), lambda: memory)
+    return decisions.act(learner, random.bits(key, time, 0), memory, state), memory
 
 
 @jax.jit
-def _replay(learner: StepLearner, memory: Any, steps: tuple[Array, ...]) -> Any:
+def _replay(learner: StepLearner, memory: Memory, steps: tuple[Array, ...]) -> Memory:
     return lax.scan(
-        lambda memory, step: (checked_memory(learner, memory, *step), None), memory, steps
+        lambda memory, step: (decisions.observe(learner, memory, *step), None), memory, steps
     )[0]
 
 
@@ -145,7 +131,7 @@ class Stepping:
     def __init__(self, key: Array, learner: StepLearner, briefing: Briefing, tally: Tally) -> None:
         self._learner, self._available, self.tally = learner, np.asarray(briefing.available), tally
         self._key = random.child(key, STEPPING)
-        memory = first_memory(learner, random.child(key, INIT), briefing)
+        memory = decisions.with_fixed_types(learner.init(random.child(key, INIT), briefing))
         if tally.tables["transitions"].any():
             memory = _replay(learner, memory, _shuffled_steps(key, tally))
         self.state: dict[str, Any] = {

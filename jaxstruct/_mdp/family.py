@@ -12,20 +12,32 @@ from jax.typing import ArrayLike
 
 from jaxstruct._core import checks
 from jaxstruct._mdp import limits, theory
-from jaxstruct._mdp.engine import jobs
-from jaxstruct._mdp.engine.recording import DEFAULT_EPSILON
 from jaxstruct._mdp.engine.results import Run
-from jaxstruct._mdp.engine.simulate import SIMULATOR
+from jaxstruct._mdp.engine.state import Observer
 from jaxstruct._mdp.engine.truth import DrawnMDPs, GroundTruth
+from jaxstruct._mdp.episode_rule import GROWTH
 from jaxstruct._mdp.episodes import episodic
-from jaxstruct._mdp.learners import baselines, frontier, imed, posterior, q_learning, ucbvi, ucrl
+from jaxstruct._mdp.learners import (
+    baselines,
+    c_ucrl,
+    frontier,
+    imed,
+    posterior,
+    q_learning,
+    ucbvi,
+    ucrl,
+)
 from jaxstruct._mdp.model import MDP, centred
-from jaxstruct._mdp.protocol import GROWTH, Learner
+from jaxstruct._mdp.protocol import Learner
 from jaxstruct._mdp.radii import DEFAULT_DELTA
+from jaxstruct._mdp.simulation import jobs
+from jaxstruct._mdp.simulation.jobs import DEFAULT_EPSILON
+from jaxstruct._mdp.simulation.observers import Coverage, Misclustering
+from jaxstruct._mdp.simulation.simulate import SIMULATOR
 from jaxstruct._mdp.solvers.diameter import diameter, one_way_diameter
-from jaxstruct._mdp.structure.clustering import ALPHA, DEFAULT_ALPHA
+from jaxstruct._mdp.structure.approx_equivalence import ALPHA, DEFAULT_ALPHA
 from jaxstruct._mdp.structure.profiles import TOLERANCE, exact_classes
-from jaxstruct._runtime import Job, family
+from jaxstruct._runtime import Job, checkpoint_times, family
 from jaxstruct._runtime.family import Cell, Search, Setting, Variable
 
 if TYPE_CHECKING:
@@ -36,9 +48,9 @@ Environment = MDP | Callable[[Array], MDP]
 LEARNERS: dict[str, Callable[..., Learner]] = {
     "ucrl2": ucrl.ucrl2,
     "ucrl2-l": ucrl.ucrl2_l,
-    "c-ucrl-known": ucrl.c_ucrl_known,
-    "c-ucrl-classes": ucrl.c_ucrl_classes,
-    "c-ucrl": ucrl.c_ucrl,
+    "c-ucrl-known": c_ucrl.c_ucrl_known,
+    "c-ucrl-classes": c_ucrl.c_ucrl_classes,
+    "c-ucrl": c_ucrl.c_ucrl,
     "ucrl2b": ucrl.ucrl2b,
     "kl-ucrl": ucrl.kl_ucrl,
     "ucrl3": ucrl.ucrl3,
@@ -130,19 +142,19 @@ def _check(settings: _Settings, build: Callable[..., Learner]) -> None:
 
 def _cell(settings: _Settings, build: Callable[..., Learner], once: family.Once) -> Cell:
     env, learner = environment(settings, once), build()
-    job = jobs.make_job(
+    observers: dict[str, Observer] = {"coverage": Coverage(needs_set=False)}
+    if settings["misclustering"]:
+        observers["misclustering"] = Misclustering()
+    job = jobs.assemble(
         jax.random.key(settings["seed"]),
         env,
         learner,
-        settings["horizon"],
-        settings["checkpoints"],
-        discount=settings.get("discount") if settings.get("episode_length") is None else None,
-        epsilon=settings.get("gap_epsilon", DEFAULT_EPSILON),
-        once=once,
-        coverage=True,
-        coverage_as_float=True,
-        misclustering=settings["misclustering"],
-        relabel=settings["relabel"],
+        checkpoint_times(settings["checkpoints"], settings["horizon"]),
+        observers,
+        settings.get("discount") if settings.get("episode_length") is None else None,
+        settings.get("gap_epsilon", DEFAULT_EPSILON),
+        settings["relabel"],
+        once,
     )
     is_drawn = isinstance(truth := job.environment, DrawnMDPs)
     shape, kept = truth.mdp.successors.shape, settings.get("keep", ())
@@ -159,7 +171,7 @@ def _records(job: Job) -> frozenset[str]:
     truth = job.environment
     gaps = truth.discount if isinstance(truth, DrawnMDPs) else truth.discounted_gaps
     found = {
-        "misclustering": job.request.misclustering,
+        "misclustering": "misclustering" in job.request.observers,
         "discount": gaps is not None,
         "attempts": truth.mdp.attempt_length,
     }
@@ -178,7 +190,7 @@ def _bounds(job: Job, once: family.Once) -> dict[str, np.ndarray]:
         found["lower_bound"] = theory.mdp_average_regret(
             times, n_actions=actions, delta0=1 / one_way, delta1=1 / one_way
         )
-    kinds = {jax.tree.structure(f()): f for f in (ucrl.ucrl2, ucrl.ucrl2_l, ucrl.c_ucrl_known)}
+    kinds = {jax.tree.structure(f()): f for f in (ucrl.ucrl2, ucrl.ucrl2_l, c_ucrl.c_ucrl_known)}
     kind = kinds.get(jax.tree.structure(learner))
     if (
         kind
@@ -192,7 +204,7 @@ def _bounds(job: Job, once: family.Once) -> dict[str, np.ndarray]:
                 times, n_actions=actions, delta=learner.delta, **sizes
             )
         elif learner.delta < 0.25:  # UCRL2-L is C-UCRL with one class per pair
-            pooled = kind is ucrl.c_ucrl_known
+            pooled = kind is c_ucrl.c_ucrl_known
             classes = once(exact_classes, mdp).max() + 1 if pooled else states * actions
             found["upper_bound"] = theory.c_ucrl_regret_bound(
                 times, n_classes=classes, delta=4 * learner.delta, **sizes
@@ -228,7 +240,7 @@ def _measure_job(
         mdp,
         learner,
         horizon,
-        1,
+        checkpoints=1,
         discount=discount,
         epsilon=epsilon,
         misclustering=measure in _MISCLUSTERING,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxstruct._core import checks, rows
+from jaxstruct._core import PyTree, checks, rows, static
 from jaxstruct._mdp.counts import Counts
 from jaxstruct._mdp.model import MDP
 
@@ -37,16 +37,16 @@ def row_sizes(mdp: MDP) -> RowSizes | None:
     return RowSizes(int(widths[best]), max(1, int(wider[best])))
 
 
-class RowSplit(NamedTuple):
+class RowSplit(PyTree):
     """Splits [S, A, W] tables whose rows have their non-zero entries first."""
 
-    width: int
+    width: int = static(0)
     pairs: tuple[Array, Array]  # the [K] states and actions of the wide rows
 
     @staticmethod
     def of(chances: Array, sizes: RowSizes) -> "RowSplit":
         states, actions = jnp.nonzero(chances[..., sizes.width] > 0, size=sizes.n_wide)
-        return RowSplit(sizes.width, (states, actions))
+        return RowSplit(width=sizes.width, pairs=(states, actions))
 
     def narrow(self, table: Array) -> Array:
         """Return the [S, A, width] first slots."""
@@ -63,7 +63,7 @@ class RowSplit(NamedTuple):
 
 
 class RaggedCounts(Counts):
-    """Counts for the built-in learners that can use a split. The usual table omits the wide rows.
+    """Counts whose usual table omits the wide rows.
 
     Attributes:
         wide_pairs: The [K] states and actions of those rows.
@@ -77,3 +77,15 @@ class RaggedCounts(Counts):
     def visits(self) -> Array:
         wide = rows.total(self.wide_transitions[:, 0])
         return rows.total(self.transitions).at[self.wide_pairs].set(wide)
+
+
+def offer_ragged(counts: Counts, ragged: RaggedCounts) -> None:
+    """Offer a learner the same counts in ragged form. XLA drops the form that is not read.
+
+    The offer is not a field, so a copy that a user has changed does not carry it.
+    """
+    vars(counts)["_ragged"] = ragged
+
+
+def ragged_if_offered(counts: Counts) -> Counts:
+    return vars(counts).get("_ragged", counts)

@@ -1,9 +1,9 @@
 """The codes with which a traced run says why it failed, since it cannot raise."""
 
 import enum
-from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxstruct._core import checks
 
@@ -40,11 +40,11 @@ _REASONS = {
         "a sample is infinite, or is too far from the others for the precision in use at this "
         "sigma; enable jax_enable_x64"
     ),
-    Status.INVALID_RESUME: "resume is from a run with another key or another MDP",
+    Status.INVALID_RESUME: "resume is from a run with another key, MDP, learner or options",
 }
 
 
-def raise_for(status: Any) -> None:
+def raise_for(status: ArrayLike) -> None:
     """Raise for the first bad status, unless it is traced."""
     if not checks.is_traced(status) and (codes := np.asarray(status)).any():
         raise checks.InputError(_REASONS[Status(codes[codes != 0][0])])

@@ -26,8 +26,8 @@ from jaxstruct._runtime.batch import (
 from jaxstruct._runtime.family import Cell, Variable
 from jaxstruct._study.compiling import compile_side_by_side
 from jaxstruct._study.expansion import Expansion
-from jaxstruct._study.legs import Legs
 from jaxstruct._study.processes import Processes
+from jaxstruct._study.states import RunStates
 
 Labelled = tuple[list[str], np.ndarray]  # a variable of a dataset: its axes and its values
 _Shares = dict[int, np.ndarray]  # by a cell's number, the runs to make
@@ -92,14 +92,17 @@ class Grid:
             for name, variable in self._variables.items()
         }
         self._versions, self._devices = set[str](), set[str]()
-        self._legs: dict[int, Legs] = {}
+        self._states: dict[int, RunStates] = {}
         with processes.together():  # all must see the same runs, so none writes before this ends
             self._read_stored(folder)
         keeps = "states" in self._notes["kept"].tolist()
         for number in self._distinct:
             name = name_of_states(libraries(), self._cases[number].header)
-            if folder and (legs := Legs(folder, name, self._cells[number].job, keeps)).are_needed:
-                self._legs[number] = legs
+            if (
+                folder
+                and (own := RunStates(folder, name, self._cells[number].job, keeps)).are_needed
+            ):
+                self._states[number] = own
         with processes.together():
             self._make_missing(processes, quiet or not processes.leads)
         if processes.leads and processes.count > 1:
@@ -140,10 +143,10 @@ class Grid:
         ) as bar:
             bar.set_description("compiling")
             self._compiled = self._compile(
-                [batch for batch in batches if min(batch) not in self._legs]
+                [batch for batch in batches if min(batch) not in self._states]
             )
             for batch in batches:
-                make = self._make_in_legs if min(batch) in self._legs else self._make
+                make = self._make_in_legs if min(batch) in self._states else self._make
                 try:
                     make(batch, bar, processes)
                 finally:
@@ -154,7 +157,7 @@ class Grid:
         """Group the cells that can be vectorised together, since a wide batch is faster."""
         groups: dict[object, _Shares] = {}
         for number, runs in shares.items():
-            is_alone = number in self._legs or not is_parallel(self._schedule)
+            is_alone = number in self._states or not is_parallel(self._schedule)
             program = self._cases[number].simulator, self._cells[number].job.signature()
             groups.setdefault(number if is_alone else program, {})[number] = runs
         return list(groups.values())
@@ -210,7 +213,7 @@ class Grid:
         case = self._cases[number]
         bar.set_description(case.label)
         arguments = case.simulator, self._schedule, runs, processes.check_peers
-        for group, results, compiling in self._legs[number].results(*arguments):
+        for group, results, compiling in self._states[number].results(*arguments):
             began, last = last, time.perf_counter()
             piece = read(case.cell, self._variables, results) | {"run": group.astype(int)}
             self._add(number, piece, np.array([last - began - compiling, compiling]))

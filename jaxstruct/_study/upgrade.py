@@ -23,7 +23,7 @@ from jaxstruct._runtime.batch import Batch
 from jaxstruct._runtime.family import Family
 from jaxstruct._study.expansion import Case, Expansion, with_times
 from jaxstruct._study.grid import read
-from jaxstruct._study.legs import STATES
+from jaxstruct._study.states import STATES
 
 _RERUN = 5  # runs of a setting
 _TOLERANCE = 1e-3  # of a variable's largest value; versions differ in the last digits of a gain

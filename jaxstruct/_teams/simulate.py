@@ -10,13 +10,12 @@ from jax.typing import ArrayLike
 
 from jaxstruct._core import checks, floats, random
 from jaxstruct._core.limits import HORIZON
-from jaxstruct._core.schedule import is_parallel
 from jaxstruct._mdp import limits
-from jaxstruct._mdp.engine import schedules
-from jaxstruct._mdp.engine.jobs import check_learner
 from jaxstruct._mdp.protocol import Learner
+from jaxstruct._mdp.simulation.jobs import check_learner
 from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, Simulator, checkpoint_times
-from jaxstruct._teams.run import Request, Runner
+from jaxstruct._runtime.family import Once
+from jaxstruct._teams.run import Request, run_team
 from jaxstruct._teams.team import (
     DEFAULT_AGENTS,
     DEFAULT_SHARING,
@@ -29,7 +28,7 @@ from jaxstruct._teams.team import (
 from jaxstruct._teams.types import types_of
 
 
-def simulate(
+def _job(
     key: Array,
     mdps: Any,
     learner: Learner,
@@ -41,7 +40,7 @@ def simulate(
     alpha: ArrayLike | None = None,
     delta: ArrayLike | None = None,
     checkpoints: Checkpoints = CHECKPOINTS,
-) -> Run:
+) -> Job:
     """Run a team whose agents each take `horizon` steps with `learner`, in copies of their MDPs.
 
     The agents step together. At a round of communication each pools its peers' counts with its
@@ -60,29 +59,7 @@ def simulate(
         delta: The risk in that test of disagreement; by default the learner's, or 0.05. Traced.
     """
     members = team(learner, sharing, period=period, alpha=alpha, delta=delta)
-    return SIMULATOR.run_one(make_job(key, population(mdps, agents), members, horizon, checkpoints))
-
-
-def simulate_many(
-    key: Array,
-    mdps: Any,
-    learner: Learner,
-    horizon: float,
-    *,
-    runs: int,
-    agents: int = DEFAULT_AGENTS,
-    sharing: str = DEFAULT_SHARING,
-    period: ArrayLike | None = None,
-    alpha: ArrayLike | None = None,
-    delta: ArrayLike | None = None,
-    checkpoints: Checkpoints = CHECKPOINTS,
-    schedule: str = "auto",
-    progress: Callable[[int], object] | None = None,
-) -> Run:
-    """`simulate` for the keys `jax.random.fold_in(key, i)`, batched like `js.simulate_many`."""
-    members = team(learner, sharing, period=period, alpha=alpha, delta=delta)
-    job = make_job(key, population(mdps, agents), members, horizon, checkpoints)
-    return SIMULATOR.run_many(job, runs, schedule, progress)
+    return make_job(key, population(mdps, agents), members, horizon, checkpoints)
 
 
 def make_job(
@@ -91,7 +68,7 @@ def make_job(
     members: Team,
     horizon: float,
     checkpoints: Checkpoints,
-    once: Callable[..., Any] = operator.call,
+    once: Once = operator.call,
 ) -> Job:
     key, times, agents = random.as_key(key), checkpoint_times(checkpoints, horizon), env.agents
     checks.within_limit("agents × horizon", agents * int(horizon), HORIZON)
@@ -110,8 +87,11 @@ def make_job(
 
 
 SIMULATOR = Simulator(
-    lambda *job: (schedules.together if is_parallel() else schedules.in_turn)(Runner(*job)),
+    run_team,
     result_bytes=lambda job: job.request.agents * (8 * job.request.times.size + job.request.agents),
     refusal="teams.simulate cannot be differentiated, as one run is a step function of its "
     "parameters; use jaxstruct.expected with teams.population and teams.team",
 )
+simulate: Callable[..., Run]
+simulate_many: Callable[..., Run]
+simulate, simulate_many = SIMULATOR.entry_points(_job)

@@ -166,7 +166,7 @@ def _stacked(truths: list[GroundTruth]) -> GroundTruth:
     return dataclasses.replace(
         stack,
         status=jnp.where(agree, stack.status, int(Status.INVALID_MDP)),
-        levels=None if levels is None else jnp.tile(levels, (len(truths), 1)),
+        levels=jnp.tile(levels, (len(truths), 1)),
     )
 
 

@@ -63,8 +63,8 @@ def cluster(
     delta,
     alpha,
     weighted=False,
-    printed_rule=False,
-    remark9=True,
+    nearest_first=False,
+    check_members=True,
     delta_split=3,
 ):
     states, actions, _ = counts.shape
@@ -95,7 +95,7 @@ def cluster(
         x, y = ball(u)[4] * len(v), ball(v)[4] * len(u)
         return x <= alpha * y and y <= alpha * x
 
-    def passes_remark9(u, v):
+    def members_agree(u, v):
         return all(distance((i,), (j,)) <= 0 for i in u for j in v) and all(
             distance((i,), u + v) <= 0 for i in u + v
         )
@@ -109,10 +109,10 @@ def cluster(
             if u not in free:
                 continue
             rivals = [
-                v for v in clusters if v != u and (printed_rule or (v in free and balanced(u, v)))
+                v for v in clusters if v != u and (nearest_first or (v in free and balanced(u, v)))
             ]
             near = sorted((v for v in rivals if distance(u, v) <= 0), key=lambda v: distance(u, v))
-            v = next((v for v in near if not remark9 or passes_remark9(u, v)), None)
+            v = next((v for v in near if not check_members or members_agree(u, v)), None)
             if v in free and balanced(u, v):
                 free -= {u, v}
                 merged.append(u + v)

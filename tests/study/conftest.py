@@ -3,7 +3,7 @@ import pytest
 from jaxstruct._io import folders, store
 from jaxstruct._report.report import Report
 from jaxstruct._runtime import batch
-from jaxstruct._study import grid, legs
+from jaxstruct._study import grid, states
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def made(monkeypatch):
                 runs.extend(lanes)
                 yield lanes, part
 
-    for module in (grid, legs):
+    for module in (grid, states):
         monkeypatch.setattr(module, "Batch", Counting)
     monkeypatch.setattr(store, "_LONGEST_SECONDS", 0)
     monkeypatch.setattr(folders, "write_figure", lambda *_: None)
@@ -30,12 +30,12 @@ def made(monkeypatch):
 
 @pytest.fixture
 def steps(monkeypatch):
-    """The times at which the runs of each leg began and ended."""
-    found, with_leg = [], legs.Legs._with_leg
+    """The times at which the runs of each stretch began and ended."""
+    found, stopped = [], states.RunStates._until
 
-    def spy(self, until, start=None, runs=None):
-        found.extend([] if start is None else [(start.time.tolist(), until)])
-        return with_leg(self, until, start, runs)
+    def spy(self, until, start=None):
+        found.extend([] if start is None else [(start.stored.trajectory.time.tolist(), until)])
+        return stopped(self, until, start)
 
-    monkeypatch.setattr(legs.Legs, "_with_leg", spy)
+    monkeypatch.setattr(states.RunStates, "_until", spy)
     return found

@@ -10,7 +10,7 @@ import pytest
 import xarray
 
 import jaxstruct as js
-from jaxstruct._study import legs
+from jaxstruct._study import states
 from tests.helpers import DATA, SLOW_TO_COMPILE
 
 STUDY = {
@@ -141,16 +141,16 @@ def test_a_longer_horizon_goes_on_from_kept_states(tmp_path, made, steps):
 
 
 def test_a_single_long_run_survives_an_interruption(tmp_path, made, steps, monkeypatch):
-    monkeypatch.setattr(legs, "_FIRST_LEG", 333)
-    monkeypatch.setattr(legs, "_SHORT_SECONDS", 0)
-    study, write = STUDY | {"delta": 0.05, "runs": 1}, legs.write_archive
+    monkeypatch.setattr(states, "_FIRST_STRETCH", 333)
+    monkeypatch.setattr(states, "_SHORT_SECONDS", 0)
+    study, write = STUDY | {"delta": 0.05, "runs": 1}, states.write_archive
 
     def dying(file, arrays):
         write(file, arrays)
         if arrays["time"] == 999:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(legs, "write_archive", dying)
+    monkeypatch.setattr(states, "write_archive", dying)
     with pytest.raises(KeyboardInterrupt):
         js.sweep(study, tmp_path)
     grown(study, tmp_path, made)

@@ -5,8 +5,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxstruct._core import materialize, random, rows, schedule
+from jaxstruct._mdp.engine.policy_tables import PolicyTable
 from jaxstruct._mdp.engine.sampler import Sampler
-from jaxstruct._mdp.engine.stepping import PolicyTable, Step, Trajectory, increments
+from jaxstruct._mdp.engine.trajectory import Step, Trajectory
 
 _SHORTEST, LONGEST = 16, 4096  # steps in a block
 _CHAIN = 8  # dependent lookups in one kernel; each one more doubles XLA's compile time
@@ -24,10 +25,10 @@ def block_length(states: int, longest: int = LONGEST) -> int:
     )
 
 
-def advance(
+def take_steps(
     key: Array, sampler: Sampler, policy: PolicyTable, now: Trajectory, stop: Array, block: int
 ) -> Trajectory:
-    """As `stepping.advance`, with the same random words, but for one `block` of steps at most."""
+    """Take the steps of `policy_tables.take_steps`, but one `block` of them at most."""
     states = len(sampler.successors)
     offset = jnp.arange(block, dtype=jnp.int32)
     state_words, reward_words = random.bits(key, now.time + offset, 0)
@@ -51,7 +52,7 @@ def advance(
     length = jnp.where(allowed & (offset < stop - now.time), offset.size, offset).min()
 
     steps = outcome(path, offset)
-    changes = increments(sampler, rows.take, steps, reward_words)
+    changes = steps.increments(sampler, rows.take, reward_words)
     indices = jnp.concatenate([index for index, _ in changes])
     amounts = jnp.concatenate([jnp.where(offset < length, jnp.int32(x), 0) for _, x in changes])
     return Trajectory(

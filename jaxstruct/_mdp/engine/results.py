@@ -4,6 +4,7 @@ from jax import Array
 
 from jaxstruct._core import PyTree, static
 from jaxstruct._mdp.counts import Counts
+from jaxstruct._mdp.engine.state import State
 
 
 class Trace(PyTree):
@@ -12,7 +13,8 @@ class Trace(PyTree):
     Attributes:
         start: [E] the number of steps taken before the episode.
         state: [E] the state in which it began.
-        policy: [E, ...] as the learner gave it; −1 for `random_play` where nothing restarts.
+        policy: [E, ...] as the learner gave it; −1 for a plan that always acts uniformly,
+            where nothing restarts.
         classes: [E, S, A] the learner's partition, numbered by first appearance.
         gain: [E] the optimistic gain, in the MDP's units.
         lower: [E] with `certificates`, the least gain of the policy over the confidence set.
@@ -31,14 +33,14 @@ class Trace(PyTree):
 
 
 class Snapshot(PyTree):
-    """All that changes during a run, as plain arrays."""
+    """A run's state as version 0.2 stored it. Its pickles name this class."""
 
     time: Array
     stamp: Array  # a hash of the key and the MDP
     arrays: list[Array]
     curves: Array  # [checkpoints, curve]
     trace: Trace | None
-    times: tuple[int, ...] = static(())  # the checkpoints, once a user has it
+    times: tuple[int, ...] = static(())  # the checkpoints
 
 
 class Run(PyTree):
@@ -63,7 +65,8 @@ class Run(PyTree):
             the treasure; one more than the horizon if that never happened.
         policy: The last policy, in the form of a row of `Trace.policy`; None for a `StepLearner`.
         classes: [S, A] the last partition, likewise.
-        state: With `resumable=True`, what `resume=` goes on from. Its fields are private.
+        recorded: The [checkpoints, ...] values of each function in `record`, by name.
+        state: With `resumable=True`, the last `State`, which `resume=` or `advance` goes on from.
     """
 
     times: Array
@@ -82,4 +85,5 @@ class Run(PyTree):
     time_to_solve: Array | None = None
     policy: Array | None = None
     classes: Array | None = None
-    state: Snapshot | None = None
+    recorded: dict[str, Array] | None = None
+    state: State | None = None

@@ -1,203 +1,272 @@
-"""One run of a learner that plans, as operations on its state."""
+"""Starts a run, and advances it."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxstruct._core import random
-from jaxstruct._core.checks import InputError, floats
-from jaxstruct._mdp import partitions
+from jaxstruct._core import floats, random, schedule
+from jaxstruct._core.rows import at
 from jaxstruct._mdp.counts import Counts
-from jaxstruct._mdp.engine import plans
-from jaxstruct._mdp.engine.certificates import certify
-from jaxstruct._mdp.engine.followers import General, Stationary
-from jaxstruct._mdp.engine.recording import INIT, PLANNING, Progress, Recorder, Request
-from jaxstruct._mdp.engine.results import Run, Trace
-from jaxstruct._mdp.engine.sampler import Totals
-from jaxstruct._mdp.engine.truth import GroundTruth
-from jaxstruct._mdp.model import unit_rewards
-from jaxstruct._mdp.protocol import Budget, Learner, Plan
-from jaxstruct._mdp.ragged import RaggedCounts
-from jaxstruct._mdp.structure.quality import misclustering
+from jaxstruct._mdp.engine import blocks, decisions, policy_tables, single_steps
+from jaxstruct._mdp.engine.decisions import (
+    BRIEFING,
+    DRAWING,
+    INIT,
+    PLANNING,
+    RELABELLING,
+    STEPPING,
+    Decision,
+)
+from jaxstruct._mdp.engine.loop import run_until
+from jaxstruct._mdp.engine.policy_tables import PolicyTable
+from jaxstruct._mdp.engine.sampler import Sampler
+from jaxstruct._mdp.engine.single_steps import Chance, Environment, Walk
+from jaxstruct._mdp.engine.state import Observer, Progress, Setting, State
+from jaxstruct._mdp.engine.trajectory import Trajectory
+from jaxstruct._mdp.engine.truth import DrawnMDPs, GroundTruth, make_briefing, relabelled
+from jaxstruct._mdp.model import centred, offset_of, unit_rewards
+from jaxstruct._mdp.protocol import Learner, Memory, StepLearner
+from jaxstruct._mdp.ragged import offer_ragged
+from jaxstruct._mdp.relabel import Relabelling
 from jaxstruct._runtime import Status
 
-
-class Episode(NamedTuple):
-    """The part of a run's state that changes only between episodes."""
-
-    policy: Any  # in the follower's form
-    memory: Any
-    measures: tuple[Array, ...]  # the mis-clustering ratio and bias, if requested
-    number: Array  # counted from 1
-    cap_hits: Array
-    status: Array
-    lost_truth: Array | None  # 1 once a confidence set has lacked the MDP; NaN without a set
-    trace: Trace | None
-    last: tuple[Array, Array]  # the policy and the classes, as the learner gave them
+Decide = Callable[[Setting, Array, Array, Memory, Trajectory], tuple[Decision, Memory, Counts]]
 
 
-State = tuple[Episode, Progress]
+def decider() -> Decide:
+    """Return a function that plans from a trajectory, and traces the learner's `plan` only once.
+
+    `start` needs the form of a plan, and `advance` the plan itself.
+    """
+
+    def decide(
+        setting: Setting, key: Array, number: Array, memory: Memory, seen: Trajectory
+    ) -> tuple[Decision, Memory, Counts]:
+        truth, sampler, totals = setting.truth, setting.sampler, seen.totals(setting.sampler)
+        counts = totals.counts(sampler, unit_rewards(truth.mdp), floats([0, 1]))
+        counts = dataclasses.replace(counts, mask=truth.mask, state=seen.state.astype(jnp.int32))
+        if sampler.split is not None:
+            offer_ragged(counts, totals.ragged(sampler, sampler.split, counts))
+        decision, memory = decisions.decide(
+            setting.learner, key, number, random.with_keys(memory), counts, truth.mdp.episode_length
+        )
+        return decision, random.without_keys(memory), counts
+
+    traced_once = jax.jit(decide)
+    return lambda setting, *rest: traced_once(
+        dataclasses.replace(setting, observers={}, limits_pairs=True), *rest
+    )
+
+
+def start(
+    key: Array,
+    truth: GroundTruth | DrawnMDPs,
+    learner: Learner,
+    relabel: bool,
+    observers: dict[str, Observer],
+    decide: Decide,
+) -> State:
+    """Return the state of a run before its first step."""
+    setting = make_setting(key, truth, learner, relabel)
+    keys = random.children(key, 4)
+    progress = first_progress(setting, keys)
+    if not isinstance(learner, StepLearner):
+        arguments = keys[PLANNING], progress.episodes, progress.memory, progress.trajectory
+        form, memory, _ = jax.eval_shape(decide, setting, *arguments)
+        setting, progress = ready_for(form, memory, setting, progress)
+        if form.is_always_uniform and setting.truth.mdp.episode_length is None:
+            sampler = setting.sampler.drawing_actions(setting.truth.mdp.available)
+            setting = dataclasses.replace(setting, sampler=sampler)
+            progress = progress._replace(policy=jnp.zeros(len(form.policy), jnp.int32))
+    setting = dataclasses.replace(setting, observers=observers)
+    for name, observer in observers.items():
+        note = observer.start(State(setting=setting, progress=progress))
+        progress = progress._replace(notes=progress.notes | {name: note})
+    return State(setting=setting, progress=progress)
+
+
+def advance(state: State, until: Array, decide: Decide) -> State:
+    """Return the state at time `until`."""
+    progress = run_until(Runner(state.setting, decide), state.progress, until)
+    return dataclasses.replace(state, progress=progress)
+
+
+def make_setting(
+    key: Array, truth: GroundTruth | DrawnMDPs, learner: Learner, relabel: bool
+) -> Setting:
+    if isinstance(truth, DrawnMDPs):
+        truth = truth.truth(random.child(key, DRAWING))
+    offset, back = offset_of(truth.mdp), None
+    truth = dataclasses.replace(
+        truth, mdp=dataclasses.replace(centred(truth.mdp), with_endings=None)
+    )
+    if relabel:
+        forth = Relabelling.draw(random.child(key, RELABELLING), *truth.mdp.rewards.shape)
+        truth, back = relabelled(truth, forth), forth.inverse()
+    return Setting(
+        key=jax.random.key_data(key),
+        truth=truth,
+        learner=learner,
+        sampler=Sampler.of(truth.mdp, truth.levels, truth.row_sizes),
+        offset=offset,
+        back=back,
+        observers={},
+    )
+
+
+def first_progress(setting: Setting, keys: Array) -> Progress:
+    """Brief the learner. One that plans has no policy yet: see `ready_for`."""
+    truth, learner, zero = setting.truth, setting.learner, jnp.int32(0)
+    environment = Environment(keys[STEPPING], truth.mdp, setting.sampler)
+    trajectory, action = environment.initial(), zero
+    memory = learner.init(keys[INIT], make_briefing(keys[BRIEFING], truth, learner))
+    if isinstance(learner, StepLearner):
+        memory = decisions.with_fixed_types(memory)
+        words = environment.chances(jnp.int32(-1), 1).of_step(zero).choice
+        action = decisions.act(learner, words, memory, trajectory.state)
+    status = jnp.where(learner.is_valid(), truth.status, int(Status.INVALID_PARAMETER))
+    return Progress(trajectory, action, None, random.without_keys(memory), zero, zero, status, {})
+
+
+def ready_for(
+    form: Decision, memory: Memory, setting: Setting, progress: Progress
+) -> tuple[Setting, Progress]:
+    """Make room for decisions of this form, and for a memory of the types that `plan` returns."""
+    if jax.tree.flatten(memory)[1:] == jax.tree.flatten(progress.memory)[1:]:
+        memory = jax.tree.map(
+            lambda x, y: jnp.asarray(x, y.dtype) if jax.typeof(x).weak_type else x,
+            progress.memory,
+            memory,
+        )
+        progress = progress._replace(memory=memory)
+    # The first policy is never played, but it must use some budget, so that its episode is over.
+    policy = jnp.full(form.policy.shape, form.policy.dtype.kind == "f", form.policy.dtype)
+    classes = jnp.zeros(form.budget.classes.shape, jnp.int32)
+    setting = dataclasses.replace(setting, limits_pairs=form.limits_pairs)
+    return setting, progress._replace(policy=policy, classes=classes)
+
+
+def begin_episode(setting: Setting, now: Progress, decision: Decision, memory: Memory) -> Progress:
+    return now._replace(
+        trajectory=now.trajectory.with_budget(setting.sampler, decision.budget),
+        policy=now.policy if setting.sampler.draws_actions else decision.policy,
+        classes=decision.budget.classes,
+        memory=memory,
+        episodes=now.episodes + 1,
+        cap_hits=now.cap_hits + ~decision.converged,
+        status=jnp.where(decision.is_playable, now.status, int(Status.INVALID_PLAN)),
+    )
+
+
+def is_episode_over(setting: Setting, now: Progress) -> Array:
+    assert now.classes is not None
+    length = setting.truth.mdp.episode_length
+    return now.trajectory.is_episode_over(setting.sampler, now.policy, now.classes, length)
+
+
+def follow(
+    key: Array, setting: Setting, episode: Progress, block: int
+) -> Callable[[Trajectory, Array], Trajectory]:
+    """Return a function that plays an episode's policy towards a time.
+
+    The form of the step loop is chosen here. All forms take the same steps.
+    """
+    mdp, policy, classes = setting.truth.mdp, episode.policy, episode.classes
+    assert classes is not None
+
+    def take_steps(sampler: Sampler, now: Trajectory, stop: Array) -> Trajectory:
+        table = PolicyTable.of(sampler, policy, classes, setting.limits_pairs)
+        return policy_tables.take_steps(key, sampler, table, now, stop)
+
+    sampler = setting.sampler.unranked()
+    if mdp.episode_length is not None or policy.ndim > 1:
+        environment = Environment(key, mdp, sampler)
+        return single_steps.follow(environment, policy, classes, setting.limits_pairs)
+    if schedule.is_parallel():
+        table = PolicyTable.of(sampler, policy, classes, setting.limits_pairs)
+        return functools.partial(blocks.take_steps, key, sampler, table, block=block)
+    return lambda now, stop: setting.sampler.in_fastest_form(lambda x: take_steps(x, now, stop))
 
 
 class Runner:
-    """The operations of one run: start, plan, advance and finish. A schedule orders them."""
+    """One learner's run, as the loop over episodes needs it."""
 
-    def __init__(self, key: Array, truth: GroundTruth, learner: Learner, request: Request) -> None:
-        self._truth, self._learner, self._request, self._mdp = truth, learner, request, truth.mdp
-        self._unit, is_endless = unit_rewards(truth.mdp), truth.mdp.episode_length is None
-        self._joins_rows = learner._acts_at_random and is_endless
-        self._recorder = recorder = Recorder(key, truth, learner, request, self._joins_rows)
-        self._memory = learner.init(recorder.keys[INIT], recorder.briefing())
-        self._blank = jnp.zeros(truth.mdp.n_states, jnp.int32)  # a policy of the learner's form
-        if not (is_endless and learner._plans_actions):
-            form = jax.eval_shape(self._first_policy)
-            self._blank = jnp.zeros(form.shape, form.dtype)
-        self._policy_type = (
-            jnp.int32 if jnp.issubdtype(self._blank.dtype, jnp.integer) else jnp.result_type(float)
+    def __init__(self, setting: Setting, decide: Decide) -> None:
+        self._setting, self._decide = setting, decide
+        self._keys = list(random.children(random.from_words(setting.key), 2))
+        self.plans = not isinstance(setting.learner, StepLearner)
+
+    def is_running(self, now: Progress, until: Array) -> Array:
+        return (now.trajectory.time < until) & (now.status == Status.OK)
+
+    def is_episode_over(self, now: Progress) -> Array:
+        return is_episode_over(self._setting, now)
+
+    def plan(self, now: Progress, is_idle: Array | None) -> Progress:
+        setting, seen = self._setting, now.trajectory
+        if is_idle is not None:
+            seen = seen._replace(counters=jnp.where(is_idle, 0, seen.counters))
+        decision, memory, counts = self._decide(
+            setting, self._keys[PLANNING], now.episodes, now.memory, seen
         )
-        is_stationary = is_endless and self._blank.ndim == 1
-        if request.certificates and not is_stationary:
-            raise InputError(
-                "certificates=True needs a policy of one action for each state, and no restarts"
-            )
-        self._follower = (Stationary if is_stationary else General)(recorder.environment, learner)
-
-    def _first_policy(self) -> Array:
-        now = self._recorder.environment.initial()
-        counts = self._counts(now.totals(self._recorder.sampler), now.state)
-        return self._plan(jnp.int32(0), self._memory, counts)[0].policy
-
-    def _counts(self, totals: Totals, state: Array, ragged: bool = False) -> Counts:
-        """Return the table that the learner sees."""
-        counts = totals.counts(self._recorder.sampler, self._unit, floats([0, 1]), ragged)
-        return dataclasses.replace(counts, mask=self._truth.mask, state=state.astype(jnp.int32))
-
-    def _plan(self, number: Array, memory: Any, counts: Counts) -> tuple[Plan, Any]:
-        learner, request = self._learner, self._request
-        plan, memory = learner.plan(
-            random.child(self._recorder.keys[PLANNING], number), memory, counts
-        )
-        plans.check_form(plan, counts.n_states, counts.n_actions, self._mdp.episode_length)
-        if request.coverage and not request.coverage_as_float and plan.confidence is None:
-            raise InputError("coverage=True needs a learner whose Plan has a confidence set")
-        policy = plans.policy_of(plan, counts, learner._acts_at_random and not self._joins_rows)
-        return dataclasses.replace(plan, policy=policy), memory
-
-    def start(self) -> State:
-        """Return the initial state. Its budgets are zero, so the run starts by planning."""
-        request, zero, trajectory = self._request, jnp.int32(0), self._follower.initial()
-        labels = jnp.zeros(self._unit.shape, jnp.int32)
-        budget = Budget(classes=labels, per_class=labels.ravel(), per_pair=labels)
-        episode = Episode(
-            policy=self._follower.begin(self._blank, budget, trajectory)[0],
-            memory=self._memory,
-            measures=(floats(0), floats(0)) if request.misclustering else (),
-            number=zero,
-            cap_hits=zero,
-            status=self._recorder.first_status(),
-            lost_truth=floats(0) if request.coverage else None,
-            trace=self._blank_trace() if request.trace_length else None,
-            last=(self._blank.astype(self._policy_type), labels),
-        )
-        own, status, now, trace = self._recorder.resumed(
-            *self._parts((episode, self._recorder.start(trajectory)))
-        )
-        return own._replace(status=status, trace=trace), now
-
-    @staticmethod
-    def _parts(state: State) -> tuple[Any, ...]:
-        """Split a state into the parts that the recorder keeps between legs."""
-        episode, now = state
-        blank: dict = {"status": None, "trace": None}
-        return episode._replace(**blank), episode.status, now, episode.trace
-
-    def is_running(self, state: State) -> Array:
-        return state[1].trajectory.time < self._end(state[0])
-
-    def can_step(self, episode: Episode, now: Progress) -> Array:
-        return self._follower.can_step(episode.policy, now.trajectory, self._end(episode))
-
-    def _end(self, episode: Episode) -> Array:
-        return jnp.where(episode.status == Status.OK, self._request.end, 0)
-
-    def replan(self, before: State, idle: Array | None = None) -> State:
-        """Begin the next episode. An `idle` lane's plan is discarded, so it plans on no data."""
-        ((_, memory, measures, number, cap_hits, status, lost, trace, _), now), mdp = (
-            before,
-            self._mdp,
-        )
-        sampler = self._recorder.sampler
-        totals, state = now.trajectory.totals(sampler), now.trajectory.state
-        seen = totals if idle is None else jax.tree.map(lambda x: jnp.where(idle, 0, x), totals)
-        counts = self._counts(seen, state, self._learner._reads_ragged_counts)
-        plan, memory = self._plan(number, memory, counts)
-        status = jnp.where(plans.is_playable(plan, counts), status, int(Status.INVALID_PLAN))
-        policy, trajectory = self._follower.begin(plan.policy, plan.budget, now.trajectory)
-        if isinstance(counts, RaggedCounts):  # their set reads the MDP's rows in this order
-            mdp = dataclasses.replace(
-                mdp, successors=sampler.successors, probabilities=sampler.chances
-            )
-            counts = self._counts(seen, state)
-        if lost is not None:
-            held = plan.confidence
-            lost = floats(jnp.nan) if held is None else jnp.where(held.contains(mdp), lost, 1)
-        if measures:
-            measures = tuple(misclustering(counts, plan.budget.classes, self._truth.classes))
-        if trace:
-            row = self._trace_row(plan, totals.time, state.astype(jnp.int32))
-            trace = jax.tree.map(lambda rows, x: rows.at[number].set(x, mode="drop"), trace, row)
-        cap_hits += jnp.logical_not(plan.converged)
-        last = plan.policy.astype(self._policy_type), plan.budget.classes.astype(jnp.int32)
-        episode = Episode(policy, memory, measures, number + 1, cap_hits, status, lost, trace, last)
-        return episode, now._replace(trajectory=trajectory)
-
-    def _blank_trace(self) -> Trace:
-        def rows(fill: float, shape: tuple[int, ...] = (), dtype: Any = float) -> Array:
-            return jnp.full((self._request.trace_length, *shape), fill, dtype)
-
-        names = ("lower", "upper", "certificate") if self._request.certificates else ()
-        return Trace(
-            start=rows(-1, (), jnp.int32),
-            state=rows(-1, (), jnp.int32),
-            policy=rows(-1, self._blank.shape, self._policy_type),
-            classes=rows(-1, self._unit.shape, jnp.int32),
-            **dict.fromkeys(("gain", *names), rows(jnp.nan)),
-        )
-
-    def _trace_row(self, plan: Plan, time: Array, state: Array) -> Trace:
-        (low, high), mask = self._mdp.reward_range, self._truth.mask
-        gains = {"gain": low + (high - low) * floats(plan.gain)}
-        if self._request.certificates:
-            lower, upper = certify(plan, mask, (floats(time) + 1) ** -0.5)
-            gains |= {"lower": low + (high - low) * lower, "upper": low + (high - low) * upper}
-            gains["certificate"] = (high - low) * (upper - lower)
-        policy = plan.policy.astype(self._policy_type)
-        return Trace(
-            start=time,
-            state=state,
-            policy=jnp.full_like(policy, -1) if self._joins_rows else policy,
-            classes=partitions.renumber(plan.budget.classes, mask),
-            **gains,
-        )
-
-    def advance(self, episode: Episode, now: Progress, parallel: bool) -> Progress:
-        """Step towards the next time at which something is measured."""
-        stop = jnp.minimum(self._recorder.next_stop(now), self._end(episode))
-        after = self._follower.advance(episode.policy, now.trajectory, stop, parallel)
-        return self._recorder.record(now, after, episode.measures)
-
-    def finish(self, state: State) -> Run:
-        episode, now = state
-        fields: dict = {
-            "episodes": episode.number,
-            "cap_hits": episode.cap_hits,
-            "trace": episode.trace,
+        now = begin_episode(setting, now, decision, memory)
+        state = State(setting=setting, progress=now)
+        notes = {
+            name: observer.after_plan(now.notes[name], state, decision, counts)
+            for name, observer in setting.observers.items()
         }
-        policy, classes = episode.last
-        fields["policy"] = jnp.full_like(policy, -1) if self._joins_rows else policy
-        fields["classes"] = partitions.renumber(classes, self._truth.mask)
-        fields["state"] = self._recorder.snapshot(now.trajectory.time, *self._parts(state))
-        return self._recorder.finish(now, episode.status, episode.lost_truth, **fields)
+        return now._replace(notes=notes)
+
+    def follow(self, episode: Progress, until: Array) -> Callable[[Progress], Progress]:
+        setting, observers = self._setting, self._setting.observers.items()
+        if self.plans:
+            block = blocks.block_length(setting.truth.mdp.n_states)
+            play = follow(self._keys[STEPPING], setting, episode, block)
+
+        def take_steps(now: Progress) -> Progress:
+            stops = [observer.next_stop(now.notes[name]) for name, observer in observers]
+            stop = functools.reduce(jnp.minimum, [x for x in stops if x is not None], until)
+            stop = jnp.where(now.status == Status.OK, stop, 0)
+            if isinstance(setting.learner, StepLearner):
+                now = self._learn(setting.learner, now, stop)
+            else:
+                now = now._replace(trajectory=play(now.trajectory, stop))
+            state = State(setting=setting, progress=now)
+            notes = {name: x.after_steps(now.notes[name], state) for name, x in observers}
+            return now._replace(notes=notes)
+
+        return take_steps
+
+    def _learn(self, learner: StepLearner, start: Progress, stop: Array) -> Progress:
+        """Let a learner act and observe at every step."""
+        truth = self._setting.truth
+        environment = Environment(self._keys[STEPPING], truth.mdp, self._setting.sampler.unranked())
+        actions, mask = truth.mdp.n_actions, jax.tree.map(jnp.ravel, truth.mask)
+        Own = tuple[Memory, Array, Array]  # with the next action, and whether all were available
+
+        def step(now: Walk[Own], chance: Chance, _: Array | int) -> Walk[Own]:
+            memory, action, is_valid = now.own
+            state = now.trajectory.state.astype(jnp.int32)
+            is_valid &= (action >= 0) & (action < actions)  # if not, the indices are clamped
+            if mask is not None:
+                is_valid &= at(mask, state * actions + action)
+            after, reward, arrival = environment.step(now.trajectory, action, chance)
+            arrival = arrival.astype(jnp.int32)
+            memory = decisions.observe(learner, memory, state, action, reward, arrival)
+            action = decisions.act(learner, chance.choice, memory, after.state)
+            return Walk(after, (memory, action, is_valid))
+
+        own = random.with_keys(start.memory), start.policy, jnp.bool_(True)
+        after, (memory, action, is_valid) = environment.walk(
+            step, Walk(start.trajectory, own), stop
+        )
+        return start._replace(
+            trajectory=after,
+            policy=action,
+            memory=random.without_keys(memory),
+            status=jnp.where(is_valid, start.status, int(Status.INVALID_PLAN)),
+        )

@@ -1,21 +1,27 @@
-"""Single steps of the environment under any action, restarts included.
+"""Steps under any choice of actions, restarts included. Every run could be made of these.
 
-`stepping` is faster where the policy is one action for each state and nothing restarts.
+`policy_tables` and `blocks` are faster where the policy is one action for each state and nothing
+restarts.
 """
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxstruct._core import floats, random
-from jaxstruct._mdp.engine.sampler import Sampler, added, at, thresholds_of
-from jaxstruct._mdp.engine.stepping import Step, Trajectory, increments
+from jaxstruct._core import floats, random, schedule
+from jaxstruct._core.native import native
+from jaxstruct._core.rows import added, at
+from jaxstruct._mdp.engine.sampler import Sampler, thresholds_of
+from jaxstruct._mdp.engine.trajectory import Step, Trajectory, class_budgets, pair_budgets
 from jaxstruct._mdp.model import MDP, unit_rewards
 
 _OUTCOME, _CHOICE, _RESTART = range(3)  # step t draws these from the positions (t, 0) to (t, 2)
+_WINDOW, _BLOCK = 512, 64  # steps that are drawn at once, on the sequential and parallel schedules
+Own = TypeVar("Own")
 
 
 class Chance(NamedTuple):
@@ -28,13 +34,20 @@ class Chance(NamedTuple):
     restart: Array | None  # the state after this step, if it ends an episode
 
     def of_step(self, index: Array) -> "Chance":
-        return jax.tree.map(lambda table: at(table, index), self)
+        return jax.tree.map(lambda table: at(table, index.astype(jnp.uint32)), self)
 
 
 class Taken(NamedTuple):
     after: Trajectory
     reward: Array  # rescaled to [0, 1]
     next_state: Array  # before any restart
+
+
+class Walk(NamedTuple, Generic[Own]):
+    """A trajectory, and what the chooser of its actions keeps."""
+
+    trajectory: Trajectory
+    own: Own
 
 
 @dataclasses.dataclass
@@ -48,12 +61,8 @@ class Environment:
         self._rewards = (unit_rewards(self.mdp) if paid is None else paid).ravel()
 
     def initial(self) -> Trajectory:
-        if self.length is None:
-            return Trajectory.initial(self.sampler, self.mdp.start)
-        first = Trajectory.initial(self.sampler, self._restarts(jnp.full(1, -1))[0])
-        return first._replace(
-            stage_visits=jnp.zeros(self.length * self.mdp.rewards.size, jnp.int32)
-        )
+        start = self.mdp.start if self.length is None else self._restarts(jnp.full(1, -1))[0]
+        return Trajectory.initial(self.sampler, start, self.length)
 
     def _restarts(self, times: Array) -> Array:
         if self.mdp.initial is None:
@@ -79,7 +88,7 @@ class Environment:
         sampler, counters, visits = self.sampler, now.counters, now.stage_visits
         pair = now.state * self.mdp.n_actions + action.astype(jnp.uint32)
         entry, arrival = sampler.outcome(pair, chance.draw)
-        changes = increments(sampler, at, Step(entry, arrival, []), chance.reward_word)
+        changes = Step(entry, arrival, []).increments(sampler, at, chance.reward_word)
         for index, amount in changes:
             counters = added(counters, index, count * amount)
         if self.mdp.bernoulli:
@@ -94,3 +103,86 @@ class Environment:
             state = jnp.where(chance.stage == self.length - 1, chance.restart, arrival)
         state = state if isinstance(count, int) else jnp.where(count > 0, state, now.state)
         return Taken(Trajectory(now.time + count, state, counters, visits), reward, arrival)
+
+    def walk(
+        self,
+        step: Callable[[Walk[Own], Chance, Array | int], Walk[Own]],
+        start: Walk[Own],
+        stop: Array,
+        must_stop: Callable[[Trajectory], Array] | None = None,
+    ) -> Walk[Own]:
+        """Call `step` until time `stop`, or until `must_stop`. The parallel schedule may end early.
+
+        The last argument of `step` is that of `Environment.step`. It is 1 without `must_stop`.
+        """
+
+        def can_step(now: Walk[Own], stop: Array) -> Array:
+            in_time = now.trajectory.time < stop
+            return in_time & ~must_stop(now.trajectory) if must_stop else in_time
+
+        def window(now: Walk[Own]) -> Walk[Own]:
+            first = now.trajectory.time
+            chances, last = self.chances(first, _WINDOW), first + jnp.minimum(stop - first, _WINDOW)
+
+            def one(now: Walk[Own]) -> Walk[Own]:
+                return step(now, chances.of_step(now.trajectory.time - first), 1)
+
+            return native(lambda now: lax.while_loop(lambda x: can_step(x, last), one, now), now)
+
+        def block(now: Walk[Own]) -> Walk[Own]:
+            def one(now: Walk[Own], chance: Chance) -> tuple[Walk[Own], None]:
+                count = can_step(now, stop).astype(jnp.int32) if must_stop else 1
+                return step(now, chance, count), None
+
+            return lax.scan(one, now, self.chances(now.trajectory.time, _BLOCK))[0]
+
+        if not schedule.is_parallel():
+            return lax.while_loop(lambda now: can_step(now, stop), window, start)
+        if must_stop:
+            return block(start)
+        # All runs take the same number of steps, so that no step needs a select for each run.
+        left = stop - start.trajectory.time
+        count = schedule.least(jnp.where(left > 0, left, jnp.iinfo(jnp.int32).max))
+        now = lax.fori_loop(jnp.int32(0), count // _BLOCK, lambda _, now: block(now), start)
+        last = self.chances(now.trajectory.time, _BLOCK)
+        now = lax.fori_loop(
+            jnp.int32(0), count % _BLOCK, lambda i, now: step(now, last.of_step(i), 1), now
+        )
+        return schedule.where(left > 0, now, start)
+
+
+def follow(
+    environment: Environment, policy: Array, classes: Array, limits_pairs: bool
+) -> Callable[[Trajectory, Array], Trajectory]:
+    """Return a function that plays any policy up to a time, or until its budget ends it."""
+    sampler, length = environment.sampler, environment.length
+    states, actions = classes.shape
+    class_budget = class_budgets(sampler) + jnp.maximum(classes, 0).astype(jnp.uint32).ravel()
+    if jnp.issubdtype(policy.dtype, jnp.integer):
+        choices = policy.ravel().astype(jnp.uint32)  # [stage·S] actions
+    else:  # [stage·S, A] thresholds
+        choices = thresholds_of(policy / policy.sum(-1, keepdims=True)).reshape(-1, actions)
+
+    def step(walk: Walk[None], chance: Chance, count: Array | int) -> Walk[None]:
+        now = walk.trajectory
+        row = now.state
+        if len(choices) > states and chance.stage is not None:
+            row += chance.stage * states
+        action = at(choices, row)
+        if action.ndim:
+            action = (chance.choice[0] & ~jnp.uint32(1) < action[1:]).sum(dtype=jnp.uint32)
+        pair = now.state * actions + action
+        after = environment.step(now, action, chance, count).after
+        counters, used_up = after.counters, jnp.uint32(after.counters.size - 1)
+        budgets = [at(class_budget, pair), pair_budgets(sampler) + pair]
+        for index in budgets if limits_pairs else budgets[:1]:
+            counters = added(counters, index, -count)
+            if length is not None:
+                is_spent = (at(counters, index) == 0).astype(jnp.int32)
+                counters = added(counters, used_up, count * is_spent)
+        return Walk(after._replace(counters=counters), None)
+
+    def is_over(now: Trajectory) -> Array:
+        return now.is_episode_over(sampler, policy, classes, length)
+
+    return lambda start, stop: environment.walk(step, Walk(start, None), stop, is_over).trajectory

@@ -1,12 +1,13 @@
 """What the engine knows of the MDP, and the part of that which a learner is told."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxstruct._core import Compensated, InputError, PyTree, rows, static
 from jaxstruct._core.checks import array_module, in_numpy_if_known, is_traced, on_device, warn_if
@@ -59,7 +60,7 @@ class GroundTruth(PyTree):
 class DrawnMDPs(PyTree):
     """Stands for the truth of a function from a key to an MDP, which each run finds for itself."""
 
-    discount: Any  # as two floats, or None
+    discount: Offset | None
     draw: Callable[[Array], MDP] = static(None)
     with_classes: bool = static(False)
 
@@ -135,7 +136,8 @@ def with_discount(truth: GroundTruth, discount: Offset | None) -> GroundTruth:
 
 def _warn_if_ending_is_optional(mdp: MDP, gain: Array) -> None:
     """Charge for every action that may end an episode, and see whether the gain falls."""
-    twin: Any = mdp.with_endings
+    twin = mdp.with_endings
+    assert twin is not None
     own, may_end = (
         centred(mdp),
         ((twin.successors == mdp.n_states) & (twin.probabilities > 0)).any(-1)[:-1],
@@ -151,7 +153,7 @@ def _warn_if_ending_is_optional(mdp: MDP, gain: Array) -> None:
     )
 
 
-def _status(mdp: MDP, converged: Any, constant_gain: Any) -> Array:
+def _status(mdp: MDP, converged: ArrayLike, constant_gain: ArrayLike) -> Array:
     xp = array_module(mdp, converged, constant_gain)
     status = xp.select(
         [~is_valid(mdp), xp.logical_not(converged), xp.logical_not(constant_gain)],
@@ -161,12 +163,17 @@ def _status(mdp: MDP, converged: Any, constant_gain: Any) -> Array:
     return on_device(status, jnp.int32)
 
 
-def make_briefing(key: Array, truth: GroundTruth, learner: Learner) -> Briefing:
-    told, mdp = learner.told(), truth.mdp
+def _told(learner: Learner) -> tuple[str, ...]:
+    told = learner.told()
     if isinstance(told, str) or not set(told) <= set(_ORACLE_FIELDS):
         raise InputError(
             f"told() must return a tuple of names among {_ORACLE_FIELDS}, not {told!r}"
         )
+    return told
+
+
+def make_briefing(key: Array, truth: GroundTruth, learner: Learner) -> Briefing:
+    told, mdp = _told(learner), truth.mdp
     return Briefing(
         n_states=mdp.n_states,
         n_actions=mdp.n_actions,
@@ -178,6 +185,30 @@ def make_briefing(key: Array, truth: GroundTruth, learner: Learner) -> Briefing:
         rewards=unit_rewards(mdp) if "rewards" in told else None,
         policy=truth.policy if "policy" in told else None,
     )
+
+
+def check_briefing(mdp: MDP, learner: Learner) -> None:
+    """Trace a learner's `init` on an MDP's shapes, so that it can refuse them at once."""
+    _trace_init.eval_shape(learner, mdp.successors.shape, mdp.episode_length)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _trace_init(learner: Learner, shape: tuple[int, int, int], length: int | None) -> None:
+    states, actions, width = shape
+    tables = {
+        "classes": jnp.zeros((states, actions), jnp.int32),
+        "profiles": jnp.zeros((states, actions, min(width, states)), jnp.int32),
+        "rewards": jnp.zeros((states, actions)),
+        "policy": jnp.zeros(states if length is None else (length, states), jnp.int32),
+    }
+    briefing = Briefing(
+        n_states=states,
+        n_actions=actions,
+        episode_length=length,
+        available=jnp.ones((states, actions), bool),
+        **{name: tables[name] for name in _told(learner)},
+    )
+    learner.init(jax.random.key(0), briefing)
 
 
 def relabelled(truth: GroundTruth, forth: Relabelling) -> GroundTruth:

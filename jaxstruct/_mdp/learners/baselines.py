@@ -1,13 +1,9 @@
 """Random play and optimal play, between which the other learners lie."""
 
-from typing import ClassVar
-
-import jax.numpy as jnp
 from jax import Array
 
 from jaxstruct._mdp.counts import Counts
-from jaxstruct._mdp.partitions import singletons
-from jaxstruct._mdp.protocol import UNLIMITED, Briefing, Budget, Learner, Plan
+from jaxstruct._mdp.protocol import Briefing, Learner, Plan
 
 
 def random_play() -> Learner:
@@ -21,8 +17,6 @@ def optimal_play() -> Learner:
 
 
 class OptimalPlay(Learner):
-    _plans_actions = True
-
     def told(self) -> tuple[str, ...]:
         return ("policy",)
 
@@ -30,18 +24,9 @@ class OptimalPlay(Learner):
         return briefing.policy
 
     def plan(self, key: Array, memory: Array, counts: Counts) -> tuple[Plan, Array]:
-        return _endless_episode(memory, counts), memory
+        return Plan(policy=memory, budget=None), memory
 
 
 class RandomPlay(Learner):
-    _acts_at_random: ClassVar[bool] = True
-    _plans_actions = True
-
     def plan(self, key: Array, memory: None, counts: Counts) -> tuple[Plan, None]:
-        return _endless_episode(counts.available.argmax(-1), counts), None
-
-
-def _endless_episode(policy: Array, counts: Counts) -> Plan:
-    steps = jnp.full_like(counts.visits, UNLIMITED)
-    budget = Budget(classes=singletons(steps.shape), per_class=steps.ravel(), per_pair=steps)
-    return Plan(policy=policy, budget=budget)
+        return Plan(policy=None, budget=None), None

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -122,7 +121,9 @@ def _ranking(values: Array) -> tuple[Array, tuple[Array, Array]]:
     return materialize((rank, (negated - jnp.cumsum(negated), -negated)))
 
 
-def _ahead(place: Array, own: Array, room: Array) -> tuple[Any, ...]:
+def _ahead(
+    place: Array, own: Array, room: Array
+) -> tuple[Array, Array, Array, Array | int, Array | int]:
     """Put the [W, ...] arguments in one order. Add the number and room of the better slots."""
     if len(place) <= rows.NARROW:
         others = list(zip(jnp.unstack(place), jnp.unstack(room), strict=True))

@@ -1,20 +1,21 @@
 """The frontier learner: posterior sampling over the successors that it has seen."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks, floats, materialize, random, rows, schedule
-from jaxstruct._mdp.learners.grouping import known_profiles, learned_classes
+from jaxstruct._mdp.bellman import Backup
+from jaxstruct._mdp.learners.c_ucrl import known_profiles, learned_classes
 from jaxstruct._mdp.learners.planner import Planner, planner_fields
 from jaxstruct._mdp.learners.posterior import reward_shapes
-from jaxstruct._mdp.protocol import Backup
 from jaxstruct._mdp.solvers.evi import FEW_SWEEPS
-from jaxstruct._mdp.structure.clustering import DEFAULT_ALPHA
+from jaxstruct._mdp.structure.approx_equivalence import DEFAULT_ALPHA
 from jaxstruct._mdp.structure.pooling import Estimate
+from jaxstruct._mdp.structure.profiles import Profiles
 
 LEAN = checks.non_negative("lean")
 _GROWTH = 0.25
@@ -47,8 +48,8 @@ def frontier(
 
 def c_frontier_known(
     *,
-    classes: Any = None,
-    profiles: Any = None,
+    classes: ArrayLike | None = None,
+    profiles: Profiles | ArrayLike | None = None,
     lean: ArrayLike = 1.0,
     known_rewards: bool = False,
     growth: ArrayLike = _GROWTH,
@@ -93,7 +94,7 @@ class LeaningMDP(PyTree):
             [x.T if alone else x for x in tables]
         )
 
-        def backup(values: Array, best: Any) -> Array:
+        def backup(values: Array, best: ArrayLike) -> Array:
             top = jnp.where(self.is_met, values, -jnp.inf).max()
             ahead = rows.total(probabilities * rows.take(values, successors), 0 if alone else -1)
             q = rewards + leans * top + ahead
@@ -107,14 +108,10 @@ class Frontier(Planner):
 
     lean: Array
 
-    @property
-    def _limits_pairs(self) -> bool:
-        return self.grouping.per_pair
-
     def is_valid(self) -> ArrayLike:
         return LEAN.holds(self.lean) & super().is_valid()
 
-    def model(self, key: Array, estimate: Estimate, fixed: Any, time: Array) -> LeaningMDP:
+    def model(self, key: Array, estimate: Estimate, fixed: None, time: Array) -> LeaningMDP:
         n, mean = floats(estimate.visits)[..., None], estimate.rewards[..., None]
         is_seen, width = estimate.probabilities > 0, estimate.successors.shape[-1]
         shapes = jnp.dstack(
@@ -138,5 +135,5 @@ class Frontier(Planner):
                 ..., 0
             ],
             is_met=is_met,
-            hope=jnp.where(is_met.all(), 0, self._discount * jnp.sqrt(time)),
+            hope=jnp.where(is_met.all(), 0, self.planning_discount * jnp.sqrt(time)),
         )

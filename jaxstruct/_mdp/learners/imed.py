@@ -41,13 +41,10 @@ class _Memory(NamedTuple):
 class ImedRL(StepLearner):
     max_sweeps: ArrayLike
 
-    def _check_size(self, n_states: int, n_actions: int) -> None:
-        checks.within_limit(
-            "S × A × S, the size of IMED-RL's tables,", n_states**2 * n_actions, limits.ENTRIES
-        )
-
     def init(self, key: Array, briefing: Briefing) -> _Memory:
-        states, available = briefing.n_states, jnp.asarray(briefing.available)
+        states, available = briefing.n_states, briefing.available
+        size = states * available.size
+        checks.within_limit("S × A × S, the size of IMED-RL's tables,", size, limits.ENTRIES)
         return _Memory(
             visits=available.astype(jnp.int32) - 1,
             moments=jnp.zeros((*available.shape, 3, states)),

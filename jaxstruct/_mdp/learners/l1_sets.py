@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks, rows, schedule
 from jaxstruct._mdp import radii
-from jaxstruct._mdp.counts import frequencies
+from jaxstruct._mdp.bellman import Backup, ConfidenceSet
+from jaxstruct._mdp.counts import Counts, frequencies
 from jaxstruct._mdp.model import MDP, unit_rewards
-from jaxstruct._mdp.protocol import Backup
 from jaxstruct._mdp.ragged import RaggedCounts
 from jaxstruct._mdp.structure.pooling import Estimate
 from jaxstruct._mdp.structure.profiles import TOLERANCE
@@ -70,8 +70,8 @@ class L1Set(PyTree):
                 for x in (self.successors, self.probabilities)
             )
 
-        def slot_by_slot(values: Array, best: Array) -> Array:
-            loss: Any = jax.tree.map(lambda states: best - rows.take(values, states), successors)
+        def slot_by_slot(values: Array, best: ArrayLike) -> Array:
+            loss = jax.tree.map(lambda states: best - rows.take(values, states), successors)
             q = reward + best
             for own in range(width):
                 worse = sum(
@@ -109,17 +109,6 @@ class RaggedL1Set(PyTree):
     wide: L1Set
     pairs: tuple[Array, Array]
 
-    @staticmethod
-    def of(narrow: L1Set, counts: RaggedCounts) -> "RaggedL1Set":
-        """Complete a set that was built from the narrow rows of `counts`."""
-        pairs, seen = counts.wide_pairs, counts.wide_transitions
-        wide = dataclasses.replace(
-            jax.tree.map(lambda table: table[pairs][:, None], narrow),
-            successors=jnp.broadcast_to(jnp.arange(counts.n_states, dtype=jnp.int32), seen.shape),
-            probabilities=frequencies(seen, rows.total(seen)),
-        )
-        return RaggedL1Set(narrow=narrow, wide=wide, pairs=pairs)
-
     def bellman(self) -> Callable[[Array], Array]:
         narrow, wide = self.narrow.bellman(), self.wide.bellman()
         return lambda values: narrow(values).at[self.pairs].set(wide(values)[:, 0])
@@ -134,16 +123,37 @@ class RaggedL1Set(PyTree):
         return self.narrow.contains(narrow) & _holds_rows(self.wide, true)
 
 
+def completed(narrow: ConfidenceSet, counts: Counts) -> ConfidenceSet:
+    """If `counts` has its wide rows apart, add those to a set that was built on the others."""
+    if not (isinstance(counts, RaggedCounts) and isinstance(narrow, L1Set)):
+        return narrow
+    pairs, seen = counts.wide_pairs, counts.wide_transitions
+    wide = dataclasses.replace(
+        jax.tree.map(lambda table: table[pairs][:, None], narrow),
+        successors=jnp.broadcast_to(jnp.arange(counts.n_states, dtype=jnp.int32), seen.shape),
+        probabilities=frequencies(seen, rows.total(seen)),
+    )
+    return RaggedL1Set(narrow=narrow, wide=wide, pairs=pairs)
+
+
+class RewardIntervals(Protocol):
+    @property
+    def rewards(self) -> Array: ...
+
+    @property
+    def reward_radius(self) -> Array: ...
+
+
 def _holds_rows(confidence: L1Set, true: Array) -> Array:
     distance = 2 * rows.total(jnp.maximum(confidence.probabilities - true, 0))
     return (distance <= confidence.radius + TOLERANCE).all()
 
 
-def optimistic_rewards(confidence: Any) -> Array:
+def optimistic_rewards(confidence: RewardIntervals) -> Array:
     return jnp.minimum(confidence.rewards + confidence.reward_radius, 1)
 
 
-def holds_rewards(confidence: Any, mdp: MDP) -> Array:
+def holds_rewards(confidence: RewardIntervals, mdp: MDP) -> Array:
     error = abs(confidence.rewards - unit_rewards(mdp))
     return (error <= confidence.reward_radius + TOLERANCE).all()
 

@@ -1,14 +1,15 @@
 """The objectives that a `Planner` solves its model for. Each is the memory that it needs."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, floats, static
+from jaxstruct._mdp.bellman import Model, restricted
 from jaxstruct._mdp.counts import Counts
-from jaxstruct._mdp.protocol import Briefing, restricted
 from jaxstruct._mdp.solvers.evi import best_actions, evi
 from jaxstruct._mdp.structure.pooling import Estimate
 
@@ -18,8 +19,8 @@ _HIGHEST_PRIOR = 0.999  # at 1, the posterior's second shape could be 0
 class Solved(NamedTuple):
     policy: Array
     gain: Array
-    converged: Any
-    objective: Any  # for the next plan
+    converged: ArrayLike
+    objective: "Endless | Episodic"  # for the next plan
 
 
 class Endless(PyTree):
@@ -30,9 +31,13 @@ class Endless(PyTree):
     def with_prior(self, estimate: Estimate) -> Estimate:
         return estimate
 
-    def solve(self, key: Array, model: Any, counts: Counts, time: Array, cap: Any) -> Solved:
-        stop: dict = {"tolerance": 1 / jnp.sqrt(time), "max_sweeps": cap}
-        best = evi(key, model, self.values, available=counts.mask, **stop)
+    def solve(
+        self, key: Array, model: Model, counts: Counts, time: Array, cap: ArrayLike
+    ) -> Solved:
+        tolerance = 1 / jnp.sqrt(time)
+        best = evi(
+            key, model, self.values, tolerance=tolerance, max_sweeps=cap, available=counts.mask
+        )
         return Solved(best.policy, best.gain, best.converged, Endless(values=best.values))
 
 
@@ -56,7 +61,9 @@ class Episodic(PyTree):
             estimate, prior_reward=jnp.clip(jnp.nan_to_num(median), 0.5, _HIGHEST_PRIOR)
         )
 
-    def solve(self, key: Array, model: Any, counts: Counts, time: Array, cap: Any) -> Solved:
+    def solve(
+        self, key: Array, model: Model, counts: Counts, time: Array, cap: ArrayLike
+    ) -> Solved:
         bellman = restricted(model, counts.mask).bellman()
 
         def earlier(values: Array, steps_left: Array) -> tuple[Array, Array]:
@@ -67,9 +74,3 @@ class Episodic(PyTree):
         values, q = lax.scan(earlier, jnp.zeros(counts.n_states), steps_left, reverse=True)
         gain = (values.max() if counts.state is None else values[counts.state]) / self.length
         return Solved(best_actions(key, q), gain, True, self)
-
-
-def objective_for(briefing: Briefing, is_capped: bool) -> Any:
-    if briefing.episode_length is None:
-        return Endless(values=jnp.zeros(briefing.n_states))
-    return Episodic(length=briefing.episode_length, is_capped=is_capped)

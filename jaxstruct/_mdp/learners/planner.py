@@ -1,38 +1,37 @@
 """The model-based learner, which all the built-in ones that plan are instances of."""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self, TypedDict
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core import checks, random, static
+from jaxstruct._mdp.bellman import ConfidenceSet, Discounted, Model, with_rewards
 from jaxstruct._mdp.counts import Counts
+from jaxstruct._mdp.episode_rule import GROWTH, doubling
 from jaxstruct._mdp.learners.grouping import Grouping, NoPooling
-from jaxstruct._mdp.learners.l1_sets import RaggedL1Set
-from jaxstruct._mdp.learners.objectives import objective_for
-from jaxstruct._mdp.protocol import (
-    GROWTH,
-    Briefing,
-    Discounted,
-    Learner,
-    Plan,
-    doubling,
-    with_rewards,
-)
+from jaxstruct._mdp.learners.objectives import Endless, Episodic, Solved
+from jaxstruct._mdp.protocol import Briefing, Learner, Memory, Plan
 from jaxstruct._mdp.radii import DEFAULT_DELTA
-from jaxstruct._mdp.ragged import RaggedCounts
 from jaxstruct._mdp.solvers.discounted import DISCOUNT
 from jaxstruct._mdp.solvers.evi import MAX_SWEEPS
 from jaxstruct._mdp.structure.pooling import Estimate
 
 
-class _Memory(NamedTuple):
+class PlannerMemory(NamedTuple):
     rewards: Array | None  # the true means, if the learner is told them
-    grouping: Any
-    model: Any
-    objective: Any
+    grouping: Memory
+    model: Memory
+    objective: Endless | Episodic
+
+    def with_known_rewards(self, counts: Counts) -> Counts:
+        if self.rewards is None:
+            return counts
+        return dataclasses.replace(counts, reward_sums=counts.visits * self.rewards)
 
 
 class Planner(Learner):
@@ -49,6 +48,8 @@ class Planner(Learner):
         discount: Multiplies the next state's value in planning. A subclass that declares a field
             of this name takes it over, and nothing is then discounted for it.
         known_rewards: Whether the true mean rewards replace the model's. Static.
+        is_randomized: A class attribute. If it is False, equal counts give equal plans but for
+            ties, so a team whose agents share everything plans only once.
     """
 
     max_sweeps: ArrayLike = MAX_SWEEPS
@@ -58,7 +59,7 @@ class Planner(Learner):
     known_rewards: bool = static(False)
 
     scales: ClassVar[dict[str, str]] = {"discount": "probability"}
-    _caps_values: ClassVar[bool] = False  # at the steps that are left in an episode
+    is_randomized: ClassVar[bool] = True
 
     def with_grouping(self, grouping: Grouping) -> Self:
         """Return the same learner with another grouping.
@@ -70,11 +71,11 @@ class Planner(Learner):
         checks.expect_type("grouping", grouping, Grouping, "like known_classes()")
         return dataclasses.replace(self, grouping=grouping)
 
-    def init_model(self, key: Array, briefing: Briefing) -> Any:
+    def init_model(self, key: Array, briefing: Briefing) -> Memory:
         """Return tables that are computed once for a run, which `model` gets as `fixed`."""
         return None
 
-    def model(self, key: Array, estimate: Estimate, fixed: Any, time: Array) -> Any:
+    def model(self, key: Array, estimate: Estimate, fixed: Memory, time: Array) -> Model:
         """Return a pytree for `evi`. If it has `contains`, it is the plan's confidence set."""
         raise NotImplementedError(f"{type(self).__name__} must define model")
 
@@ -82,65 +83,75 @@ class Planner(Learner):
         return (*self.grouping.told(), "rewards") if self.known_rewards else self.grouping.told()
 
     def is_valid(self) -> ArrayLike:
-        return GROWTH.holds(self.growth) & DISCOUNT.holds(self._discount) & self.grouping.is_valid()
+        own = GROWTH.holds(self.growth) & DISCOUNT.holds(self.planning_discount)
+        return own & self.grouping.is_valid()
 
-    def init(self, key: Array, briefing: Briefing) -> _Memory:
-        rewards = briefing.rewards if self.known_rewards else None
-        pooling = self.grouping.init(random.child(key, 1), briefing)
-        fixed = self.init_model(key, briefing)
-        return _Memory(rewards, pooling, fixed, objective_for(briefing, self._caps_values))
+    @property
+    def planning_discount(self) -> ArrayLike:
+        """The field `discount`, or 1 if a subclass has taken that name over."""
+        field = self.__dataclass_fields__["discount"]
+        return self.discount if field is Planner.__dataclass_fields__["discount"] else 1
 
-    def plan(self, key: Array, memory: _Memory, counts: Counts) -> tuple[Plan, _Memory]:
-        (rewards, pooling, fixed, objective), keys = memory, random.children(key, 3)
-        time = checks.floats(counts.visits.sum(dtype=jnp.int32) + 1)
-        if rewards is not None:
-            counts = dataclasses.replace(counts, reward_sums=counts.visits * rewards)
+    def init(self, key: Array, briefing: Briefing) -> PlannerMemory:
+        length = briefing.episode_length
+        return PlannerMemory(
+            rewards=briefing.rewards if self.known_rewards else None,
+            grouping=self.grouping.init(random.child(key, 1), briefing),
+            model=self.init_model(key, briefing),
+            objective=Episodic(length=length)
+            if length
+            else Endless(values=jnp.zeros(briefing.n_states)),
+        )
+
+    def plan(self, key: Array, memory: PlannerMemory, counts: Counts) -> tuple[Plan, PlannerMemory]:
+        keys, counts = random.children(key, 3), memory.with_known_rewards(counts)
         delta = getattr(self, "delta", DEFAULT_DELTA)
-        estimate, pooling = self.grouping.estimate(keys[0], pooling, counts, delta)
-        model = self.model(keys[2], objective.with_prior(estimate), fixed, time)
-        if rewards is not None:
-            model = with_rewards(model, rewards)
-        if isinstance(counts, RaggedCounts):
-            model = RaggedL1Set.of(model, counts)
-        discounted = Discounted(model=model, discount=checks.floats(self._discount))
-        best = objective.solve(keys[1], discounted, counts, time, self.max_sweeps)
-        per_pair = self.grouping.per_pair
+        estimate, pooling = self.grouping.estimate(keys[0], memory.grouping, counts, delta)
+        estimate = memory.objective.with_prior(estimate)
+        model = self.model(keys[2], estimate, memory.model, next_step(counts))
+        if memory.rewards is not None:
+            model = with_rewards(model, memory.rewards)
+        best = solve(self, keys[1], model, memory, counts)
         plan = Plan(
             policy=best.policy,
-            budget=doubling(counts, estimate.classes, per_pair=per_pair, growth=self.growth),
+            budget=doubling(
+                counts, estimate.classes, per_pair=self.grouping.per_pair, growth=self.growth
+            ),
             gain=best.gain,
             converged=best.converged,
-            confidence=model if hasattr(model, "contains") else None,
+            confidence=model if isinstance(model, ConfidenceSet) else None,
         )
-        return plan, _Memory(rewards, pooling, fixed, best.objective)
-
-    @property
-    def _plans_actions(self) -> bool:
-        return type(self).plan is Planner.plan
-
-    @property
-    def _discount(self) -> Any:
-        return 1 if has_own_discount(self) else self.discount
-
-    @property
-    def _growth(self) -> Any:
-        return self.growth
-
-    def _check_size(self, n_states: int, n_actions: int) -> None:
-        self.grouping._check_size(n_states, n_actions)
+        return plan, memory._replace(grouping=pooling, objective=best.objective)
 
 
-def has_own_discount(planner: Planner) -> bool:
-    return planner.__dataclass_fields__["discount"] is not Planner.__dataclass_fields__["discount"]
+def next_step(counts: Counts) -> Array:
+    """Return the number of the next step, counted from 1."""
+    return checks.floats(counts.visits.sum(dtype=jnp.int32) + 1)
+
+
+def solve(
+    learner: Planner, key: Array, model: Model, memory: PlannerMemory, counts: Counts
+) -> Solved:
+    """Solve a model for the objective: by `evi` to 1/√t, or by backward induction in episodes."""
+    model = Discounted(model=model, discount=checks.floats(learner.planning_discount))
+    return memory.objective.solve(key, model, counts, next_step(counts), learner.max_sweeps)
+
+
+class PlannerFields(TypedDict):
+    max_sweeps: Array
+    growth: Array
+    discount: Array
+    known_rewards: bool
 
 
 def planner_fields(
     known_rewards: bool, growth: ArrayLike, max_sweeps: int, discount: ArrayLike
-) -> dict[str, Any]:
+) -> PlannerFields:
     """Check the arguments that all the named learners share."""
-    return {
-        "max_sweeps": jnp.int32(checks.whole_number("max_sweeps", max_sweeps, 1, 2**31 - 1)),
-        "growth": GROWTH.scalar(growth),
-        "discount": DISCOUNT.scalar(discount),
-        "known_rewards": bool(known_rewards),
-    }
+    sweeps = checks.whole_number("max_sweeps", max_sweeps, 1, 2**31 - 1)
+    return PlannerFields(
+        max_sweeps=jax.device_put(np.int32(sweeps)),
+        growth=GROWTH.scalar(growth),
+        discount=DISCOUNT.scalar(discount),
+        known_rewards=bool(known_rewards),
+    )

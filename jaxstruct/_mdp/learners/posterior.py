@@ -1,7 +1,7 @@
 """Posterior sampling."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,13 @@ from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks, materialize, random, rows
 from jaxstruct._mdp import limits, partitions
-from jaxstruct._mdp.learners.grouping import KnownProfiles, known_profiles
+from jaxstruct._mdp.bellman import Backup
+from jaxstruct._mdp.learners.c_ucrl import KnownProfiles, known_profiles
 from jaxstruct._mdp.learners.planner import Planner, planner_fields
-from jaxstruct._mdp.protocol import Backup, Briefing
+from jaxstruct._mdp.protocol import Briefing
 from jaxstruct._mdp.solvers.evi import FEW_SWEEPS
 from jaxstruct._mdp.structure.pooling import Estimate
+from jaxstruct._mdp.structure.profiles import Profiles
 
 _BLOCK = 8  # classes drawn at once; their number is traced, and mostly far below S·A
 _PRIOR = checks.Domain("prior", "between 1e-30 and 1e30", lambda x: (x >= 1e-30) & (x <= 1e30))
@@ -45,8 +47,8 @@ def psrl(
 
 def c_psrl_known(
     *,
-    classes: Any = None,
-    profiles: Any = None,
+    classes: ArrayLike | None = None,
+    profiles: Profiles | ArrayLike | None = None,
     prior: ArrayLike | None = None,
     known_rewards: bool = False,
     growth: ArrayLike = 1.0,
@@ -77,7 +79,7 @@ class SampledMDP(PyTree):
     rewards: Array
 
     def bellman(self) -> Callable[[Array], Array]:
-        def backup(values: Array, best: Any) -> Array:
+        def backup(values: Array, best: ArrayLike) -> Array:
             return self.rewards + jnp.matmul(self.probabilities, values, precision="highest")
 
         return Backup(backup, block=32)  # a drawn MDP takes many sweeps
@@ -95,22 +97,17 @@ class PosteriorSampling(Planner):
 
     prior: Array | None
 
-    def _check_size(self, n_states: int, n_actions: int) -> None:
-        super()._check_size(n_states, n_actions)
-        entries = n_states**2 * n_actions
-        checks.within_limit("S × A × S, the size of a drawn MDP,", entries, limits.ENTRIES)
-
-    @property
-    def _limits_pairs(self) -> bool:
-        return self.grouping.per_pair
-
     def is_valid(self) -> ArrayLike:
         return jnp.logical_and(super().is_valid(), self.prior is None or _PRIOR.holds(self.prior))
 
     def init_model(self, key: Array, briefing: Briefing) -> _SharedDraws | None:
+        entries = briefing.n_states**2 * briefing.n_actions
+        checks.within_limit("S × A × S, the size of a drawn MDP,", entries, limits.ENTRIES)
         if not isinstance(self.grouping, KnownProfiles):  # each pair then has a draw of its own
             return None
-        known: Any = self.grouping.init(key, briefing)
+        known = self.grouping.init(key, briefing)
+        assert known.classes is not None
+        assert known.profiles is not None
         labels = partitions.renumber(known.classes, briefing.available)
         pairs = jnp.where(labels < 0, 0, partitions.singletons(labels.shape))
         labels = jnp.maximum(labels, 0)
@@ -119,7 +116,9 @@ class PosteriorSampling(Planner):
             entries=labels[..., None] * (briefing.n_states + 1) + _all_ranks(key, known.profiles),
         )
 
-    def model(self, key: Array, estimate: Estimate, fixed: Any, time: Array) -> SampledMDP:
+    def model(
+        self, key: Array, estimate: Estimate, fixed: _SharedDraws | None, time: Array
+    ) -> SampledMDP:
         states, pairs = len(estimate.visits), estimate.visits.size
         prior = 1 / states if self.prior is None else self.prior
         visits, rewards = checks.floats(estimate.visits).ravel(), estimate.rewards.ravel()

@@ -66,10 +66,6 @@ class _Tabular(StepLearner):
 
     discount: Array
 
-    @property
-    def _discount(self) -> Array:
-        return self.discount
-
 
 def _table(briefing: Briefing, *fields: ArrayLike) -> Array:
     available = jnp.asarray(briefing.available)

@@ -1,14 +1,15 @@
 """UCBVI, for episodic MDPs."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks, floats, rows, static
-from jaxstruct._mdp.learners.planner import Planner, planner_fields
+from jaxstruct._mdp.learners.objectives import Episodic
+from jaxstruct._mdp.learners.planner import Planner, PlannerMemory, planner_fields
 from jaxstruct._mdp.protocol import Briefing
 from jaxstruct._mdp.radii import DEFAULT_DELTA
 from jaxstruct._mdp.structure.pooling import Estimate
@@ -67,21 +68,16 @@ class Ucbvi(Planner):
     radius_scale: Array
     bernstein: bool = static(False)
 
-    _caps_values: ClassVar[bool] = True
+    is_randomized: ClassVar[bool] = False
 
-    @property
-    def _limits_pairs(self) -> bool:
-        return self.grouping.per_pair
-
-    @property
-    def _plans_alike(self) -> bool:
-        return True
-
-    def _check_episodes(self, length: int | None) -> None:
-        if length is None:
+    def init(self, key: Array, briefing: Briefing) -> PlannerMemory:
+        if (length := briefing.episode_length) is None:
             raise checks.InputError(
                 "ucbvi needs episodes: use episodic(mdp, length), or --episode-length"
             )
+        return (
+            super().init(key, briefing)._replace(objective=Episodic(length=length, is_capped=True))
+        )
 
     def is_valid(self) -> ArrayLike:
         own = checks.DELTA.holds(self.delta) & checks.RADIUS_SCALE.holds(self.radius_scale)
@@ -90,7 +86,7 @@ class Ucbvi(Planner):
     def init_model(self, key: Array, briefing: Briefing) -> Array:
         return floats(briefing.episode_length)
 
-    def model(self, key: Array, estimate: Estimate, fixed: Any, time: Array) -> BonusMDP:
+    def model(self, key: Array, estimate: Estimate, fixed: Array, time: Array) -> BonusMDP:
         length, n, pairs = fixed, laplace.samples(estimate.visits), floats(estimate.n_classes)
         level = laplace.log_risk(self.delta, 5 * pairs * time)
         bonus, spread = 7 * length * level / jnp.sqrt(n), None

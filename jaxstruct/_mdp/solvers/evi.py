@@ -1,7 +1,15 @@
-"""Extended value iteration."""
+"""Extended value iteration: Algorithm 4 of Asadi (2022), from Jaksch, Ortner and Auer (2010).
+
+Each sweep takes, for every pair, the best reward μ′ and the best row p′ in a confidence set:
+
+    u′(s) = max over a of  μ′(s, a) + Σ p′(x | s, a) u(x).
+
+It stops once the span of u′ − u is below the tolerance. The set's `bellman` method makes that inner
+maximum, as `L1Set.bellman` does for L1 balls.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +20,7 @@ from jaxstruct._core import PyTree, random, rows, schedule
 from jaxstruct._core.checks import expect_shape, floats
 from jaxstruct._core.fusion import largest_of_each
 from jaxstruct._mdp.availability import checked_mask
-from jaxstruct._mdp.protocol import Backup, ConfidenceSet, restricted
+from jaxstruct._mdp.bellman import Backup, Model, restricted
 from jaxstruct._mdp.solvers import implicit
 
 MAX_SWEEPS = 10_000
@@ -41,7 +49,7 @@ class OptimisticSolution(PyTree):
 
 class _Sweep(NamedTuple):
     values: Array  # the largest is 0
-    source: Array  # what the policy is read from: the [A, S] action values, or the last values
+    q: Array  # [A, S] the action values, in the layout that vectorises
     gain: Array
     excess: Array  # of the update's span over the tolerance
     sweeps: Array
@@ -49,12 +57,12 @@ class _Sweep(NamedTuple):
 
 def evi(
     key: Array,
-    confidence: ConfidenceSet,
+    confidence: Model,
     values: ArrayLike,
     *,
     tolerance: ArrayLike,
     max_sweeps: ArrayLike = MAX_SWEEPS,
-    available: Any = None,
+    available: ArrayLike | None = None,
 ) -> OptimisticSolution:
     """Find the policy of highest gain over a set of MDPs (Jaksch et al., 2010).
 
@@ -77,8 +85,41 @@ def evi(
     )
 
 
-def _rounding(values: Array) -> float:
-    return 4 * float(jnp.finfo(values.dtype).eps)
+@jax.custom_jvp
+def _evi(
+    key: Array, model: Model, values: Array, tolerance: Array, cap: Array
+) -> OptimisticSolution:
+    backup, actions = _backup_of(model, values)
+
+    def goes_on(last: _Sweep) -> Array:  # line 2
+        return (last.excess >= 0) & (last.sweeps < jnp.maximum(cap, 1))
+
+    def sweep(last: _Sweep) -> _Sweep:
+        q = backup.given_best(last.values, 0.0)  # lines 3 and 4
+        values, gain, excess = _compare(last.values, rows.largest(q), tolerance)  # line 5
+        return _Sweep(values, q.T, gain, excess, last.sweeps + 1)
+
+    blank = jnp.zeros((actions, len(values)), values.dtype)
+    first = _Sweep(values - values.max(), blank, floats(0), floats(0), jnp.int32(0))  # line 1
+    if schedule.is_parallel():
+        last = _sweep_in_blocks(backup, goes_on, first, tolerance)
+    else:
+        last = lax.while_loop(goes_on, sweep, first)
+    return OptimisticSolution(
+        policy=best_actions(key, last.q.T),  # line 6
+        gain=last.gain,
+        values=last.values,
+        sweeps=last.sweeps,
+        converged=last.excess < 0,
+    )
+
+
+def _compare(values: Array, updated: Array, tolerance: Array) -> tuple[Array, Array, Array]:
+    """Return a sweep's new values, its gain, and the excess of its span over the tolerance."""
+    change = updated - values
+    top, depth, most, least = largest_of_each(updated, -values, change, -change)
+    excess = most + least - jnp.maximum(tolerance, _rounding(values) * depth)
+    return updated - top, (most - least) / 2, floats(excess)
 
 
 def best_actions(key: Array, q: Array) -> Array:
@@ -88,77 +129,46 @@ def best_actions(key: Array, q: Array) -> Array:
     return jnp.where(tied, random.table_bits(key, q.shape) | 1, 0).argmax(-1).astype(jnp.int32)
 
 
-def _judge(values: Array, updated: Array, tolerance: Array) -> tuple[Array, Array, Array]:
-    """Return a sweep's new values, its gain, and the excess of its span over the tolerance."""
-    change = updated - values
-    top, depth, most, least = largest_of_each(updated, -values, change, -change)
-    excess = most + least - jnp.maximum(tolerance, _rounding(values) * depth)
-    return updated - top, (most - least) / 2, floats(excess)
+def _rounding(values: Array) -> float:
+    return 4 * float(jnp.finfo(values.dtype).eps)
 
 
-def _iterate(
-    bellman: Callable[[Array], Array], start: _Sweep, tolerance: Array, cap: Array
-) -> tuple[_Sweep, Array]:
-    """Sweep until convergence; return the last sweep and its [S, A] action values."""
-    simple = isinstance(bellman, Backup)  # any other map may be too large to unroll
-    known = bellman if isinstance(bellman, Backup) else Backup(lambda values, _: bellman(values))
-    block = known.block
+def _backup_of(model: Model, values: Array) -> tuple[Backup, int]:
+    """Return a model's Bellman operator, checked, and its number of actions."""
+    bellman = model.bellman()
+    q = jax.eval_shape(lambda values: bellman(values), values)
+    expect_shape("the result of bellman()", q, (len(values), None), "[S, A], with S values")
+    if not isinstance(bellman, Backup):
+        return Backup(lambda values, _: bellman(values), is_small=False), q.shape[1]
+    return bellman, q.shape[1]
 
-    def backup(values: Array) -> Array:
-        return known.given_best(values, 0.0)
 
-    def goes_on(state: _Sweep) -> Array:
-        return (state.excess >= 0) & (state.sweeps < cap)
-
-    def sweep(state: _Sweep) -> _Sweep:
-        q = backup(state.values).T  # the layout that vectorises
-        values, gain, excess = _judge(state.values, rows.largest(q.T), tolerance)
-        return _Sweep(values, q, gain, excess, state.sweeps + 1)
+def _sweep_in_blocks(
+    backup: Backup, goes_on: Callable[[_Sweep], Array], first: _Sweep, tolerance: Array
+) -> _Sweep:
+    """Make a block of sweeps at a time, test them all at once, and keep the first that may stop."""
 
     def untested(values: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-        updated = backup(values).max(-1)
+        updated = backup.given_best(values, 0.0).max(-1)
         return updated - updated.max(), (values, updated)
 
-    def several(state: _Sweep) -> _Sweep:
-        """Make a block of sweeps, test them all at once, and keep the first that may stop."""
-        _, made = lax.scan(untested, state.values, length=block, unroll=simple)
-        values, gain, excess = jax.vmap(_judge, (0, 0, None))(*made, tolerance)
-        number = jnp.arange(block, dtype=jnp.int32)
-        each = _Sweep(values, made[0], gain, excess, state.sweeps + 1 + number)
-        last = jnp.where(goes_on(each), block - 1, number).min()
-        return jax.tree.map(lambda x: rows.take(x, last), each)
+    def several(last: _Sweep) -> _Sweep:  # in place of `q`, it keeps the values that give it
+        _, made = lax.scan(untested, last.values, length=backup.block, unroll=backup.is_small)
+        values, gain, excess = jax.vmap(_compare, (0, 0, None))(*made, tolerance)
+        number = jnp.arange(backup.block, dtype=jnp.int32)
+        each = _Sweep(values, made[0], gain, excess, last.sweeps + 1 + number)
+        kept = jnp.where(goes_on(each), backup.block - 1, number).min()
+        return jax.tree.map(lambda x: rows.take(x, kept), each)
 
-    if not schedule.is_parallel():
-        last = lax.while_loop(goes_on, sweep, start)
-        return last, last.source.T
-    last = lax.while_loop(goes_on, several, start._replace(source=start.values))
-    return last, backup(last.source)
-
-
-@jax.custom_jvp
-def _evi(
-    key: Array, confidence: ConfidenceSet, values: Array, tolerance: Array, max_sweeps: Array
-) -> OptimisticSolution:
-    bellman = confidence.bellman()
-    first = jax.eval_shape(lambda values: bellman(values), values)
-    expect_shape("the result of bellman()", first, (len(values), None), "[S, A], with S values")
-    blank = jnp.zeros(first.shape[::-1], values.dtype)
-    start = _Sweep(values - values.max(), blank, floats(0), floats(0), jnp.int32(0))
-    last, q = _iterate(bellman, start, tolerance, jnp.maximum(max_sweeps, 1))
-    return OptimisticSolution(
-        policy=best_actions(key, q),
-        gain=last.gain,
-        values=last.values,
-        sweeps=last.sweeps,
-        converged=last.excess < 0,
-    )
+    last = lax.while_loop(goes_on, several, first._replace(q=first.values))
+    return last._replace(q=backup.given_best(last.q, 0.0).T)
 
 
 @_evi.defjvp
 def _evi_jvp(primals: tuple, tangents: tuple) -> tuple[OptimisticSolution, OptimisticSolution]:
     best = _evi(*primals)
 
-    def advantages(confidence: ConfidenceSet, values: Array) -> Array:
+    def advantages(confidence: Model, values: Array) -> Array:
         return confidence.bellman()(values) - values[:, None]
 
     gain, values = implicit.tangents(advantages, primals[1], tangents[1], best.values, best.policy)

@@ -1,10 +1,9 @@
 """Estimates pooled over classes."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks, rows
 from jaxstruct._mdp import limits, partitions
@@ -44,7 +43,9 @@ class Estimate(PyTree):
     prior_reward: Array | None = None
 
 
-def pool(counts: Counts, classes: Any = None, profiles: Any = None) -> Estimate:
+def pool(
+    counts: Counts, classes: ArrayLike | None = None, profiles: Profiles | ArrayLike | None = None
+) -> Estimate:
     """Add up each class's counts rank by rank, and hand the result back to its members.
 
     With the true profiles this is (3.5) of Asadi (2022), and with `sort_profiles(key, counts)` it
@@ -59,7 +60,7 @@ def pool(counts: Counts, classes: Any = None, profiles: Any = None) -> Estimate:
     visits, rewards, variances = counts.visits, unit_means(counts), unit_variances(counts)
     if (classes is None) != (profiles is None):
         raise checks.InputError("pool needs both classes and profiles, or neither")
-    if classes is None:
+    if classes is None or profiles is None:
         return Estimate(
             successors=counts.successors,
             probabilities=frequencies(counts.transitions, visits),
@@ -97,7 +98,7 @@ def pool(counts: Counts, classes: Any = None, profiles: Any = None) -> Estimate:
     )
 
 
-def ranked_states(profiles: Any) -> Array:
+def ranked_states(profiles: Profiles | ArrayLike) -> Array:
     """Check a profile mapping, and return it as [S, A, k] states."""
     states = checks.numbers(
         "profiles", profiles.states if isinstance(profiles, Profiles) else profiles

@@ -1,10 +1,11 @@
 """How far a learned partition is from the true one."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxstruct._core import rows
 from jaxstruct._mdp import partitions
@@ -16,7 +17,7 @@ class Misclustering(NamedTuple):
     bias: Array
 
 
-def misclustering(counts: Counts, classes: Any, true_classes: Any) -> Misclustering:
+def misclustering(counts: Counts, classes: ArrayLike, true_classes: ArrayLike) -> Misclustering:
     """The two measures of Section 3.6.3 of Asadi (2022), for [S, A] labels below S·A.
 
     A pair is mis-clustered if it is not in its cluster's largest true class; among equally large

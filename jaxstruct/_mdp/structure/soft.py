@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+import jaxstruct._mdp.structure.approx_equivalence as clustering
 from jaxstruct._core import checks, random, rows
 from jaxstruct._mdp import partitions, radii
 from jaxstruct._mdp.counts import Counts, checked_counts, unit_means
-from jaxstruct._mdp.structure import clustering
 from jaxstruct._mdp.structure.pooling import Estimate, pool
 
 _RULE = clustering.MergeRule(weighted=False, nearest_first=False, check_members=True)
@@ -67,7 +67,7 @@ def _soft_equivalence(
     pairs, split = counts.reward_sums.size, jnp.asarray(clustering.DEFAULT_SPLIT)
     blank = _LastDistinct(*[jnp.zeros((pairs, pairs))] * 4)
     hard = lax.stop_gradient((counts, delta, alpha))
-    labels, apart = clustering.cluster(
+    labels, apart = clustering.watched(
         key, *hard, split, _RULE, watch=(_update_last_distinct, blank)
     )
 

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import jaxstruct as js
-from jaxstruct._mdp.engine import stepping
+from jaxstruct._mdp.engine import policy_tables
 from jaxstruct._mdp.engine.sampler import Sampler, distinct_thresholds
+from jaxstruct._mdp.engine.trajectory import Trajectory
 from tests.helpers import KEY, random_arrays
 
 WIDE = js.MDP.from_arrays(*random_arrays(np.random.default_rng(0), 30, 2, 20))
@@ -20,12 +21,15 @@ RIVER = js.envs.river_swim(25, ergodic=True)
 def is_native(mdp, acts_at_random=False, limits_pairs=True):
     levels, pairs = distinct_thresholds(mdp), np.zeros(mdp.rewards.shape, np.int32)
 
-    def advance(mdp, levels, pairs, start, stop):
-        sampler = Sampler.of(mdp, acts_at_random, levels=levels)
-        policy = stepping.PolicyTable.of(sampler, pairs[:, 0], pairs, limits_pairs)
-        return stepping.advance(KEY, sampler, policy, start, stop)
+    levels = levels if levels[-1] == 0 else None
 
-    start = stepping.Trajectory.initial(Sampler.of(mdp), mdp.start)
+    def advance(mdp, levels, pairs, start, stop):
+        sampler = Sampler.of(mdp, levels)
+        sampler = sampler.drawing_actions(mdp.available) if acts_at_random else sampler
+        policy = policy_tables.PolicyTable.of(sampler, pairs[:, 0], pairs, limits_pairs)
+        return policy_tables.take_steps(KEY, sampler, policy, start, stop)
+
+    start = Trajectory.initial(Sampler.of(mdp, None), mdp.start, None)
     text = jax.jit(advance).lower(mdp, levels, pairs, start, np.int32(9)).compile().as_text()
     loops = re.findall(r' while\(.*/step_loop/while"', text)
     return 0 < len(loops) <= len(re.findall(r'xla_cpu_small_call="true".*/step_loop/while"', text))
@@ -46,9 +50,9 @@ def test_so_is_that_of_random_play():
 
 
 def test_a_loop_that_calls_python_is_not(monkeypatch):
-    def with_callback(*arguments, step=stepping.PolicyTable.step):
+    def with_callback(*arguments, step=policy_tables.PolicyTable.step):
         taken = step(*arguments)
         return jax.pure_callback(lambda x: x, taken, taken)
 
-    monkeypatch.setattr(stepping.PolicyTable, "step", with_callback)
+    monkeypatch.setattr(policy_tables.PolicyTable, "step", with_callback)
     assert not is_native(RIVER)

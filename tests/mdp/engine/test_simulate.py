@@ -9,7 +9,7 @@ import pytest
 
 import jaxstruct as js
 from jaxstruct._core import rows as row_operations
-from jaxstruct._mdp.engine import stepping
+from jaxstruct._mdp.engine.policy_tables import PolicyTable
 from jaxstruct._mdp.engine.sampler import Sampler, distinct_thresholds
 from tests.helpers import KEY, SLOW_TO_COMPILE, assert_same, deterministic, lane, random_arrays
 
@@ -58,7 +58,7 @@ def test_no_word_reaches_a_state_outside_a_rounded_row():
     words, zero = jnp.uint32([0, 2**31 - 600, 2**31, 2**32 - 1]), jnp.zeros(4, jnp.uint32)
     for levels in (None, distinct_thresholds(mdp)):
         sampler = Sampler.of(mdp, levels=levels)
-        policy = stepping.PolicyTable.of(sampler, zero[:3], zero[:3], False)
+        policy = PolicyTable.of(sampler, zero[:3], zero[:3], False)
         step = policy.step(sampler, row_operations.take, zero, sampler.draws(words))
         assert step.state.tolist() == [1, 1, 0, 0]
     assert js.simulate(KEY, mdp, Fixed(), 100_000).counts.dense()[..., 2].sum() == 0
@@ -170,7 +170,7 @@ def test_a_learner_is_shown_nothing_that_it_has_not_seen():
 
     js.simulate(KEY, MDP, Spy(action=1), 200)
     jax.effects_barrier()
-    briefing, *tables = shown
+    briefing, *tables = shown[1:]  # the first briefing has only the MDP's shapes
     assert (briefing.classes, briefing.profiles, briefing.rewards) == (None, None, None)
     assert len(tables) > 5
     for table in tables:

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import jaxstruct as js
-from jaxstruct._mdp.engine.jobs import make_job
-from jaxstruct._mdp.engine.simulate import SIMULATOR
 from jaxstruct._mdp.ragged import RowSizes
+from jaxstruct._mdp.simulation.jobs import make_job
+from jaxstruct._mdp.simulation.simulate import SIMULATOR
 from tests.helpers import KEY, SLOW_TO_COMPILE, assert_same_but_for_rounding, random_arrays
 
 
 def with_and_without(shortcut, mdp, learner, horizon, **record):
-    job = make_job(KEY, mdp, learner, horizon, [1, 2, 515, 1027], **record)
+    job = make_job(KEY, mdp, learner, horizon, checkpoints=[1, 2, 515, 1027], **record)
     assert getattr(job.environment, shortcut) is not None
     plain = job._replace(environment=dataclasses.replace(job.environment, **{shortcut: None}))
     return SIMULATOR.run_one(job), SIMULATOR.run_one(plain)
@@ -44,5 +44,5 @@ def test_split_rows_give_the_same_plans_and_coverage(scale, lost):
 
 def test_other_learners_get_whole_rows():
     mdp = with_restarts()
-    assert make_job(KEY, mdp, js.psrl(), 9, 1).environment.row_sizes == RowSizes(2, 2)
+    assert make_job(KEY, mdp, js.psrl(), 9).environment.row_sizes == RowSizes(2, 2)
     assert_same_but_for_rounding(*with_and_without("row_sizes", mdp, js.psrl(), 3000))

@@ -31,7 +31,7 @@ CASES = [
     ("c_ucrl_known", planted, {}),
     ("c_ucrl_classes", river, {}),
     ("c_ucrl", river, {}),
-    ("c_ucrl", planted, {"weighted": True, "weighted_clustering": True, "printed_rule": True}),
+    ("c_ucrl", planted, {"weighted": True, "weighted_clustering": True, "nearest_first": True}),
     ("c_ucrl", wide, {"alpha": 2.0, "radius_scale": 0.3}),
 ]
 

@@ -44,8 +44,6 @@ def test_a_users_planner_on_the_true_structure_is_c_ucrl_known():
         (js.ucrl2_l().with_grouping(js.learned_classes(2.0)), js.c_ucrl(alpha=2.0)),
         (js.ucrl2_l().with_grouping(js.known_classes()), js.c_ucrl_classes(weighted=False)),
         (js.psrl().with_grouping(js.known_profiles()), js.c_psrl_known()),
-        (js.c_ucrl(check_members=False), js.c_ucrl(remark9=False)),
-        (js.c_ucrl(nearest_first=True), js.c_ucrl(printed_rule=True)),
     ],
 )
 def test_named_learners_are_compositions(composed, named):

@@ -11,6 +11,7 @@ import pytest
 import jaxstruct as js
 from jaxstruct._core.names import parameters
 from jaxstruct._mdp import family
+from jaxstruct._mdp.learners.c_ucrl import UCRL
 from tests.helpers import (
     KEY,
     SLOW_TO_COMPILE,
@@ -125,7 +126,7 @@ def test_a_run_is_the_same_in_any_batch_and_bad_lanes_are_flagged(name):
 def test_new_values_and_horizons_trace_nothing_again(name, monkeypatch):
     runs(name)
     chex.clear_trace_counter()
-    monkeypatch.setattr(js.Planner, "plan", chex.assert_max_traces(js.Planner.plan, n=0))
+    monkeypatch.setattr(UCRL, "plan", chex.assert_max_traces(UCRL.plan, n=0))
     record = {"runs": 2, "coverage": True, "checkpoints": 4}
     simulate = functools.partial(js.simulate_many, KEY, MDP, LEARNERS[name](0.3, growth=0.5))
     simulate(HORIZON // 2, trace=runs(name).trace.start.shape[1], **record)

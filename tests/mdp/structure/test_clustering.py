@@ -18,9 +18,9 @@ def literal(counts, sums, **options):
     "options",
     [
         {},
-        {"remark9": False},
-        {"printed_rule": True},
-        {"printed_rule": True, "remark9": False},
+        {"check_members": False},
+        {"nearest_first": True},
+        {"nearest_first": True, "check_members": False},
         {"weighted": True, "delta_split": 1},
     ],
     ids=str,

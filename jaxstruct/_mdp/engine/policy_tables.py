@@ -1,4 +1,4 @@
-"""The environment's steps under a fixed policy.
+"""Steps under a policy of one action for each state, by table lookup, for a CPU.
 
 The step loop touches a few scalars only, so that XLA:CPU compiles it into one native loop. A
 larger body falls back to one kernel launch per operation, and is many times slower. Each array
@@ -7,68 +7,18 @@ that it carries costs time too, so it reads one table and writes one.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstruct._core import PyTree, random, rows, static
-from jaxstruct._mdp.engine.sampler import RANKS, Sampler, Totals, added, at
-from jaxstruct._mdp.protocol import UNLIMITED, Budget
+from jaxstruct._core.rows import added, at
+from jaxstruct._mdp.engine.sampler import RANKS, Sampler
+from jaxstruct._mdp.engine.trajectory import Step, Trajectory, class_budgets, pair_budgets
 
 _WINDOW = 512  # steps whose random words are drawn at once
 _UNROLLED = 4  # steps between tests of the budgets; more would not fit into a native loop
-
-Lookup = Callable[[Array, Array], Array]
-
-
-class Trajectory(NamedTuple):
-    """The state of the step loop."""
-
-    time: Array
-    state: Array  # unsigned, which saves a bounds check
-    # The [S·A·W] transition counts, any [S·A] Bernoulli successes, and then the budgets that are
-    # left: [S·A] by class, and [S] for the pairs that the policy plays.
-    counters: Array
-    stage_visits: Array | None = None  # [stage·S·A], if the MDP is episodic
-
-    @staticmethod
-    def initial(sampler: Sampler, start: Array) -> "Trajectory":
-        """Return the initial state. Its budgets are zero, so the run starts by planning."""
-        states, actions, _ = sampler.successors.shape
-        size = first_budget(sampler) + states * actions + states
-        return Trajectory(jnp.int32(0), start.astype(jnp.uint32), jnp.zeros(size, jnp.int32))
-
-    def totals(self, sampler: Sampler) -> Totals:
-        shape, size = sampler.successors.shape, sampler.successors.size
-        paid = self.counters[size : first_budget(sampler)]
-        transitions = self.counters[:size].reshape(shape)
-        return Totals(self.time, transitions, paid.reshape(shape[:2]) if paid.size else None)
-
-    def with_budget(self, sampler: Sampler, actions: Array, budget: Budget) -> "Trajectory":
-        own = rows.take(budget.per_pair.ravel(), _played(sampler, actions))
-        left = [jnp.clip(x, 1, UNLIMITED).astype(jnp.int32) for x in (budget.per_class, own)]
-        counters = lax.dynamic_update_slice_in_dim(
-            self.counters, jnp.concatenate(left), first_budget(sampler), 0
-        )
-        return self._replace(counters=counters)
-
-
-def first_budget(sampler: Sampler) -> int:
-    paid = sampler.reward_thresholds
-    return sampler.successors.size + (0 if paid is None else paid.size)
-
-
-def _played(sampler: Sampler, actions: Array) -> Array:
-    states, n_actions, _ = sampler.successors.shape
-    return jnp.arange(states, dtype=jnp.int32) * n_actions + actions.astype(jnp.int32)
-
-
-class Step(NamedTuple):
-    entry: Array  # the index of the transition's count
-    state: Array  # the next
-    budgets: list[Array]  # the indices of those that it draws on
 
 
 class PolicyTable(PyTree):
@@ -87,10 +37,10 @@ class PolicyTable(PyTree):
     @staticmethod
     def of(sampler: Sampler, actions: Array, classes: Array, limits_pairs: bool) -> "PolicyTable":
         states, n_actions, width = sampler.successors.shape
-        pairs, first = _played(sampler, actions)[:, None, None], first_budget(sampler)
-        budgets = [first + rows.take(classes.astype(jnp.int32).ravel(), pairs)]
+        pairs = (jnp.arange(states, dtype=jnp.int32) * n_actions + actions)[:, None, None]
+        budgets = [class_budgets(sampler) + rows.take(classes.ravel(), pairs)]
         if limits_pairs:
-            budgets.append(first + states * n_actions + pairs // n_actions)
+            budgets.append(pair_budgets(sampler) + pairs)
         if sampler.by_rank is not None:
             columns = [jnp.repeat(index, RANKS, axis=1) for index in budgets]
             columns.append(rows.take(sampler.by_rank, pairs.ravel()))
@@ -105,11 +55,15 @@ class PolicyTable(PyTree):
             table=lax.collapse(table, 0, 2), ranks=table.shape[1], n_budgets=len(budgets)
         )
 
-    def budgets(self, state: Array) -> list[Array]:
+    def has_budget(self, counters: Array, state: Array, first: Array | int = 0) -> Array:
+        """The opposite of `Budget.forbids_step`, for counters that begin at index `first`."""
         row = at(self.table, state * self.ranks)
-        return [row[number] for number in range(self.n_budgets)]
+        left = [at(counters, first + row[number]) for number in range(self.n_budgets)]
+        return functools.reduce(jnp.minimum, left) > 0
 
-    def step(self, sampler: Sampler, lookup: Lookup, state: Array, draw: Array) -> Step:
+    def step(
+        self, sampler: Sampler, lookup: Callable[[Array, Array], Array], state: Array, draw: Array
+    ) -> Step:
         """Return the step from a state that one of the sampler's `draws` picks."""
         index = state if sampler.levels is None else state * RANKS + draw
         row = lookup(self.table, index)
@@ -128,26 +82,7 @@ class PolicyTable(PyTree):
         return Step(entry, lookup(sampler.next_states, entry), budgets)
 
 
-def increments(
-    sampler: Sampler, lookup: Lookup, step: Step, reward_word: Array
-) -> list[tuple[Array, Array | int]]:
-    """Return the counters that a step changes, and by how much."""
-    changes: list[tuple[Array, Array | int]] = [(step.entry, 1), *((i, -1) for i in step.budgets)]
-    if sampler.reward_thresholds is not None:
-        pair = lax.div(step.entry, jnp.uint32(sampler.successors.shape[-1]))
-        paid = reward_word >> 1 < lookup(sampler.reward_thresholds, pair)
-        changes.append((sampler.successors.size + pair, paid.astype(jnp.int32)))
-    return changes
-
-
-def can_step(policy: PolicyTable, now: Trajectory, stop: Array) -> Array:
-    allowed = now.time < stop
-    for index in policy.budgets(now.state):
-        allowed &= at(now.counters, index) > 0
-    return allowed
-
-
-def advance(
+def take_steps(
     key: Array, sampler: Sampler, policy: PolicyTable, start: Trajectory, stop: Array
 ) -> Trajectory:
     """Step until time `stop`, or until the next step would overspend a budget.
@@ -155,6 +90,9 @@ def advance(
     Step t, counted from 0, uses the two words `random.bits(key, t, 0)`: one for the next state
     and one for the reward.
     """
+
+    def can_step(now: Trajectory, stop: Array) -> Array:
+        return (now.time < stop) & policy.has_budget(now.counters, now.state)
 
     def window(now: Trajectory) -> Trajectory:
         first = now.time
@@ -172,7 +110,7 @@ def advance(
             )
             for number in range(count):
                 step = policy.step(sampler, at, state, own[number])
-                for index, amount in increments(sampler, at, step, words[number]):
+                for index, amount in step.increments(sampler, at, words[number]):
                     counters = added(counters, index, sign * amount)
                 state, used = step.state, used + step.budgets
             return Trajectory(offset + count, state, counters), used
@@ -181,29 +119,27 @@ def advance(
         with jax.named_scope("step_loop"):  # a test finds them in the compiled program by this name
             if sampler.levels is not None and sampler.reward_thresholds is None:
                 now = _unrolled(steps, now, length, _UNROLLED // policy.n_budgets)
-            now = lax.while_loop(
-                lambda now: can_step(policy, now, length), lambda now: steps(now, 1)[0], now
-            )
+            now = lax.while_loop(lambda now: can_step(now, length), lambda x: steps(x, 1)[0], now)
         return now._replace(time=first + now.time.astype(jnp.int32))
 
-    return lax.while_loop(lambda now: can_step(policy, now, stop), window, start)
+    return lax.while_loop(lambda now: can_step(now, stop), window, start)
 
 
 def _unrolled(
     steps: Callable[..., tuple[Trajectory, list[Array]]], start: Trajectory, stop: Array, size: int
 ) -> Trajectory:
     """Take steps in groups, and test the budgets after each. Undo a group that overspent one."""
-    State = tuple[Trajectory, Array, Array]  # also the state before the last group, and its test
+    Carry = tuple[Trajectory, Array, Array]  # also the state before the last group, and its test
 
-    def group(state: State) -> State:
-        after, used = steps(state[0], size)
+    def group(carry: Carry) -> Carry:
+        after, used = steps(carry[0], size)
         signs = functools.reduce(lax.bitwise_or, [at(after.counters, index) for index in used])
-        return after, state[0].state, signs < 0
+        return after, carry[0].state, signs < 0
 
-    def undo(state: State) -> State:
-        now = Trajectory(state[0].time - size, state[1], state[0].counters)
+    def undo(carry: Carry) -> Carry:
+        now = Trajectory(carry[0].time - size, carry[1], carry[0].counters)
         return now._replace(counters=steps(now, size, -1)[0].counters), now.state, jnp.bool_(False)
 
-    state = start, start.state, jnp.bool_(False)
-    state = lax.while_loop(lambda x: (x[0].time + size <= stop) & ~x[2], group, state)
-    return lax.while_loop(lambda x: x[2], undo, state)[0]  # unlike a branch, this is one kernel
+    carry = start, start.state, jnp.bool_(False)
+    carry = lax.while_loop(lambda x: (x[0].time + size <= stop) & ~x[2], group, carry)
+    return lax.while_loop(lambda x: x[2], undo, carry)[0]  # unlike a branch, this is one kernel

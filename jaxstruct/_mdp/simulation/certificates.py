@@ -1,14 +1,12 @@
 """Policy certificates: bounds on the gain of a plan that its confidence set proves."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxstruct._core import InputError, PyTree
-from jaxstruct._mdp.protocol import Plan, restricted, with_rewards
+from jaxstruct._mdp.bellman import Bellman, Model, restricted, with_rewards
+from jaxstruct._mdp.engine.decisions import Decision
 from jaxstruct._mdp.solvers.evi import FEW_SWEEPS, evi
 
 _STEP = 0.75  # below 1, so that periodic chains settle
@@ -17,11 +15,11 @@ _STEP = 0.75  # below 1, so that periodic chains settle
 class _Adversary(PyTree):
     """The problem of finding the MDP in which a policy earns least: one action, paid its losses."""
 
-    moves: Any  # the set, with rewards of 0
+    moves: Model  # the set, with rewards of 0
     losses: Array
     policy: Array
 
-    def bellman(self) -> Callable[[Array], Array]:
+    def bellman(self) -> Bellman:
         ahead = self.moves.bellman()
 
         def backup(values: Array) -> Array:
@@ -31,10 +29,10 @@ class _Adversary(PyTree):
         return backup
 
 
-def certify(plan: Plan, mask: Array | None, tolerance: Array) -> tuple[Array, Array]:
+def certify(plan: Decision, mask: Array | None, tolerance: Array) -> tuple[Array, Array]:
     """Return a lower bound on the policy's gain and an upper bound on the best, over the set."""
-    confidence: Any = plan.confidence
-    if not (hasattr(confidence, "rewards") and hasattr(confidence, "reward_radius")):
+    confidence = plan.confidence
+    if not (confidence and hasattr(confidence, "rewards") and hasattr(confidence, "reward_radius")):
         raise InputError(
             "certificates=True needs an optimistic learner, whose confidence set has the fields "
             "rewards and reward_radius"
@@ -42,7 +40,7 @@ def certify(plan: Plan, mask: Array | None, tolerance: Array) -> tuple[Array, Ar
     if hasattr(confidence, "without_shortcuts"):  # a set may plan with a nearly optimistic maximum
         confidence = confidence.without_shortcuts()
 
-    def gain_at_most(problem: Any) -> Array:
+    def gain_at_most(problem: Model) -> Array:
         """Bound the gain by the largest update of the values, converged or not."""
         start, key = jnp.zeros(plan.policy.size), jax.random.key(0)
         values = evi(key, problem, start, tolerance=tolerance, max_sweeps=FEW_SWEEPS).values

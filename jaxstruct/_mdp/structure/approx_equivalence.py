@@ -27,9 +27,9 @@ DELTA_SPLIT = checks.Domain(
 class MergeRule(NamedTuple):
     """The static options of `approx_equivalence`."""
 
-    weighted: bool
-    nearest_first: bool
-    check_members: bool
+    weighted: bool = False
+    nearest_first: bool = False
+    check_members: bool = True
 
 
 def approx_equivalence(
@@ -42,8 +42,6 @@ def approx_equivalence(
     nearest_first: bool = False,
     check_members: bool = True,
     delta_split: ArrayLike = DEFAULT_SPLIT,
-    printed_rule: bool = False,
-    remark9: bool = True,
 ) -> Array:
     """Cluster the pairs that the counts cannot tell apart; return [S, A] labels 0..C−1.
 
@@ -60,9 +58,9 @@ def approx_equivalence(
         weighted: Use the count-weighted transition radius (3.13). The default, β at the cluster's
             count, is what the thesis's experiments use; it has no coverage guarantee.
         nearest_first: Pick the nearest neighbour first, and give up if it is taken or fails the α
-            test, as the algorithm is printed. `printed_rule` is another name for this.
+            test, as the algorithm is printed.
         check_members: Also require every member to be close to every other, and to the merged
-            cluster (Remark 9). `remark9` is another name for this.
+            cluster (Remark 9).
         delta_split: Radii are taken at δ / (`delta_split`·S·A).
 
     >>> counts = Counts.from_arrays([[[900, 100], [500, 500]], [[95, 905], [490, 510]]])
@@ -71,7 +69,7 @@ def approx_equivalence(
     """
     counts = checked_counts(counts)
     check_size(counts.n_states, counts.n_actions)
-    rule = MergeRule(weighted, nearest_first or printed_rule, check_members and remark9)
+    rule = MergeRule(weighted, nearest_first, check_members)
     numbers = checks.DELTA.scalar(delta), ALPHA.scalar(alpha), DELTA_SPLIT.scalar(delta_split)
     return _approx_equivalence(random.as_key(key), counts, *numbers, rule)
 
@@ -88,7 +86,7 @@ def _approx_equivalence(
 ) -> Array:
     valid = checks.DELTA.holds(delta) & ALPHA.holds(alpha) & DELTA_SPLIT.holds(split)
     valid &= ~jnp.isnan(counts.reward_sums).any()
-    labels, _ = cluster(key, counts, delta, alpha, split, rule)
+    labels, _ = watched(key, counts, delta, alpha, split, rule)
     return jnp.where(valid, partitions.renumber(labels, counts.mask), -1)
 
 
@@ -154,7 +152,11 @@ class Summary(NamedTuple):
     reward: Array
 
 
-def cluster(
+def cluster(key: Array, counts: Counts, delta: Array, alpha: Array, rule: MergeRule) -> Array:
+    return watched(key, counts, delta, alpha, jnp.asarray(DEFAULT_SPLIT), rule)[0]
+
+
+def watched(
     key: Array,
     counts: Counts,
     delta: Array,

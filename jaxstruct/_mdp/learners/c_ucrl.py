@@ -1,0 +1,295 @@
+"""C-UCRL: Algorithms 7 and 8 of Asadi (2022), whose line and equation numbers these are.
+
+Two pairs are equivalent if their mean rewards and their sorted transition profiles match. Before
+each episode, C-UCRL pools the samples of each class c rank by rank, through the profile mappings σ:
+
+    p̂(x | c) = Σ N(s, a, σ_sa(x)) / N(c), summed over the pairs (s, a) of c.    (3.5), (3.8)
+
+It then plays the best policy of the best MDP within β of that estimate, where C counts the classes:
+
+    β = √(2 (1 + 1/n) ln(√(n + 1) (2^S − 2) C / δ) / n) in L1, at n = N(c).      (3.3), (3.6)
+
+Algorithm 7 is told the classes and σ. Algorithm 8 estimates both. The engine counts the samples,
+and plays the policy until the budget is spent.
+"""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxstruct._core import checks, random, static
+from jaxstruct._mdp.bellman import ConfidenceSet, with_rewards
+from jaxstruct._mdp.counts import Counts
+from jaxstruct._mdp.episode_rule import doubling
+from jaxstruct._mdp.learners.grouping import Grouping, NoPooling, Told, numbered
+from jaxstruct._mdp.learners.l1_sets import (
+    completed,
+    jaksch_set,
+    laplace_set,
+    weighted_laplace_set,
+)
+from jaxstruct._mdp.learners.planner import Planner, PlannerMemory, next_step, planner_fields, solve
+from jaxstruct._mdp.protocol import Briefing, Plan
+from jaxstruct._mdp.radii import DEFAULT_DELTA
+from jaxstruct._mdp.ragged import ragged_if_offered
+from jaxstruct._mdp.solvers.evi import MAX_SWEEPS
+from jaxstruct._mdp.structure.approx_equivalence import (
+    ALPHA,
+    DEFAULT_ALPHA,
+    MergeRule,
+    check_size,
+    cluster,
+)
+from jaxstruct._mdp.structure.pooling import Estimate, pool, ranked_states
+from jaxstruct._mdp.structure.profiles import Profiles, sort_profiles
+
+# Builds a confidence set from the estimate, the time, δ and the scale of the radii.
+SetRule = Callable[[Estimate, Array, Array, Array], ConfidenceSet]
+
+
+class UCRL(Planner):
+    """Plans for the best MDP in a confidence set. Its grouping makes it Algorithm 7 or 8."""
+
+    delta: Array
+    radius_scale: Array
+    confidence: SetRule = static(laplace_set)
+
+    is_randomized: ClassVar[bool] = False
+
+    def plan(self, key: Array, memory: PlannerMemory, counts: Counts) -> tuple[Plan, PlannerMemory]:
+        keys, counts = random.children(key, 3), memory.with_known_rewards(self._fastest(counts))
+        # Lines 7 to 10: find the profiles and the classes, and pool each class's samples.
+        estimate, kept = self.grouping.estimate(keys[0], memory.grouping, counts, self.delta)
+        # Line 11: find the best policy of the best plausible MDP, by EVI to 1/√t.
+        plausible = self._plausible(estimate, memory, counts)
+        best = solve(self, keys[1], plausible, memory, counts)
+        # Line 14: play it until the count of a class, or in Algorithm 8 of a pair, has doubled.
+        per_pair = self.grouping.per_pair
+        budget = doubling(counts, estimate.classes, per_pair=per_pair, growth=self.growth)
+        plan = Plan(
+            policy=best.policy,
+            budget=budget,
+            gain=best.gain,
+            converged=best.converged,
+            confidence=plausible,
+        )
+        return plan, memory._replace(grouping=kept, objective=best.objective)
+
+    def _plausible(
+        self, estimate: Estimate, memory: PlannerMemory, counts: Counts
+    ) -> ConfidenceSet:
+        plausible = self.confidence(estimate, next_step(counts), self.delta, self.radius_scale)
+        if memory.rewards is not None:
+            plausible = with_rewards(plausible, memory.rewards)
+        return completed(plausible, counts)
+
+    def _fastest(self, counts: Counts) -> Counts:
+        """Return the counts with their wide rows apart, if this learner can plan on them so."""
+        can = isinstance(self.grouping, NoPooling) and self.confidence in (laplace_set, jaksch_set)
+        return ragged_if_offered(counts) if can else counts
+
+    def is_valid(self) -> ArrayLike:
+        own = checks.DELTA.holds(self.delta) & checks.RADIUS_SCALE.holds(self.radius_scale)
+        return own & super().is_valid()
+
+
+class LearnedClasses(Grouping):
+    """Lines 7 to 10 of Algorithm 8."""
+
+    alpha: Array
+    rule: MergeRule = static(MergeRule())
+    highest_index_first: bool = static(False)
+
+    scales: ClassVar[dict[str, str]] = {"alpha": "at_least_one"}
+
+    def estimate(
+        self, key: Array, memory: None, counts: Counts, delta: ArrayLike
+    ) -> tuple[Estimate, None]:
+        keys = random.children(key, 2)
+        profiles = sort_profiles(keys[1], counts, highest_index_first=self.highest_index_first)
+        classes = cluster(keys[0], counts, delta, self.alpha, self.rule)  # ApproxEquivalence
+        return pool(counts, classes, profiles), memory
+
+    def init(self, key: Array, briefing: Briefing) -> None:
+        check_size(briefing.n_states, briefing.n_actions)
+
+    def is_valid(self) -> ArrayLike:
+        return ALPHA.holds(self.alpha)
+
+
+class KnownProfiles(Told):
+    """Line 6 of Algorithm 7."""
+
+    classes: Array | None
+    profiles: Array | None
+
+    tables: ClassVar[dict[str, str]] = {"classes": "[S, A]", "profiles": "[S, A, k]"}
+    per_pair: ClassVar[bool] = False
+
+    def estimate(
+        self, key: Array, told: Briefing, counts: Counts, delta: ArrayLike
+    ) -> tuple[Estimate, Briefing]:
+        return pool(counts, told.classes, told.profiles), told
+
+
+class KnownClasses(Told):
+    """Between the two algorithms: it is told the classes, and estimates the profiles."""
+
+    classes: Array | None
+    highest_index_first: bool = static(False)
+
+    tables: ClassVar[dict[str, str]] = {"classes": "[S, A]"}
+
+    def estimate(
+        self, key: Array, told: Briefing, counts: Counts, delta: ArrayLike
+    ) -> tuple[Estimate, Briefing]:
+        profiles = sort_profiles(key, counts, highest_index_first=self.highest_index_first)
+        return pool(counts, told.classes, profiles), told
+
+
+def known_profiles(
+    classes: ArrayLike | None = None, profiles: Profiles | ArrayLike | None = None
+) -> Grouping:
+    """The grouping of `c_ucrl_known`. It is told the true classes and profiles, unless given."""
+    states = None if profiles is None else ranked_states(profiles)
+    return KnownProfiles(classes=numbered(classes), profiles=states)
+
+
+def known_classes(
+    classes: ArrayLike | None = None, *, highest_index_first: bool = False
+) -> Grouping:
+    """The grouping of `c_ucrl_classes`. It takes the true or given classes, and learns profiles."""
+    return KnownClasses(classes=numbered(classes), highest_index_first=highest_index_first)
+
+
+def learned_classes(
+    alpha: ArrayLike = DEFAULT_ALPHA,
+    *,
+    weighted: bool = False,
+    nearest_first: bool = False,
+    check_members: bool = True,
+    highest_index_first: bool = False,
+) -> Grouping:
+    """The grouping of `c_ucrl`, which runs `approx_equivalence` before each episode."""
+    return LearnedClasses(
+        alpha=ALPHA.scalar(alpha),
+        rule=MergeRule(weighted, nearest_first, check_members),
+        highest_index_first=highest_index_first,
+    )
+
+
+def ucrl_with(
+    confidence: SetRule,
+    delta: ArrayLike,
+    radius_scale: ArrayLike,
+    known_rewards: bool,
+    growth: ArrayLike,
+    max_sweeps: int,
+    discount: ArrayLike,
+) -> Planner:
+    return UCRL(
+        delta=checks.DELTA.scalar(delta),
+        radius_scale=checks.RADIUS_SCALE.scalar(radius_scale),
+        confidence=confidence,
+        **planner_fields(known_rewards, growth, max_sweeps, discount),
+    )
+
+
+def c_ucrl_known(
+    delta: ArrayLike = DEFAULT_DELTA,
+    *,
+    classes: ArrayLike | None = None,
+    profiles: Profiles | ArrayLike | None = None,
+    radius_scale: ArrayLike = 1.0,
+    known_rewards: bool = False,
+    growth: ArrayLike = 1.0,
+    max_sweeps: int = MAX_SWEEPS,
+    discount: ArrayLike = 1.0,
+) -> Planner:
+    """C-UCRL told the classes and profiles (Algorithm 7), with the pooled radius (3.6).
+
+    Args:
+        classes: [S, A] labels to use in place of the true classes; they may be wrong.
+        profiles: [S, A, k] each pair's likeliest successors in order, in place of the true ones.
+    """
+    learner = ucrl_with(
+        laplace_set, delta, radius_scale, known_rewards, growth, max_sweeps, discount
+    )
+    return learner.with_grouping(known_profiles(classes, profiles))
+
+
+def c_ucrl_classes(
+    delta: ArrayLike = DEFAULT_DELTA,
+    *,
+    classes: ArrayLike | None = None,
+    weighted: bool = True,
+    highest_index_first: bool = False,
+    radius_scale: ArrayLike = 1.0,
+    known_rewards: bool = False,
+    growth: ArrayLike = 1.0,
+    max_sweeps: int = MAX_SWEEPS,
+    discount: ArrayLike = 1.0,
+) -> Planner:
+    """C-UCRL told the classes only. It estimates profiles (3.8) and uses the radius (3.9).
+
+    (3.9) bounds the sorted profile but not its order, and splits δ over classes where its proof
+    needs pairs. So the true MDP can leave the set: `coverage=True` measures how often.
+
+    Args:
+        classes: [S, A] labels to use in place of the true classes; they may be wrong.
+        weighted: False uses β at the class's count, which has no coverage guarantee.
+        highest_index_first: See `sort_profiles`.
+    """
+    grouping = known_classes(classes, highest_index_first=highest_index_first)
+    rule = weighted_laplace_set if weighted else laplace_set
+    learner = ucrl_with(rule, delta, radius_scale, known_rewards, growth, max_sweeps, discount)
+    return learner.with_grouping(grouping)
+
+
+def c_ucrl(
+    delta: ArrayLike = DEFAULT_DELTA,
+    alpha: ArrayLike = DEFAULT_ALPHA,
+    *,
+    weighted: bool = False,
+    weighted_clustering: bool = False,
+    nearest_first: bool = False,
+    check_members: bool = True,
+    highest_index_first: bool = False,
+    radius_scale: ArrayLike = 1.0,
+    known_rewards: bool = False,
+    growth: ArrayLike = 1.0,
+    max_sweeps: int = MAX_SWEEPS,
+    discount: ArrayLike = 1.0,
+) -> Planner:
+    """C-UCRL told nothing (Algorithm 8): it runs `approx_equivalence` before each episode.
+
+    The default radius, β at the cluster's count, is that of the thesis's experiments. It has NO
+    coverage guarantee, and much of this learner's advantage comes from its narrowness, not from
+    structure. Compare with `ucrl2_l(radius_scale=0.2)`.
+
+    Args:
+        delta: The risk δ, in (0, 1). Traced.
+        alpha: Merge clusters only if their samples per member are within this factor. Traced.
+        weighted: Plan with the count-weighted radius (3.9).
+        weighted_clustering: Cluster with the count-weighted radius (3.13).
+        nearest_first: See `approx_equivalence`.
+        check_members: See `approx_equivalence`.
+        highest_index_first: See `sort_profiles`.
+        radius_scale: Multiplies both planning radii; below 1 it voids any guarantee. Traced.
+        known_rewards: Tell the learner the mean rewards (Remark 3).
+        growth: An episode ends once a count has grown by this share; 1 is doubling. Traced.
+        max_sweeps: EVI's cap in each episode.
+        discount: Multiplies the next state's value in planning. Traced.
+    """
+    grouping = learned_classes(
+        alpha,
+        weighted=weighted_clustering,
+        nearest_first=nearest_first,
+        check_members=check_members,
+        highest_index_first=highest_index_first,
+    )
+    rule = weighted_laplace_set if weighted else laplace_set
+    learner = ucrl_with(rule, delta, radius_scale, known_rewards, growth, max_sweeps, discount)
+    return learner.with_grouping(grouping)

@@ -1,0 +1,1 @@
+"""`simulate`: a run of the engine, with the measures that were asked for."""
