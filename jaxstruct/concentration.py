@@ -45,6 +45,8 @@ def chernoff(epsilon: ArrayLike, log_mgf: Callable[[Array], Array], rates: Array
     >>> round(float(chernoff(2, lambda rate: rate**2 / 2, [1, 2, 3])), 4)
     0.1353
     """
+    if not callable(log_mgf):
+        raise checks.InputError(f"log_mgf must be a function, not a {type(log_mgf).__name__}")
     rates = checks.positive("rates").or_nan(rates).ravel()
     exponents = (
         log_mgf(rates) - rates * checks.floats(checks.numbers("epsilon", epsilon))[..., None]

@@ -78,6 +78,7 @@ def samples_to_separate(
     That is the least n with 4 β below `profile_gap` or 4 β′ below `reward_gap`, both at δ / SA.
     The theorem as printed looks at the profile gap alone.
     """
+    n_states = checks.whole_number("n_states", n_states, 1, 2**53)
     pairs = n_states * checks.whole_number("n_actions", n_actions, 1, limits.ENTRIES)
     profile_gap = checks.at_least(0, "profile_gap").or_nan(profile_gap)
     reward_gap = checks.at_least(0, "reward_gap").or_nan(reward_gap)

@@ -1,6 +1,7 @@
 """Sorted transition profiles, and the similarity and equivalence of pairs that they define."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -91,6 +92,9 @@ def similar(
     True
     """
     mdp = centred(checked_mdp(mdp))
+    for name, pair in (("first", first), ("second", second)):
+        if not (np.iterable(pair) and len(pair) == 2):
+            raise checks.InputError(f"{name} must be a pair (state, action), not {pair!r}")
     u, v = (
         (checks.indices("state", s, mdp.n_states), checks.indices("action", a, mdp.n_actions))
         for s, a in (first, second)
@@ -131,17 +135,16 @@ def _exact_classes(
     reward_range: np.ndarray,
 ) -> dict[str, np.ndarray]:
     """Split classes by one feature at a time, which takes a sort each and no [pair, pair] table."""
-    classes = np.full(rewards.shape, -1)
-    for member in np.ndindex(valid.shape):  # of a batch, if there is one
-        if not (valid[member] and tolerance[member] >= 0):
-            continue
-        available = rewards[member] > -np.inf
-        profiles = -np.sort(-probabilities[member][available])
-        labels = np.zeros(len(profiles), int)
-        for feature in (to_unit(rewards[member][available], reward_range[member]), *profiles.T):
-            labels = _split(labels, feature, tolerance[member])
-        firsts = np.unique(labels, return_index=True)[1]
-        classes[member][available] = firsts.argsort().argsort()[labels]
+    classes, pairs = np.full(rewards.shape, -1), math.prod(rewards.shape[-2:])
+    used = (rewards > -np.inf) & (valid & (tolerance >= 0))[..., None, None]
+    if not used.any():
+        return {"labels": classes}
+    labels = member = np.flatnonzero(used) // pairs  # of a batch, whose MDPs share no class
+    scaled = to_unit(rewards[used], reward_range.reshape(-1, 2)[member].T)
+    for feature in (scaled, *np.sort(probabilities[used]).T[::-1]):
+        labels = _split(labels, feature, tolerance.ravel()[member])
+    labels = np.unique(labels, return_index=True)[1].argsort().argsort()[labels]
+    classes[used] = labels - labels[np.searchsorted(member, member)]
     return {"labels": classes}
 
 
@@ -152,7 +155,7 @@ def _split(labels: np.ndarray, feature: np.ndarray, tolerance: np.ndarray) -> np
     middle, which keeps together values that only rounding parts.
     """
     order = np.lexsort((feature, labels))
-    values = feature[order].astype(float)
+    values, tolerance = feature[order].astype(float), tolerance[order]
     gaps = np.diff(values, prepend=values[0])
     begins = (np.diff(labels[order], prepend=-1) != 0) | (gaps > tolerance)
     while True:
