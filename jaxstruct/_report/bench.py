@@ -1,6 +1,8 @@
 """The report of the `bench` command."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import jax
 from tabulate import tabulate
@@ -9,8 +11,13 @@ from jaxstruct._io.records import listed
 from jaxstruct._io.results import study_of
 from jaxstruct._report.report import Report, json_number, json_rows, new_figure
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+    from xarray import Dataset
 
-def _as_json(data: Any, summary: Any) -> dict:
+
+def _as_json(data: Dataset, summary: DataFrame) -> dict[str, object]:
     study = study_of(data)
     learners = {
         name: json_rows(summary.loc[name], list(summary)) for name in listed(study["learner"])
@@ -18,7 +25,7 @@ def _as_json(data: Any, summary: Any) -> dict:
     return {"device": study["device"], "schedule": study["schedule"], "learners": learners}
 
 
-def _as_text(data: Any, summary: Any) -> str:
+def _as_text(data: Dataset, summary: DataFrame) -> str:
     study = study_of(data)
     rows = [[*index, *map(json_number, row)] for index, row in summary.iterrows()]
     headers = ["learner", "runs", "steps/s", "seconds", "compiling", "regret", "z"]
@@ -30,7 +37,7 @@ def _as_text(data: Any, summary: Any) -> str:
     )
 
 
-def _figure(data: Any) -> Any:
+def _figure(data: Dataset) -> Figure:
     figure = new_figure(7, 4.5)
     axes, study = figure.subplots(), study_of(data)
     for name, speeds in zip(listed(study["learner"]), data["steps_per_second"], strict=True):

@@ -1,6 +1,8 @@
 """The report of the `classes` command."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,11 +11,16 @@ from jaxstruct._report import tables
 from jaxstruct._report.maps import class_colours, draw_grid
 from jaxstruct._report.report import Report, name_ticks, new_figure
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+    from xarray import Dataset
+
 _SHOWN = 8  # members and ranks in a row of the table
 
 
-def _members(data: Any) -> list[list[tuple[Any, Any]]]:
-    members: list[list] = [[] for _ in range(data.sizes["class"])]
+def _members(data: Dataset) -> list[list[tuple[object, object]]]:
+    members: list[list[tuple[object, object]]] = [[] for _ in range(data.sizes["class"])]
     states, actions = data["state"].values.tolist(), data["action"].values.tolist()
     for (state, action), label in np.ndenumerate(data["label"].values):
         if label >= 0:
@@ -21,7 +28,7 @@ def _members(data: Any) -> list[list[tuple[Any, Any]]]:
     return members
 
 
-def _summary(data: Any, most: int | None = None) -> Any:
+def _summary(data: Dataset, most: int | None = None) -> DataFrame:
     table = data[[name for name in data if data[name].dims == ("class",)]].to_dataframe()
     members = _members(data)
     table.insert(0, "pairs", list(map(len, members)))
@@ -31,7 +38,7 @@ def _summary(data: Any, most: int | None = None) -> Any:
     return table
 
 
-def _as_json(data: Any, summary: Any) -> dict:
+def _as_json(data: Dataset, summary: DataFrame) -> dict[str, object]:
     figures = {name: data[name].values.tolist() for name in data if "class" in data[name].dims}
     found = [
         {"members": members, **{name: column[index] for name, column in figures.items()}}
@@ -43,11 +50,11 @@ def _as_json(data: Any, summary: Any) -> dict:
     )
 
 
-def _source(data: Any) -> str:
+def _source(data: Dataset) -> str:
     return str(study_of(data).get("env") or study_of(data)["log"])
 
 
-def _as_text(data: Any, summary: Any) -> str:
+def _as_text(data: Dataset, summary: DataFrame) -> str:
     text = (
         f"{_source(data)}: {data.sizes['state']:,} states, {data.sizes['action']:,} actions, "
         f"{len(summary):,} classes\n\n{tables.plain(_summary(data, _SHOWN), 'text', digits=3)}"
@@ -55,7 +62,7 @@ def _as_text(data: Any, summary: Any) -> str:
     return f"{text}\n\n{_guarantee(data)}" if "visits" in data else text
 
 
-def _undecided(data: Any) -> list[tuple[Any, Any]]:
+def _undecided(data: Dataset) -> list[tuple[object, object]]:
     states, actions = np.nonzero((data["label"].values < 0) & (data["visits"].values > 0))
     return list(
         zip(
@@ -66,7 +73,7 @@ def _undecided(data: Any) -> list[tuple[Any, Any]]:
     )
 
 
-def _guarantee(data: Any) -> str:
+def _guarantee(data: Dataset) -> str:
     if "confidence" not in data.attrs:
         return "These classes and radii have no guarantee. Repeat the command to get ones that do."
     visits, gaps = data["visits"].values, []
@@ -89,7 +96,7 @@ def _guarantee(data: Any) -> str:
     return "\n".join(lines)
 
 
-def _figure(data: Any) -> Any:
+def _figure(data: Dataset) -> Figure:
     from matplotlib.patches import Patch
 
     labels, count = data["label"].values, data.sizes["class"]

@@ -1,6 +1,8 @@
 """The report of the `colme` command on simulated agents."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from tabulate import tabulate
 
@@ -9,8 +11,12 @@ from jaxstruct._io.store import TIMINGS
 from jaxstruct._report import curves, summaries, tables
 from jaxstruct._report.report import Report, json_number, json_rows
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+    from xarray import Dataset
 
-def _summary(data: Any) -> Any:
+
+def _summary(data: Dataset) -> DataFrame:
     table = data[list(TIMINGS)]
     table["final_error"] = data["error"].isel(time=-1, drop=True).astype(float).mean("run")
     for epsilon in EPSILONS:
@@ -24,7 +30,7 @@ def _summary(data: Any) -> Any:
     return table.to_dataframe().join(spread.to_dataframe().add_prefix("final_error_"))
 
 
-def _as_json(data: Any, summary: Any) -> dict:
+def _as_json(data: Dataset, summary: DataFrame) -> dict[str, object]:
     fields = [*(f"conv_{epsilon}" for epsilon in EPSILONS), "final_error", *TIMINGS]
     return {
         "variants": json_rows(summary, fields),
@@ -32,7 +38,7 @@ def _as_json(data: Any, summary: Any) -> dict:
     }
 
 
-def _as_text(data: Any, summary: Any) -> str:
+def _as_text(data: Dataset, summary: DataFrame) -> str:
     headers = ["variant", *(h for e in EPSILONS for h in (f"conv({e})", "unsettled"))]
     headers, rows = [*headers, "final error", "messages", "seconds"], []
     for name, row in summary.iterrows():

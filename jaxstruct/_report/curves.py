@@ -1,26 +1,33 @@
 """Draws the means over runs of a study, with confidence bands, against time or a setting."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxstruct._core.names import unknown
 from jaxstruct._io.format1 import SIZES, with_sizes
 from jaxstruct._report import summaries
-from jaxstruct._report.panels import Panels, lines_of, style
+from jaxstruct._report.panels import Panels, Style, lines_of, style
 from jaxstruct._report.report import name_ticks, printed
 from jaxstruct._runtime.family import Plot
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from xarray import DataArray, Dataset
 
 _MANY_LINES = 8  # past which bands are faint, and curves have markers
 _WITH_SLOPE = (*SIZES, "horizon", "agents")
 _RESAMPLES = 1000
 
 
-def _steps(curves: Any) -> np.ndarray:
+def _steps(curves: DataArray | Dataset) -> np.ndarray:
     return curves["steps" if "steps" in curves.coords else "time"].values
 
 
-def _draw_line(axes: Any, x: np.ndarray, runs: Any, faint: bool, **look: Any) -> None:
+def _draw_line(axes: Axes, x: np.ndarray, runs: DataArray, faint: bool, look: Style) -> None:
     """Draw the mean of [run, x] values, and Student's 95% interval for it.
 
     On a logarithmic axis, only the upper half of an interval that reaches 0 is drawn.
@@ -38,7 +45,7 @@ def _draw_line(axes: Any, x: np.ndarray, runs: Any, faint: bool, **look: Any) ->
     )
 
 
-def _draw_bounds(axes: Any, panel: Any, lines: list[tuple[str, dict]]) -> None:
+def _draw_bounds(axes: Axes, panel: Dataset, lines: list[tuple[str, dict[str, int]]]) -> None:
     for index, (name, place) in enumerate(lines):
         own = panel.isel(place)
         curves = [("upper_bound", f"{name}: upper bound", style(index)["color"])]
@@ -52,7 +59,9 @@ def _draw_bounds(axes: Any, panel: Any, lines: list[tuple[str, dict]]) -> None:
                 axes.plot(_steps(own), own[variable], ":", color=colour, label=label)
 
 
-def _split(final: Any, along: str | None = None) -> tuple[list[tuple[str, dict]], list[str]]:
+def _split(
+    final: DataArray, along: str | None = None
+) -> tuple[list[tuple[str, dict[str, int]]], list[str]]:
     """Return the lines, and the settings that make panels."""
     family = summaries.family_of(final)
     own = [
@@ -63,7 +72,7 @@ def _split(final: Any, along: str | None = None) -> tuple[list[tuple[str, dict]]
     return lines_of(final, own), [str(x) for x in final.dims if x not in (*own, along, "run")]
 
 
-def study_figure(data: Any, measure: str | None = None, log: bool = False) -> Any:
+def study_figure(data: Dataset, measure: str | None = None, log: bool = False) -> Figure:
     """Draw curves over time. By default each setting gets the panels of its family's `plots`."""
     family, (name, final) = summaries.family_of(data), summaries.final(data, measure)
     curves = [str(other) for other in data if data[other].dims[-2:] == ("run", "time")]
@@ -87,10 +96,9 @@ def study_figure(data: Any, measure: str | None = None, log: bool = False) -> An
             axes.set_yscale("log")
         for index, (label, own) in enumerate(lines):
             runs = panel[plot.variable].isel(own)
-            look = style(index) | (
-                {"markevery": (index / len(lines) / 4, 0.25)} if is_many else {"marker": ""}
-            )
-            _draw_line(axes, _steps(runs), runs, is_many, label=label, **look)
+            marks = Style(markevery=(index / len(lines) / 4, 0.25)) if is_many else Style(marker="")
+            look = style(index) | marks | Style(label=label)
+            _draw_line(axes, _steps(runs), runs, is_many, look)
         if with_bounds:
             _draw_bounds(axes, panel, lines)
         axes.set(xlabel="time step", ylabel=printed(plot.variable), xmargin=0)
@@ -100,7 +108,7 @@ def study_figure(data: Any, measure: str | None = None, log: bool = False) -> An
     return panels.titled(data, f"mean of {data.sizes['run']:,} runs, 95% bands")
 
 
-def _abscissa(data: Any, final: Any, name: str) -> tuple[Any, str]:
+def _abscissa(data: Dataset, final: DataArray, name: str) -> tuple[DataArray, str]:
     """Return what `name` stands for, and the axis of the results along which it varies."""
     subject = summaries.family_of(final).subject
     settings = [str(dim) for dim in final.dims if dim not in (subject, "run")]
@@ -109,7 +117,7 @@ def _abscissa(data: Any, final: Any, name: str) -> tuple[Any, str]:
     data, measures = with_sizes(data), summaries.finals(data)
     numeric = [x for x in settings if final[x].dtype.kind in "if"]
     if name in measures and numeric:
-        return measures[name].mean("run"), max(numeric, key=final.sizes.get)
+        return measures[name].mean("run"), max(numeric, key=lambda x: final.sizes[x])
     sizes = [x for x in SIZES if x in data]
     varying = [
         x
@@ -135,7 +143,9 @@ def slope(x: np.ndarray, runs: np.ndarray) -> tuple[float, float, float] | None:
     return np.log(runs.mean(0)) @ weights, *((low, high) if len(runs) > 1 else (np.nan, np.nan))
 
 
-def against_figure(data: Any, name: str, measure: str | None = None, log: bool = False) -> Any:
+def against_figure(
+    data: Dataset, name: str, measure: str | None = None, log: bool = False
+) -> Figure:
     """Draw the final value against a setting, a size or the mean of another measure."""
     measure, final = summaries.final(data, measure)
     abscissa, along = _abscissa(data, final, name)
@@ -156,27 +166,28 @@ def against_figure(data: Any, name: str, measure: str | None = None, log: bool =
                 label += ": slope {:.2f} [{:.2f}, {:.2f}]".format(*fitted).replace(
                     " [nan, nan]", ""
                 )
-            _draw_line(axes, x, runs, len(lines) > _MANY_LINES, label=label, **style(index))
+            _draw_line(axes, x, runs, len(lines) > _MANY_LINES, style(index) | Style(label=label))
         _label_abscissa(axes, abscissa.rename(name), is_text, with_slope)
         axes.set_ylabel(f"final {printed(measure)}")
         axes.grid(alpha=0.3)
         if with_slope:
-            beside = {
-                "loc": "center left",
-                "bbox_to_anchor": (1, 0.5),
-                "frameon": False,
-                "fontsize": 8,
-            }
-            for text in axes.legend(
-                axes.lines, [x.get_label() for x in axes.lines], **beside
-            ).get_texts():
+            labels = [str(x.get_label()) for x in axes.lines]
+            legend = axes.legend(
+                list(axes.lines),
+                labels,
+                loc="center left",
+                bbox_to_anchor=(1, 0.5),
+                frameon=False,
+                fontsize=8,
+            )
+            for text in legend.get_texts():
                 text.set_parse_math(False)
     if not with_slope:
         panels.add_legend()
     return panels.titled(data, f"mean of {data.sizes['run']:,} runs, with 95% intervals")
 
 
-def _label_abscissa(axes: Any, values: Any, is_text: bool, is_size: bool) -> None:
+def _label_abscissa(axes: Axes, values: DataArray, is_text: bool, is_size: bool) -> None:
     if is_text:
         name_ticks(axes.xaxis, values, rotation=30 if values.size > 3 else 0)
         return

@@ -1,6 +1,8 @@
 """Draws the final values of a study: as a heat map of two settings, and run by run."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,10 +12,17 @@ from jaxstruct._report import summaries
 from jaxstruct._report.panels import Panels, lines_of, style
 from jaxstruct._report.report import name_ticks, printed
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.colors import Normalize
+    from matplotlib.figure import Figure
+    from matplotlib.image import AxesImage
+    from xarray import DataArray, Dataset
+
 _MOST_WRITTEN, _MOST_DOTS = 400, 2000  # cells of a heat map; runs of a row
 
 
-def colour_scale(values: np.ndarray, log: bool = False) -> Any:
+def colour_scale(values: np.ndarray, log: bool = False) -> Normalize:
     """Return a norm, which is logarithmic on request or if the values span a factor of 20."""
     from matplotlib.colors import LogNorm, Normalize
 
@@ -21,7 +30,7 @@ def colour_scale(values: np.ndarray, log: bool = False) -> Any:
     return (LogNorm if low > 0 and (log or high > 20 * low) else Normalize)(low, high)
 
 
-def draw_cells(axes: Any, means: Any, norm: Any) -> Any:
+def draw_cells(axes: Axes, means: DataArray, norm: Normalize) -> AxesImage:
     """Draw a [y, x] array in colour, with each value in its cell."""
     image = axes.imshow(means, origin="lower", aspect="auto", norm=norm)
     for axis, name in zip((axes.yaxis, axes.xaxis), means.dims, strict=True):
@@ -35,7 +44,9 @@ def draw_cells(axes: Any, means: Any, norm: Any) -> Any:
     return image
 
 
-def heat_figure(data: Any, x: str, y: str, measure: str | None = None, log: bool = False) -> Any:
+def heat_figure(
+    data: Dataset, x: str, y: str, measure: str | None = None, log: bool = False
+) -> Figure:
     measure, final = summaries.final(data, measure)
     means = final.mean("run")
     for name in (x, y):
@@ -57,7 +68,7 @@ def heat_figure(data: Any, x: str, y: str, measure: str | None = None, log: bool
     return panels.titled(data, f"mean of {data.sizes['run']:,} runs")
 
 
-def distribution_figure(data: Any, measure: str | None = None, log: bool = False) -> Any:
+def distribution_figure(data: Dataset, measure: str | None = None, log: bool = False) -> Figure:
     measure, final = summaries.final(data, measure)
     family = summaries.family_of(final)
     own = [x for x in (family.subject, family.reports.line_axis) if x and x in final.dims]
@@ -79,7 +90,8 @@ def distribution_figure(data: Any, measure: str | None = None, log: bool = False
             axes.set_xscale("symlog", linthresh=10 ** np.ceil(np.log10(max(typical, -least))))
         axes.set_yticks(range(len(lines)), [label for label, _ in lines], parse_math=False)
         axes.set(xlabel=f"final {printed(measure)}", ylim=(len(lines) - 0.5, -0.5))
-        axes.tick_params(labelleft=axes.get_subplotspec().is_first_col())
+        if slot := axes.get_subplotspec():
+            axes.tick_params(labelleft=slot.is_first_col())
         axes.grid(axis="x", alpha=0.3)
     panels.add_legend()
     return panels.titled(data, f"each dot is one of {data.sizes['run']:,} runs")

@@ -1,8 +1,13 @@
 """Finds fonts for labels in scripts that the default font lacks."""
 
+from __future__ import annotations
+
 import unicodedata
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _CJK = (
     "CJK",
@@ -16,7 +21,7 @@ _CJK = (
 )
 
 
-def with_fonts(figure: Any) -> Any:
+def with_fonts(figure: Figure) -> Figure:
     """Add installed fonts to each text that needs them, or warn and name one to install."""
     from matplotlib import font_manager, text
 

@@ -1,7 +1,10 @@
 """The reports of the `sensitivity` and `tune` commands."""
 
-from typing import Any
+from __future__ import annotations
 
+from typing import TYPE_CHECKING, TypedDict
+
+import msgspec
 import numpy as np
 from tabulate import tabulate
 
@@ -9,30 +12,53 @@ from jaxstruct._gradients.expected import censoring
 from jaxstruct._gradients.tuning import DELTA_WARNING
 from jaxstruct._io.results import study_of
 from jaxstruct._report.finals import colour_scale, draw_cells
-from jaxstruct._report.panels import style
+from jaxstruct._report.panels import Style, style
 from jaxstruct._report.report import Report, new_figure, printed
 from jaxstruct._report.summaries import student_margin
 from jaxstruct._report.tables import with_error
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+    from xarray import Dataset
+
 TUNING_FIGURES = ("value", "value_se", "initial_value", "improvement_se")  # stored as attributes
 
 
-def _measure(study: dict[str, Any]) -> str:
+class _Study(TypedDict, total=False):
+    """What these reports read of a command's record."""
+
+    env: str
+    learner: str
+    measure: str
+    epsilon: float
+    tail: float
+    width: float
+    horizon: int
+    runs: int
+
+
+def _study(data: Dataset) -> _Study:
+    return msgspec.convert(study_of(data), _Study)
+
+
+def _measure(study: _Study) -> str:
     return f"conv({study['epsilon']})" if study["measure"] == "conv" else printed(study["measure"])
 
 
-def _heading(study: dict[str, Any]) -> str:
+def _heading(study: _Study) -> str:
     worst = f" of the worst {study['tail']:.0%}" if study["tail"] < 1 else ""
     subject = f"{study['learner']} on {study['env']}"
     return f"{subject}: mean {_measure(study)}{worst}, {study['horizon']:,} steps"
 
 
-def _sensitivity_as_json(data: Any, summary: Any) -> dict:
-    return {"measure": study_of(data)["measure"], "grid": summary.reset_index().to_dict("records")}
+def _sensitivity_as_json(data: Dataset, summary: DataFrame) -> dict[str, object]:
+    return {"measure": _study(data)["measure"], "grid": summary.reset_index().to_dict("records")}
 
 
-def _sensitivity_as_text(data: Any, summary: Any) -> str:
-    study, names = study_of(data), summary.index.names
+def _sensitivity_as_text(data: Dataset, summary: DataFrame) -> str:
+    study, names = _study(data), summary.index.names
     pairs = [("value", "se"), *((f"d_{name}", f"d_{name}_se") for name in names)]
     table = [
         [f"{row[name]:g}" for name in names] + [with_error(row[x], row[se]) for x, se in pairs]
@@ -52,9 +78,9 @@ def _sensitivity_as_text(data: Any, summary: Any) -> str:
     )
 
 
-def _sensitivity_figure(data: Any) -> Any:
+def _sensitivity_figure(data: Dataset) -> Figure:
     """The result against each parameter, with 95% bands and tangents; for two, a heat map too."""
-    study, names = study_of(data), [str(name) for name in data["value"].dims]
+    study, names = _study(data), [str(name) for name in data["value"].dims]
     count = 2 * len(names) - 1
     figure = new_figure(1 + 3.7 * count, 3.6)
     panels = figure.subplots(1, count, squeeze=False)[0]
@@ -67,8 +93,7 @@ def _sensitivity_figure(data: Any) -> Any:
                 curve,
                 name,
                 study["runs"],
-                label=f"{value:g}" if others else None,
-                **style(index),
+                style(index) | Style(label=f"{value:g}" if others else None),
             )
         axes.set(xlabel=printed(name), ylabel=_measure(study))
         axes.grid(alpha=0.3)
@@ -85,7 +110,7 @@ def _sensitivity_figure(data: Any) -> Any:
     return figure
 
 
-def _draw_with_tangents(axes: Any, curve: Any, name: str, runs: int, **look: Any) -> None:
+def _draw_with_tangents(axes: Axes, curve: Dataset, name: str, runs: int, look: Style) -> None:
     x, y, slope = (curve[field].values for field in (name, "value", f"d_{name}"))
     margin = student_margin(curve["se"].values, runs)
     axes.plot(x, y, lw=0.8, ms=4, **look)
@@ -100,32 +125,43 @@ def _draw_with_tangents(axes: Any, curve: Any, name: str, runs: int, **look: Any
     axes.minorticks_off()
 
 
-def _tuning_as_json(data: Any, summary: Any) -> dict:
-    tuned = {name: float(data[name][-1]) for name in study_of(data)["bounds"]}
-    raised = "delta" in data and data["delta"][-1] > data["delta"][0]
+def _tuned(data: Dataset) -> list[str]:
+    return [str(name) for name in data if name != "value"]
+
+
+def _raised_delta(data: Dataset) -> bool:
+    return "delta" in data and bool(data["delta"][-1] > data["delta"][0])
+
+
+def _tuning_as_json(data: Dataset, summary: DataFrame) -> dict[str, object]:
+    tuned = {name: float(data[name][-1]) for name in _tuned(data)}
     figures = {name: data.attrs[name] for name in TUNING_FIGURES}
     figures |= {"censored": data.attrs["censored"]} if "censored" in data.attrs else {}
-    return {"parameters": tuned, **figures, "warning": DELTA_WARNING if raised else None}
+    return {
+        "parameters": tuned,
+        **figures,
+        "warning": DELTA_WARNING if _raised_delta(data) else None,
+    }
 
 
-def _tuning_as_text(data: Any, summary: Any) -> str:
-    study, report = study_of(data), _tuning_as_json(data, summary)
+def _tuning_as_text(data: Dataset, summary: DataFrame) -> str:
+    study, report = _study(data), data.attrs
     lines = [_heading(study), ""]
-    lines += [f"{name}: {study[name]:g} -> {x:.4g}" for name, x in report["parameters"].items()]
+    lines += [f"{x}: {float(data[x][0]):g} -> {float(data[x][-1]):.4g}" for x in _tuned(data)]
     before, after = report["initial_value"], with_error(report["value"], report["value_se"])
     gained = with_error(before - report["value"], report["improvement_se"])
     lines.append(
         f"On {4 * study['runs']:,} fresh seeds: {before:,.6g} -> {after}, better by {gained}."
     )
-    if report["warning"]:
-        lines.append(f"Note: {report['warning']}.")
+    if _raised_delta(data):
+        lines.append(f"Note: {DELTA_WARNING}.")
     if report.get("censored"):
         lines.append(f"Note: {censoring(report['censored'])}.")
     return "\n".join(lines)
 
 
-def _tuning_figure(data: Any) -> Any:
-    figure, study = new_figure(1 + 3.5 * len(data), 3.3), study_of(data)
+def _tuning_figure(data: Dataset) -> Figure:
+    figure, study = new_figure(1 + 3.5 * len(data), 3.3), _study(data)
     for axes, (name, path) in zip(figure.subplots(1, len(data)), data.items(), strict=True):
         if name == "value":
             axes.plot(data["step"][:-1], path[:-1], ".-", lw=0.8, label="on each step's seeds")
@@ -136,7 +172,7 @@ def _tuning_figure(data: Any) -> Any:
             axes.plot(data["step"], path, ".-", lw=0.8)
             axes.set_title(f"{float(path[0]):.3g} → {float(path[-1]):.3g}", fontsize=10)
             axes.set_yscale("log" if 0 < 10 * path.min() < path.max() else "linear")
-        axes.set(xlabel="step", ylabel=_measure(study) if name == "value" else printed(name))
+        axes.set(xlabel="step", ylabel=_measure(study) if name == "value" else printed(str(name)))
         axes.locator_params("x", integer=True)
         axes.grid(alpha=0.3)
     figure.suptitle(_heading(study), parse_math=False, fontsize=11)

@@ -1,11 +1,15 @@
 """Draws policies, visits and classes on a grid world's map, learned beside true."""
 
+from __future__ import annotations
+
 import dataclasses
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxstruct._core import InputError, checks
 from jaxstruct._io.environments import map_of
@@ -14,6 +18,10 @@ from jaxstruct._mdp.envs import grid
 from jaxstruct._mdp.solvers.average import solve
 from jaxstruct._mdp.structure.profiles import exact_classes
 from jaxstruct._report.report import new_figure
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # One triangle per action, as (x, y) about a cell's centre: up, down, left, right.
 _CORNERS = np.array([(-1, -1), (1, -1), (-1, 1), (1, 1), (0, 0)]) / 2
@@ -32,7 +40,7 @@ def class_colours(labels: np.ndarray) -> np.ndarray:
     return np.vstack([palette, np.ones(4)])[labels]
 
 
-def draw_grid(axes: Any, cells: np.ndarray, colours: np.ndarray | None = None) -> None:
+def draw_grid(axes: Axes, cells: np.ndarray, colours: np.ndarray | None = None) -> None:
     """Draw a grid world and, if they are given, [S, A, 4] colours for each cell's four actions."""
     from matplotlib.collections import PolyCollection
     from matplotlib.colors import ListedColormap
@@ -50,7 +58,7 @@ def _places(cells: np.ndarray) -> np.ndarray:
 
 
 class _World:
-    def __init__(self, world: Any, slip: float) -> None:
+    def __init__(self, world: str | os.PathLike[str], slip: float) -> None:
         text = checks.expect_type(
             "world",
             os.fspath(world) if isinstance(world, os.PathLike) else world,
@@ -62,7 +70,7 @@ class _World:
             raise InputError(f"{text} is not a grid world; name a room, or give a map or its file")
         self.cells, self.mdp = cells, grid.grid_mdp(cells, slip=slip)
 
-    def table(self, name: str, learned: Any, ndim: int) -> np.ndarray:
+    def table(self, name: str, learned: object, ndim: int) -> np.ndarray:
         """Return one run's table for this world, without the padding of a study's."""
         table, shape = np.asarray(learned), self.mdp.rewards.shape[:ndim]
         if table.ndim == ndim and hasattr(learned, "dims"):
@@ -74,21 +82,31 @@ class _World:
             )
         return table
 
-    def panels(self, titles: list[str], axes: Any = None) -> tuple[Any, list[Any]]:
+    def panels(self, titles: list[str], axes: object) -> tuple[Figure, list[Axes]]:
+        from matplotlib.axes import Axes
+
         if axes is None:
             width = 3.4 * min(max(self.cells.shape[1] / self.cells.shape[0], 0.5), 2)
             columns = min(len(titles), 4)
             rows = -(-len(titles) // columns)
             figure = new_figure(0.8 + width * columns, 3.7 * rows)
             axes = [figure.add_subplot(rows, columns, x + 1) for x in range(len(titles))]
-        if len(axes := list(np.ravel(axes))) != len(titles):
-            raise InputError(f"axes must hold {len(titles)} panels, not {len(axes)}")
-        for one, title in zip(axes, titles, strict=True):
+        panels = np.asarray(axes).ravel().tolist()
+        if len(panels) != len(titles):
+            raise InputError(f"axes must hold {len(titles)} panels, not {len(panels)}")
+        for one, title in zip(panels, titles, strict=True):
+            checks.expect_type("each of axes", one, Axes, "Matplotlib's Axes")
             one.set_title(title, fontsize=10)
-        return axes[0].figure, axes
+        return panels[0].figure, panels
 
 
-def policy(world: Any, learned: Any, *, slip: float = grid.SLIP, axes: Any = None) -> Any:
+def policy(
+    world: str | os.PathLike[str],
+    learned: Run | ArrayLike,
+    *,
+    slip: float = grid.SLIP,
+    axes: Axes | Sequence[Axes] | None = None,
+) -> Figure:
     """Draw a policy beside all the optimal actions. An action that is not optimal is red.
 
     Args:
@@ -98,9 +116,9 @@ def policy(world: Any, learned: Any, *, slip: float = grid.SLIP, axes: Any = Non
         axes: Panels to draw in, one for each map; by default those of a new figure.
     """
     own = _World(world, slip)
-    chosen: Any = learned.policy if isinstance(learned, Run) else learned
-    if np.ndim(chosen) == 2 and np.asarray(chosen).dtype.kind == "f":
-        chosen = np.argmax(chosen, -1)
+    chosen = learned.policy if isinstance(learned, Run) else learned
+    if (chances := np.asarray(chosen)).ndim == 2 and chances.dtype.kind == "f":
+        chosen = chances.argmax(-1)
     taken = own.table("policy", chosen, 1)[:, None] == np.arange(4)
     is_best = np.asarray(solve(own.mdp).gaps) <= 1e-6
     figure, panels = own.panels(
@@ -109,15 +127,31 @@ def policy(world: Any, learned: Any, *, slip: float = grid.SLIP, axes: Any = Non
     for panel, mask in zip(panels, (taken, is_best), strict=True):
         draw_grid(panel, own.cells)
         state, action = np.nonzero(mask)
-        arrows = {"angles": "xy", "scale_units": "xy", "scale": 2.3, "units": "xy", "width": 0.06}
+        x, y = _places(own.cells)[state].T
+        down, right = grid.MOVES[action].T
         colours = np.where(is_best[mask], "C0", "C3")
         panel.quiver(
-            *_places(own.cells)[state].T, *grid.MOVES[action, ::-1].T, color=colours, **arrows
+            x,
+            y,
+            right,
+            down,
+            color=colours,
+            angles="xy",
+            scale_units="xy",
+            scale=2.3,
+            units="xy",
+            width=0.06,
         )
     return figure
 
 
-def visits(world: Any, learned: Any, *, slip: float = grid.SLIP, axes: Any = None) -> Any:
+def visits(
+    world: str | os.PathLike[str],
+    learned: Run | ArrayLike,
+    *,
+    slip: float = grid.SLIP,
+    axes: Axes | Sequence[Axes] | None = None,
+) -> Figure:
     """Draw a run's visits to each pair, beside those of an optimal policy over as many steps.
 
     `learned` is one `Run`, or [S, A] visits. The other arguments are those of `policy`.
@@ -139,7 +173,13 @@ def visits(world: Any, learned: Any, *, slip: float = grid.SLIP, axes: Any = Non
     return figure
 
 
-def classes(world: Any, learned: Any = None, *, slip: float = grid.SLIP, axes: Any = None) -> Any:
+def classes(
+    world: str | os.PathLike[str],
+    learned: Run | ArrayLike | None = None,
+    *,
+    slip: float = grid.SLIP,
+    axes: Axes | Sequence[Axes] | None = None,
+) -> Figure:
     """Draw learned classes beside the true ones, or the true ones alone, one triangle an action.
 
     `learned` is one `Run`, or [S, A] labels. A learned class has the colour of the true class that
@@ -153,8 +193,13 @@ def classes(world: Any, learned: Any = None, *, slip: float = grid.SLIP, axes: A
 
 
 def merging(
-    world: Any, run: Run, *, maps: int = 7, slip: float = grid.SLIP, axes: Any = None
-) -> Any:
+    world: str | os.PathLike[str],
+    run: Run,
+    *,
+    maps: int = 7,
+    slip: float = grid.SLIP,
+    axes: Axes | Sequence[Axes] | None = None,
+) -> Figure:
     """Draw a run's classes, as `classes` does, at `maps` times that grow geometrically.
 
     The run needs `trace=True`.
@@ -175,7 +220,7 @@ def merging(
     )
 
 
-def _class_maps(own: _World, learned: dict[str, np.ndarray], axes: Any) -> Any:
+def _class_maps(own: _World, learned: dict[str, np.ndarray], axes: object) -> Figure:
     true = np.asarray(exact_classes(own.mdp))
     titles = [
         f"{name}: {np.unique(x).size} classes" for name, x in (learned | {"true": true}).items()

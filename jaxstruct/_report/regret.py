@@ -1,6 +1,8 @@
 """The report of the `regret` command."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from tabulate import tabulate
 
@@ -9,8 +11,12 @@ from jaxstruct._mdp.family import MDPS
 from jaxstruct._report import curves, summaries, tables
 from jaxstruct._report.report import Report, json_number, json_rows
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+    from xarray import Dataset
 
-def _summary(data: Any) -> Any:
+
+def _summary(data: Dataset) -> DataFrame:
     table = summaries.summarize(data).rename(columns={"mean": "regret"})
     table["cap_hits"] = data["cap_hits"].sum("run")
     table = table.join(data[list(TIMINGS)].to_dataframe())
@@ -18,14 +24,14 @@ def _summary(data: Any) -> Any:
     return table[list(dict.fromkeys([*first, "share_left_confidence_set", *table]))]
 
 
-def _as_json(data: Any, summary: Any) -> dict:
+def _as_json(data: Dataset, summary: DataFrame) -> dict[str, object]:
     learners = json_rows(
         summary, ["regret", "se", *TIMINGS, *(x for x in MDPS.reports.columns if x in summary)]
     )
     return {"gain": json_number(data.gain), "classes": data.classes, "learners": learners}
 
 
-def _as_text(data: Any, summary: Any) -> str:
+def _as_text(data: Dataset, summary: DataFrame) -> str:
     small = summary["regret"].abs().max() < 10
     usual = ".4g" if small else ",.1f"
     columns = {
