@@ -111,16 +111,19 @@ def gaps(view: View) -> Array:
     return gap.max(0) if gap.ndim > 2 else gap
 
 
+@checks.typed
 def optimistic_distance(view: View) -> Array:
     """[peer, agent] (4.2): the gap between two means, less both radii."""
     return gaps(view) - (view.own_radius + view.radii)
 
 
+@checks.typed
 def optimistic_class(view: View) -> Array:
     """[peer, agent] Definitions 23 and 27: whether the optimistic distance is at most η."""
     return optimistic_distance(view) <= view.eta
 
 
+@checks.typed
 def soft_class(view: View, temperature: ArrayLike) -> Array:
     """[peer, agent] σ((η − distance) / temperature): `optimistic_class` made smooth."""
     heard = view.radii + view.own_radius < jnp.inf  # or gradients would be NaN

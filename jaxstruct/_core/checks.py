@@ -5,10 +5,12 @@ answer bad traced input with NaN or a flag.
 """
 
 import contextlib
+import functools
+import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +18,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxstruct._core.pytree import PyTree
+
 Numbers = (
     np.ndarray | Array
 )  # NumPy's while they are concrete, which saves compiling small programs
 T = TypeVar("T")
+Arguments = ParamSpec("Arguments")
 
 
 class InputError(ValueError):
@@ -136,6 +141,21 @@ def expect_type(name: str, value: object, kind: type[T], example: str) -> T:
     if not isinstance(value, kind):
         raise InputError(f"{name} must be {example}, not a {type(value).__name__}")
     return value
+
+
+def typed(function: Callable[Arguments, T]) -> Callable[Arguments, T]:
+    """Refuse by name a wrong type for any parameter that is annotated with a `PyTree` class."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def checked(*args: Arguments.args, **options: Arguments.kwargs) -> T:
+        for name, value in signature.bind(*args, **options).arguments.items():
+            kind = signature.parameters[name].annotation
+            if isinstance(kind, type) and issubclass(kind, PyTree):
+                expect_type(name, value, kind, f"of type {kind.__name__}")
+        return function(*args, **options)
+
+    return checked
 
 
 def vector(name: str, value: object, items: str, most: int) -> Numbers:

@@ -18,7 +18,7 @@ HostFunction = Callable[..., Mapping[str, np.ndarray]]
 _Settings = tuple[tuple[str, Hashable], ...]
 
 
-def on_host(
+def call_on_host(
     function: HostFunction, shapes: Shapes, *arrays: ArrayLike, **static: Hashable
 ) -> dict[str, Array]:
     """Return the results of `function(*arrays, **static)` that `shapes` names.

@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks, limits, random, static
-from jaxstruct._core.host import on_host
+from jaxstruct._core.host import call_on_host
 from jaxstruct._families import FAMILIES
 from jaxstruct._gradients.parameters import Parameter, with_values
 from jaxstruct._runtime import Job
@@ -122,7 +122,7 @@ def scores(
     if table:
         names, shapes = tuple(x.name for x in varied), (("values", values.shape, float),)
         arrays = values, found.status.max(), found.probe_status.max(1), *table
-        values = on_host(_unless_a_probe_failed, shapes, *arrays, names=names)["values"]
+        values = call_on_host(_unless_a_probe_failed, shapes, *arrays, names=names)["values"]
     return _tail_scores(values, problem.tail), None if censored is None else censored.mean(1)
 
 

@@ -28,12 +28,18 @@ _SQUARINGS = 40
 
 def mean_regret(run: Run) -> Array:
     """The mean over runs at each checkpoint, which estimates the expected regret."""
-    return jnp.atleast_2d(run.regret).mean(0)
+    return _regrets(run).mean(0)
 
 
 def high_probability_regret(run: Run, delta: float) -> Array:
     """At each checkpoint, the least regret that at most a share δ of the runs exceed."""
-    return _exceeded_by_few(jnp.atleast_2d(run.regret), delta)
+    return _exceeded_by_few(_regrets(run), delta)
+
+
+def _regrets(run: Run) -> Array:
+    if not hasattr(run, "regret"):  # a bandit's run will do too
+        raise checks.InputError(f"run must be a result of simulate, not a {type(run).__name__}")
+    return jnp.atleast_2d(run.regret)
 
 
 def _exceeded_by_few(values: Array, delta: float) -> Array:
@@ -43,6 +49,7 @@ def _exceeded_by_few(values: Array, delta: float) -> Array:
     ]
 
 
+@checks.typed
 def discounted_regret(mdp: MDP, run: Run, discount: ArrayLike) -> Array:
     """Σ (u*(s_t) − u_t(s_t)) at the horizon, with u_t the learner's own discounted value.
 
@@ -69,6 +76,7 @@ def _whole_trace(run: Run) -> Trace:
     return run.trace
 
 
+@checks.typed
 def policy_gaps(mdp: MDP, run: Run) -> Array:
     """The optimal gain minus that of each episode's policy, as [..., E]; NaN past the last episode.
 
@@ -110,6 +118,7 @@ def _as_probabilities(mdp: MDP, actions: Array) -> Array:
     return jnp.where(actions[:, None] < 0, uniform, actions[:, None] == jnp.arange(mdp.n_actions))
 
 
+@checks.typed
 def mistakes(mdp: MDP, run: Run, epsilons: ArrayLike) -> Array:
     """N_ε, the number of steps taken under a policy whose gap exceeds ε, as [..., ε].
 
@@ -125,7 +134,7 @@ def mistakes(mdp: MDP, run: Run, epsilons: ArrayLike) -> Array:
 
 def pac_mistakes(counts: ArrayLike, delta: float) -> Array:
     """For each ε alone, the least count of `mistakes` that at most δ of the runs exceed."""
-    return _exceeded_by_few(jnp.atleast_2d(jnp.asarray(counts)), delta)
+    return _exceeded_by_few(jnp.atleast_2d(checks.numbers("counts", counts)), delta)
 
 
 def uniform_pac_mistakes(counts: ArrayLike, delta: float) -> Array:
@@ -137,12 +146,13 @@ def uniform_pac_mistakes(counts: ArrayLike, delta: float) -> Array:
     >>> pac_mistakes(counts, 0.25).tolist(), uniform_pac_mistakes(counts, 0.25).tolist()
     ([5, 2], [9, 5])
     """
-    counts = jnp.atleast_2d(jnp.asarray(counts))
+    counts = jnp.atleast_2d(checks.numbers("counts", counts))
     ordered = jnp.sort(counts, axis=0)
     ranks = jax.vmap(jnp.searchsorted, 1, 1)(ordered, counts)
     return ordered[_exceeded_by_few(ranks.max(1), delta)]
 
 
+@checks.typed
 def certificates(run: Run) -> Array:
     """A bound on each episode's policy gap that the learner knows before it plays, as [..., E].
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from jaxstruct._core import InputError
+from jaxstruct._core.checks import expect_type
 from jaxstruct._core.names import unknown
 from jaxstruct._io.combined import family_of
 from jaxstruct._io.results import study_of
@@ -106,6 +107,8 @@ def summarize(
         baseline: The label of an algorithm, by default the first.
     """
     import xarray
+
+    expect_type("data", data, xarray.Dataset, "results, as from sweep or load_results")
 
     def of_first(runs: int | None) -> "xarray.Dataset":
         part = data.isel(run=slice(runs), missing_dims="ignore")

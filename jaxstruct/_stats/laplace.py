@@ -14,7 +14,7 @@ REWARD_FACTOR = 0.5
 
 def samples(n: ArrayLike) -> Array:
     """Return a count as a float of at least 1, so that it can divide."""
-    return jnp.maximum(checks.floats(n), 1)
+    return jnp.maximum(checks.floats(checks.numbers("a count", n)), 1)
 
 
 def log_risk(delta: ArrayLike, events: ArrayLike) -> Array:

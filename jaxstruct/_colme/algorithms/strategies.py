@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxstruct._colme.view import View
-from jaxstruct._core import InputError
+from jaxstruct._core import InputError, checks
 from jaxstruct._core.fusion import fold_rows
 
 Strategy = Callable[[Array, View, Array], Array]
@@ -25,6 +25,7 @@ def chosen_peers(strategy: Strategy, key: Array, view: View, members: Array) -> 
     return jnp.where((peer >= 0) & (peer < agent.size), peer, agent).astype(jnp.int32)
 
 
+@checks.typed
 def round_robin(key: Array, view: View, members: Array) -> Array:
     """Each agent queries all the others in turn, starting with the next."""
     size = view.last.size
@@ -32,6 +33,7 @@ def round_robin(key: Array, view: View, members: Array) -> Array:
     return jnp.where(following == jnp.arange(size), (following + 1) % size, following)
 
 
+@checks.typed
 def restricted_round_robin(key: Array, view: View, members: Array) -> Array:
     """As `round_robin`, but skipping the peers outside the agent's class."""
     return next_member(view.last, members)

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxstruct._colme.view import EXPONENT, View, gaps
-from jaxstruct._core import floats
+from jaxstruct._core import checks, floats
 from jaxstruct._core.fusion import fold_rows
 from jaxstruct._runtime.lanes import not_differentiable
 
@@ -23,6 +23,7 @@ _JUMPS = (
 )
 
 
+@checks.typed
 def simple_weighting(view: View) -> Array:
     """Weigh each peer by its number of samples."""
     return view.counts
@@ -41,6 +42,7 @@ def _overlap_ratio(view: View) -> Array:
     return shared / jnp.where(union > 0, union, 1)
 
 
+@checks.typed
 def overlap_power(view: View, alpha: ArrayLike) -> Array:
     """The intervals' intersection over their union, to the power α.
 
@@ -52,11 +54,13 @@ def overlap_power(view: View, alpha: ArrayLike) -> Array:
     )
 
 
+@checks.typed
 def soft_weighting(view: View) -> Array:
     """Weigh each peer by its samples, times the intervals' intersection over their union."""
     return view.counts * _overlap_ratio(view)
 
 
+@checks.typed
 def aggressive_weighting(view: View) -> Array:
     """As `soft_weighting`, but 0 unless the intersection is longer than the smaller radius.
 
@@ -69,6 +73,7 @@ def aggressive_weighting(view: View) -> Array:
     return jax.nn.sigmoid((shared - smaller) / view.temperature) * soft_weighting(view)
 
 
+@checks.typed
 def class_uniform_weighting(view: View) -> Array:
     """Weigh all peers equally, as η-ColME needs in order to estimate the mean of a class."""
     return jnp.ones_like(view.counts)
@@ -81,6 +86,7 @@ def _scores(view: View, members: Array, weighting: Weighting) -> Array:
     return members * jnp.where(view.counts > 0, floats(weighting(view)), 0)
 
 
+@checks.typed
 def weights(view: View, members: Array, weighting: Weighting) -> Array:
     """[peer, agent] weights that sum to 1. With no positive score, an agent relies on itself."""
     scores = _scores(view, members, weighting)
@@ -88,6 +94,7 @@ def weights(view: View, members: Array, weighting: Weighting) -> Array:
     return jnp.where(total == 0, jnp.eye(total.size), scores / jnp.where(total == 0, 1, total))
 
 
+@checks.typed
 def estimate(view: View, members: Array, weighting: Weighting) -> Array:
     """Each agent's estimate: the mean of its peers' means under `weights`."""
     scores = _scores(view, members, weighting)

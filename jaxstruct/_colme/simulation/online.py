@@ -62,6 +62,7 @@ def init(
     )
 
 
+@checks.typed
 def step(state: State, samples: npt.ArrayLike, *, features: npt.ArrayLike | None = None) -> State:
     """Give every agent its next sample, or NaN for none; they perceive, query and estimate.
 
@@ -80,6 +81,7 @@ def step(state: State, samples: npt.ArrayLike, *, features: npt.ArrayLike | None
     return restored(state)
 
 
+@checks.typed
 def replay(
     state: State, samples: npt.ArrayLike, *, features: npt.ArrayLike | None = None
 ) -> tuple[State, Array]:
@@ -164,6 +166,7 @@ def _replay(state: State, samples: Array) -> tuple[State, Array]:
     return state, jnp.concatenate([early.reshape(-1, *early.shape[2:]), late])
 
 
+@checks.typed
 def peers(state: State) -> Array:
     """A [peer, agent] mask of the peers heard from and kept, or on a graph the [E, 2] uncut edges.
 

@@ -163,6 +163,7 @@ def _kept(mass: Array, worse: ArrayLike, moved: Array) -> Array:
     return mass - jnp.clip(moved - worse, 0, mass)
 
 
+@checks.typed
 def confidence_set(
     estimate: Estimate, delta: ArrayLike, *, radius_scale: ArrayLike = 1.0, weighted: bool = False
 ) -> L1Set:

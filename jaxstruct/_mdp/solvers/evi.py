@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, random, rows, schedule
-from jaxstruct._core.checks import expect_shape, floats
+from jaxstruct._core.checks import InputError, expect_shape, floats, numbers
 from jaxstruct._core.fusion import largest_of_each
 from jaxstruct._mdp.availability import checked_mask
 from jaxstruct._mdp.bellman import Backup, Model, restricted
@@ -76,13 +76,15 @@ def evi(
         tolerance: Stop once the span of an update is below this, or below what rounding allows.
         available: [S, A] the actions to choose from. An `L1Set` built from counts knows them.
     """
+    if not hasattr(confidence, "bellman"):
+        raise InputError("confidence must have a bellman method, as an L1Set has")
+    values, tolerance = numbers("values", values), numbers("tolerance", tolerance)
     mask = getattr(confidence, "available_actions", None)
     if available is not None:
-        mask = checked_mask(available, (len(floats(values)), None))
+        mask = checked_mask(available, (len(values), None))
     confidence = restricted(confidence, mask)
-    return _evi(
-        random.as_key(key), confidence, floats(values), floats(tolerance), jnp.asarray(max_sweeps)
-    )
+    cap = jnp.asarray(numbers("max_sweeps", max_sweeps))
+    return _evi(random.as_key(key), confidence, floats(values), floats(tolerance), cap)
 
 
 @jax.custom_jvp

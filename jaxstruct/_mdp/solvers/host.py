@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core.checks import whole_number
-from jaxstruct._core.host import Shapes, on_host
+from jaxstruct._core.host import Shapes, call_on_host
 from jaxstruct._mdp.model import MDP, is_valid
 
 MAX_SWEEPS = 10**7
@@ -33,7 +33,9 @@ def solved(
     0. A result named "x_error" is what rounding took from the float "x".
     """
     arrays = is_valid(mdp), usable, mdp.successors, mdp.probabilities, mdp.rewards, mdp.start
-    return on_host(_solve, shapes, *arrays, *more, objective=objective, wanted=shapes, **static)
+    return call_on_host(
+        _solve, shapes, *arrays, *more, objective=objective, wanted=shapes, **static
+    )
 
 
 def _solve(

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxstruct._core import Compensated, InputError, PyTree
-from jaxstruct._core.host import on_host
+from jaxstruct._core.host import call_on_host
 
 _STEP = 0.75  # below 1, so that periodic chains settle
 _MAX_SWEEPS = 2**22
@@ -68,7 +68,7 @@ def _iterate(left_side: Callable[[Array], Array], right: Array) -> Array:
     (solution, _), _, needed = lax.while_loop(lambda state: state[1] < state[2], sweep, start)
     is_wrong = abs(right - left_side(solution)).max() > _MOST_ERROR * abs(right).max()
     failed = is_wrong | (needed == _MAX_SWEEPS)
-    return on_host(_unless, (("solution", right.shape, float),), failed, solution)["solution"]
+    return call_on_host(_unless, (("solution", right.shape, float),), failed, solution)["solution"]
 
 
 def _unless(failed: np.ndarray, solution: np.ndarray) -> dict[str, np.ndarray]:

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks, materialize, random, rows
-from jaxstruct._core.host import on_host
+from jaxstruct._core.host import call_on_host
 from jaxstruct._mdp.counts import Counts, checked_counts, frequencies
 from jaxstruct._mdp.model import MDP, centred, checked_mdp, is_valid, unit_rewards
 from jaxstruct._mdp.rewards import to_unit
@@ -124,7 +124,7 @@ def exact_classes(mdp: MDP, *, tolerance: ArrayLike = TOLERANCE) -> Array:
     tolerance = checks.non_negative("tolerance").scalar(tolerance)
     arrays = is_valid(mdp), tolerance, mdp.probabilities, mdp.rewards, mdp.reward_range
     arrays = lax.stop_gradient(arrays) if checks.is_traced(arrays) else arrays
-    return on_host(_exact_classes, (("labels", mdp.rewards.shape, int),), *arrays)["labels"]
+    return call_on_host(_exact_classes, (("labels", mdp.rewards.shape, int),), *arrays)["labels"]
 
 
 def _exact_classes(
