@@ -101,6 +101,7 @@ class Store:
         self._path = folder / RUNS / self._libraries
         self._held: dict[str, tuple[Header, list[Piece]]] = {}
         self._began = self._written = time.monotonic()
+        self._listed: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}  # saves reading again
         self._files: dict[str, set[Path]] = {}
         for file in self._path.glob("*-*-*-*.npz"):
             self._files.setdefault(file.name.rsplit("-", 2)[0], set()).add(file)
@@ -111,8 +112,10 @@ class Store:
 
     def runs(self, name: str, kept: Iterable[object]) -> set[int]:
         """Return the numbers of an identity's runs that have all of these words under `keep`."""
-        usable = [piece for piece in self.pieces(name) if {*kept} <= {*piece["kept"]}]
-        return {run for piece in usable for run in piece["run"].tolist()}
+        if name not in self._listed:
+            self._listed[name] = [(x["kept"], x["run"]) for x in self.pieces(name)]
+        usable = [runs for words, runs in self._listed[name] if {*kept} <= {*words}]
+        return {run for runs in usable for run in runs.tolist()}
 
     def settings(self) -> Iterator[Stored]:
         for name, files in sorted(self._files.items()):
@@ -127,6 +130,7 @@ class Store:
         make_folder(self._path)
         write_archive(file, piece | {"header": np.array(json.dumps(header._asdict()))})
         self._files.setdefault(header.identity, set()).add(file)
+        self._listed.pop(header.identity, None)
 
     def add(self, header: Header, piece: Piece) -> None:
         """Hold a piece, and write all that is held if the last file is old enough."""

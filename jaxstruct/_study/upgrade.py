@@ -35,10 +35,9 @@ def gather_runs(folder: Folder, store: Store, expansion: Expansion) -> None:
         for stored in split(folder.previous, index_of(folder.previous)):
             if _lacks(store, stored.header, folder.previous.sizes["run"]):
                 store.write(stored.header, *stored.pieces())
-    own = {case.name: case.header for case in expansion.cases}
-    lacking = [x for x in own.values() if _lacks(store, x, expansion.study.most_runs)]
-    if lacking:
-        _Upgrade(folder, store, expansion).take({header.identity for header in lacking})
+    runs = expansion.study.most_runs
+    if lacking := {case.name for case in expansion.cases if _lacks(store, case.header, runs)}:
+        _Upgrade(folder, store, expansion).take(lacking)
 
 
 def _kept(header: Header) -> list[object]:
