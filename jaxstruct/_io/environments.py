@@ -49,14 +49,20 @@ _LARGEST_ARRAY = 8 * limits.DENSE_ENTRIES + 2**16  # float64 entries and a heade
 def load_mdp(path: Path, reward_range: list[float] | None = None, layout: str = "SAS") -> MDP:
     """Read an MDP from a NumPy archive. `reward_range`, if given, replaces the file's."""
     try:
-        arrays: dict = _read(path)
-        if reward_range is not None:
-            arrays["reward_range"] = reward_range
-        if "bernoulli" in arrays:
-            flag = checks.numbers("bernoulli", arrays["bernoulli"])
-            if flag.size != 1 or flag.item() not in (0, 1):
-                raise InputError("bernoulli must be one value, True or False")
-        return MDP.from_arrays(**arrays, layout=layout)
+        arrays = _read(path)
+        flag = checks.numbers("bernoulli", arrays.get("bernoulli", False))
+        if flag.size != 1 or flag.item() not in (0, 1):
+            raise InputError("bernoulli must be one value, True or False")
+        bounds = arrays.get("reward_range", (0.0, 1.0)) if reward_range is None else reward_range
+        return MDP.from_arrays(
+            arrays["transitions"],
+            arrays["rewards"],
+            arrays.get("start", 0),
+            reward_range=bounds,
+            bernoulli=bool(flag.item()),
+            available=arrays.get("available"),
+            layout=layout,
+        )
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError) as error:

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxstruct._core import InputError, names
 from jaxstruct._io import records, store
-from jaxstruct._io.checkpoints import read_archive
+from jaxstruct._io.archives import read_archive
 from jaxstruct._io.records import Record, Table
 from jaxstruct._io.results import DATA_FILE, digest, study_of
 from jaxstruct._io.store import Index, Piece, Stored
@@ -190,3 +190,8 @@ def is_same_learner(header: Mapping[str, object], learner: object) -> bool:
     sums = [np.asarray(x, np.float32).sum().item() for x in jax.tree.leaves(learner)]
     is_named = type(learner).__name__ in (name, _RENAMED_CLASSES.get(name))
     return is_named and header["parameters"] == sums
+
+
+def with_later_arrays(saved: Piece, fresh: Piece) -> Piece:
+    """Add to a saved agent's arrays a field that the briefing in its memory did not have."""
+    return {name: x for name, x in fresh.items() if name.endswith(".zero_reward")} | saved

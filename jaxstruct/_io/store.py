@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxstruct._core.identity import identity, libraries
 from jaxstruct._io import records
-from jaxstruct._io.checkpoints import read_archive, write_archive
+from jaxstruct._io.archives import read_archive, write_archive
 from jaxstruct._io.files import make_folder, write_atomically
 from jaxstruct._io.records import Record
 from jaxstruct._io.results import RUNS, makers

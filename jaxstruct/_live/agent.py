@@ -17,7 +17,7 @@ from jaxstruct._core import InputError, checks, random
 from jaxstruct._core.identity import identity, libraries
 from jaxstruct._core.limits import HORIZON
 from jaxstruct._io import format1
-from jaxstruct._io.checkpoints import read_archive, write_archive
+from jaxstruct._io.archives import read_archive, write_archive
 from jaxstruct._live.drivers import Planning, Stepping
 from jaxstruct._live.tally import Tally, as_counts
 from jaxstruct._mdp import limits
@@ -175,8 +175,7 @@ class Agent:
         if cause := self._arguments.difference(json.loads(arrays.pop("header").item())):
             raise InputError(f"{path} is of another agent: {cause}")
         own = self._arrays()
-        # A memory may hold the briefing, which in format 1 lacked this field.
-        arrays = {name: x for name, x in own.items() if name.endswith(".zero_reward")} | arrays
+        arrays = format1.with_later_arrays(arrays, own)
         memory = [name for name in own if name.startswith("['memory']")]
         if own.keys() != arrays.keys() or any(own[x].shape != arrays[x].shape for x in memory):
             raise InputError(f"{path} is of a learner with another kind of memory")

@@ -75,14 +75,14 @@ class Expansion:
         points = [self._own_point(record) for record in combinations]
         self._used = {key for point in points for key in point.settings}
         keys = [repr((point.label, point.settings)) for point in points]
+        distinct = dict(zip(keys, points, strict=True))
         with on_host():
-            inputs = {
-                key: (x, self._inputs(x)) for key, x in dict(zip(keys, points, strict=True)).items()
-            }
-            for point, (settings, _) in inputs.values():
+            inputs = {key: self._inputs(point) for key, point in distinct.items()}
+            for key, point in distinct.items():
                 with _naming(point):
-                    self._family.studies.check(settings, functools.partial(_build, point))
-            made = {key: self._case(*own) for key, own in inputs.items()}
+                    build = functools.partial(_build, point)
+                    self._family.studies.check(inputs[key].settings, build)
+            made = {key: self._case(point, inputs[key]) for key, point in distinct.items()}
         self.cases = [made[key] for key in keys]
         if len({case.cell.job.request.times.size for case in self.cases}) > 1:
             raise InputError("with several horizons, every checkpoint must be below the shortest")
@@ -112,9 +112,8 @@ class Expansion:
         """Build a stored combination with today's code, if this study has its entries."""
         if records.family_in(record) is not self._family:
             return
-        usual = {
-            key: x.default for key, x in self._family.settings.items() if x.default is not None
-        }
+        settings = self._family.settings.items()
+        usual = {key: x.default for key, x in settings if x.default is not None}
         envs = self._entries_like("env", record) if self._family.takes_mdp else [None]
         for env in envs:
             for algorithm in self._entries_like(self._family.subject, record):
@@ -131,9 +130,8 @@ class Expansion:
         stored, own = Table.of(record[kind]), self.study.entries[kind]
         named = [x for x in own if x.name == stored.name]
         found = [x for x in named if x.label == stored.label]
-        found = (
-            found or [x for x in named if x.origin == "catalog" or x.label.startswith(x.name)][:1]
-        )
+        if not found:  # the same entry with other options, or under another label
+            found = [x for x in named if x.origin == "catalog" or x.label.startswith(x.name)][:1]
         if not found and kind != "env" and stored.name not in self._family.algorithms:
             # An object is named for its class, which a later version may have renamed.
             objects = [x for x in own if x.origin == "object"]
@@ -166,12 +164,12 @@ class Expansion:
     def _environment(self, env: Entry, settings: Settings) -> tuple[object, dict[str, str]]:
         """Return an MDP or a function from a key to one, and its hashes."""
         options, is_fresh = env.arguments(settings), bool(settings.get("fresh_env"))
-        if (
-            key := repr((id(env.function), env.label, env.options, options, is_fresh))
-        ) not in self._environments:
+        key = repr((id(env.function), env.label, env.options, options, is_fresh))
+        if key not in self._environments:
             name = _name_in_contents("env", env, settings) + " fresh" * is_fresh
             if is_fresh:
-                built: object = (draw := _drawing(env, options))
+                draw = _drawing(env, options)
+                built: object = draw
                 example = draw(jax.random.key(0))
                 own = identity(jax.make_jaxpr(draw)(jax.random.key(0)))
             else:

@@ -92,22 +92,22 @@ class Grid:
             for name, variable in self._variables.items()
         }
         self._versions, self._devices = set[str](), set[str]()
-        self._states: dict[int, RunStates] = {}
+        self._states = self._run_states(folder) if folder else {}
         with processes.together():  # all must see the same runs, so none writes before this ends
             self._read_stored(folder)
-        keeps = "states" in self._notes["kept"].tolist()
-        for number in self._distinct:
-            name = name_of_states(libraries(), self._cases[number].header)
-            if (
-                folder
-                and (own := RunStates(folder, name, self._cells[number].job, keeps)).are_needed
-            ):
-                self._states[number] = own
         with processes.together():
             self._make_missing(processes, quiet or not processes.leads)
         if processes.leads and processes.count > 1:
             self._read_stored(folder)
             self._make_missing(Processes(), quiet=True)  # any piece that was lost
+
+    def _run_states(self, folder: Path) -> dict[int, RunStates]:
+        """Return the stored states of the cells that keep them, have some, or run for long."""
+        keeps, found = "states" in self._notes["kept"].tolist(), {}
+        for number in self._distinct:
+            name = name_of_states(libraries(), self._cases[number].header)
+            found[number] = RunStates(folder, name, self._cells[number].job, keeps)
+        return {number: states for number, states in found.items() if states.are_needed}
 
     def _read_stored(self, folder: Path | None) -> None:
         self._store = Store(folder) if folder else None
@@ -138,15 +138,12 @@ class Grid:
             shares[number] = missing[(processes.rank + turn) % processes.count]
         found, wanted = int(self._done.sum()) // processes.count, sum(map(len, shares.values()))
         batches = self._batches({number: runs for number, runs in shares.items() if runs.size})
-        with tqdm(
-            total=found + wanted, initial=found, unit="run", smoothing=0, disable=quiet
-        ) as bar:
+        total = found + wanted
+        with tqdm(total=total, initial=found, unit="run", smoothing=0, disable=quiet) as bar:
             bar.set_description("compiling")
-            self._compiled = self._compile(
-                [batch for batch in batches if min(batch) not in self._states]
-            )
+            self._compiled = self._compile([x for x in batches if min(x) not in self._states])
             for batch in batches:
-                make = self._make_in_legs if min(batch) in self._states else self._make
+                make = self._make_in_stretches if min(batch) in self._states else self._make
                 try:
                     make(batch, bar, processes)
                 finally:
@@ -189,12 +186,11 @@ class Grid:
         label += f" and {len(numbers) - 1} more" if len(numbers) > 1 else ""
         bar.set_description(f"{label} (compiling)")
         owners, runs = _lanes(shares)
-        batch, spans = (
-            Batch(self._work(shares), runs.size, self._while_compiling),
-            [range(runs.size)],
-        )
+        batch = Batch(self._work(shares), runs.size, self._while_compiling)
+        spans = [range(runs.size)]
         if not is_parallel(self._schedule):  # a lane's number is then its run's
-            spans, owners, runs = spans_of(runs), np.zeros(self._runs, int), np.arange(self._runs)
+            spans = spans_of(runs)
+            owners, runs = np.zeros(self._runs, int), np.arange(self._runs)
         bar.set_description(label, refresh=False)
         last = time.perf_counter()
         compiling = last - began + self._compiled.get(numbers[0], 0)
@@ -208,7 +204,7 @@ class Grid:
             last, compiling = now, 0.0
             bar.update(len(lanes))
 
-    def _make_in_legs(self, shares: _Shares, bar: tqdm, processes: Processes) -> None:
+    def _make_in_stretches(self, shares: _Shares, bar: tqdm, processes: Processes) -> None:
         ((number, runs),), last = shares.items(), time.perf_counter()
         case = self._cases[number]
         bar.set_description(case.label)

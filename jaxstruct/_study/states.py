@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstruct._io.checkpoints import read_archive, write_archive
+from jaxstruct._io.archives import read_archive, write_archive
 from jaxstruct._mdp.engine.results import Run, Snapshot
 from jaxstruct._mdp.engine.state import Progress
 from jaxstruct._mdp.simulation import snapshots

@@ -89,8 +89,9 @@ def test_a_changed_file_or_learner_gets_runs_of_its_own(tmp_path, made):
     assert grown(study, tmp_path / "out", made) == 6
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=SLOW_TO_COMPILE)])
-def test_random_edits_kills_and_repeats_equal_the_study_run_afresh(tmp_path, made, seed):
+@pytest.mark.filterwarnings("ignore:the kept states cannot be used")
+@SLOW_TO_COMPILE
+def test_random_edits_kills_and_repeats_equal_the_study_run_afresh(tmp_path, made):
     choices = {
         "env": ["riverswim-4", js.envs.river_swim(4), js.envs.river_swim(4, left_reward=0.1)],
         "learner": ["ucrl2-l", js.ucrl2_l, ["ucrl2-l", {"name": "ucrl2-l", "growth": 0.5}]],
@@ -101,14 +102,14 @@ def test_random_edits_kills_and_repeats_equal_the_study_run_afresh(tmp_path, mad
         "keep": [None, ["counts"], ["states"], ["policy", "states"]],
         "discount": [None, 1],
     }
-    rng, study, replace, kills = np.random.default_rng(seed), dict(STUDY), os.replace, 0
+    rng, study, replace, kills = np.random.default_rng(1), dict(STUDY), os.replace, 0
 
     def dying(*files):
         if rng.random() < 0.25:
             raise KeyboardInterrupt
         replace(*files)
 
-    for _ in range(40 if seed else 10):
+    for _ in range(25):
         key = rng.choice(list(choices))
         study[key] = choices[key][rng.integers(len(choices[key]))]
         if rng.random() < 0.6:

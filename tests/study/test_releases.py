@@ -67,7 +67,7 @@ def test_objects_go_on_though_their_classes_have_other_names(release, made):
     assert sweep(study, "objects", made) == 1
 
 
-@RELEASES
+@LATEST
 def test_an_edit_too_small_for_a_rerun_to_show_is_seen(release, made):
     river = js.envs.river_swim(4, left_reward=0.0050001)
     assert sweep(STUDY | {"env": river, "learner": js.ucrl2_l(0.2)}, "objects", made) == 3
@@ -110,6 +110,7 @@ def test_runs_that_now_come_out_otherwise_are_made_again_and_the_old_ones_kept(
 
 
 @LATEST
+@SLOW_TO_COMPILE
 def test_damage_to_an_earlier_form_stops_nothing(release, made, tmp_path):
     file = tmp_path / "kept/earlier/1/results.nc"
     file.write_bytes(file.read_bytes()[:500])

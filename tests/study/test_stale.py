@@ -13,7 +13,7 @@ import pytest
 import xarray
 
 import jaxstruct as js
-from jaxstruct._io import checkpoints, folders, results, store
+from jaxstruct._io import archives, folders, results, store
 from jaxstruct._study import compiling, expansion, grid
 from jaxstruct._study import upgrade as upgrade_module
 from tests.helpers import DATA, SLOW_TO_COMPILE
@@ -169,10 +169,10 @@ def test_a_copy_by_another_tool_is_still_checked(tmp_path):
 def test_a_zeroed_block_in_the_store_never_gives_other_runs(tmp_path):
     sweep(tmp_path)
     file = next(tmp_path.glob("runs/*/*.npz"))
-    good = checkpoints.read_archive(file)
+    good = archives.read_archive(file)
     for content in zeroed(file.read_bytes(), 64):
         file.write_bytes(content)
-        if found := checkpoints.read_archive(file):
+        if found := archives.read_archive(file):
             np.testing.assert_equal(found, good)
 
 
