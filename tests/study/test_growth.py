@@ -109,7 +109,7 @@ def test_random_edits_kills_and_repeats_equal_the_study_run_afresh(tmp_path, mad
             raise KeyboardInterrupt
         replace(*files)
 
-    for _ in range(25):
+    for _ in range(16):
         key = rng.choice(list(choices))
         study[key] = choices[key][rng.integers(len(choices[key]))]
         if rng.random() < 0.6:

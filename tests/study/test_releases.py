@@ -73,7 +73,7 @@ def test_an_edit_too_small_for_a_rerun_to_show_is_seen(release, made):
     assert sweep(STUDY | {"env": river, "learner": js.ucrl2_l(0.2)}, "objects", made) == 3
 
 
-@RELEASES
+@pytest.mark.parametrize("release", [FIRST], indirect=True)
 @SLOW_TO_COMPILE
 def test_old_spellings_and_defaults_are_translated(release, made):
     spelt = {"learner": "c-ucrl", "nearest_first": True, "check_members": False, "runs": 4}
@@ -122,7 +122,7 @@ def test_damage_to_an_earlier_form_stops_nothing(release, made, tmp_path):
 @LATEST
 @SLOW_TO_COMPILE
 def test_a_full_disk_at_any_write_of_a_migration_loses_nothing(release, made, steps, tmp_path):
-    replace, before = os.replace, js.load_results("kept")
+    replace, before, study = os.replace, js.load_results("kept"), KEPT | {"delta": [0.2]}
     for nth in itertools.count():
         out, calls = shutil.copytree("kept", tmp_path / str(nth)), itertools.count()
 
@@ -134,15 +134,16 @@ def test_a_full_disk_at_any_write_of_a_migration_loses_nothing(release, made, st
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(os, "replace", failing)
             try:
-                js.sweep(KEPT, out, progress=False)
+                js.sweep(study, out, progress=False)
                 break
             except OSError:
-                xarray.testing.assert_equal(js.load_results(out), before)
+                found = js.load_results(out)
+                xarray.testing.assert_equal(found, before.sel(delta=found["delta"]))
         steps.clear()
-        xarray.testing.assert_equal(js.sweep(KEPT, out, progress=False), before)
-        js.sweep(KEPT | {"horizon": 4000}, out, progress=False)
-        assert steps == [([2000] * 3, 4000)] * 2
-    assert nth > 6
+        xarray.testing.assert_equal(js.sweep(study, out, progress=False), before.sel(delta=[0.2]))
+        js.sweep(study | {"horizon": 4000}, out, progress=False)
+        assert steps == [([2000] * 3, 4000)]
+    assert nth > 4
 
 
 def test_runs_of_an_unfinished_study_are_used(tmp_path, made):

@@ -84,6 +84,9 @@ def test_an_edit_that_leaves_the_first_runs_alone_is_seen(tmp_path, monkeypatch,
     is_same = (after["regret"] == before["regret"]).all("time").squeeze()
     assert is_same[:5].sum() > 2  # so a rerun would have passed
     assert not is_same.all()
+    upgrade(monkeypatch, "latest")  # whose folder now holds both, under one description
+    xarray.testing.assert_equal(sweep(tmp_path, **capped_rivers(0.95)), after)
+    assert len(made) == 80
 
 
 def test_states_go_on_under_other_libraries(tmp_path, monkeypatch, steps):
