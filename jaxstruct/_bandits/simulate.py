@@ -3,6 +3,8 @@
 A policy decides at every step, so a run is one loop over steps, with no episodes around it.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -125,7 +127,8 @@ def _run_once(key: Array, bandit: Bandit, policy: Policy, request: _Request) -> 
         return regrets, measured(request.record, state)
 
     start = Totals(jnp.int32(0), jnp.zeros(arms.size, jnp.int32), Compensated.zeros(arms.size))
-    totals, (regrets, recorded) = at_checkpoints(advance, measure, start, request.times)
+    totals, rows = at_checkpoints(advance, measure, start, request.times)
+    regrets, recorded = rows
     end = state_of(totals)
     valid = bandit.is_valid() & policy.is_valid()
     regret, pseudo_regret, simple_regret = jnp.where(valid, regrets.T, jnp.nan)
@@ -153,4 +156,6 @@ SIMULATOR = Simulator(
     refusal="bandits.simulate cannot be differentiated: one run is a step function of its "
     "parameters; use jaxstruct.expected",
 )
+simulate: Callable[..., Run]
+simulate_many: Callable[..., Run]
 simulate, simulate_many = SIMULATOR.entry_points(make_job)

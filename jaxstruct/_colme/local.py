@@ -18,7 +18,7 @@ class Local(NamedTuple):
 
     counts: Array  # [agent], or one number if no sample can be missing
     running: Compensated  # the means
-    variances: Array  # the mean squared deviations
+    variances: Array | None  # the mean squared deviations, if they are needed
 
     @staticmethod
     def blank(shape: tuple[int, ...], has_gaps: bool) -> "Local":
@@ -41,6 +41,7 @@ class Local(NamedTuple):
 
     @property
     def squares(self) -> Array:
+        assert self.variances is not None
         return self.variances * self.counts
 
     @property
@@ -55,8 +56,9 @@ class Local(NamedTuple):
         change = jnp.where(arrived, change, 0)
         counts = self.counts + arrived
         n = jnp.maximum(counts, 1)
-        # The variance is a running mean too, since a float32 sum would stop growing.
-        variances = self.variances + (change**2 * (1 - 1 / n) - arrived * self.variances) / n
+        variances = self.variances
+        if variances is not None:  # a running mean too, since a float32 sum would stop growing
+            variances += (change**2 * (1 - 1 / n) - arrived * variances) / n
         return Local(counts, materialize(self.running.plus(change / n)), variances)
 
 

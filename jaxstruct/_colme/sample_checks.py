@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._colme import limits
 from jaxstruct._colme.protocol import Algorithm
 from jaxstruct._core import checks
+from jaxstruct._core.checks import Numbers
 from jaxstruct._core.offsets import Offset, find_offset, find_offsets
 
 _SAMPLES_FOR_OFFSET = 100_000
@@ -21,7 +21,7 @@ def checked_dimension(dimension: object) -> int:
     return checks.whole_number("the dimension", dimension, 1, limits.DIMENSION)
 
 
-def with_gaps(name: str, value: object) -> Array | np.ndarray:
+def with_gaps(name: str, value: object) -> Numbers:
     """Return an array of numbers, with NaN for every masked entry."""
     if isinstance(value, list | tuple) and any(map(np.ma.isMaskedArray, value)):
         value = np.ma.stack(value)
@@ -30,7 +30,7 @@ def with_gaps(name: str, value: object) -> Array | np.ndarray:
     return checks.numbers(name, value)
 
 
-def joined(samples: object, features: object) -> Array | np.ndarray:
+def joined(samples: object, features: object) -> Numbers:
     """Return the samples, which follow their features on the last axis if there are any."""
     samples = with_gaps("samples", samples)
     if features is None:
@@ -45,20 +45,22 @@ def joined(samples: object, features: object) -> Array | np.ndarray:
     return xp.concatenate([features, samples[..., None]], -1)
 
 
-def offset_of(samples: Array | np.ndarray, sigma: ArrayLike = 0.0) -> Offset | None:
+def offset_of(samples: Numbers, sigma: ArrayLike = 0.0) -> Offset | None:
     """Find an offset from the first of some [time, agent, ...] samples."""
     if checks.is_traced(samples):
         return None
     first = np.isfinite(samples).reshape(len(samples), -1).any(1).argmax()
-    early = samples[first : first + 1 + _SAMPLES_FOR_OFFSET // samples.shape[1]]
+    early = np.asarray(samples[first : first + 1 + _SAMPLES_FOR_OFFSET // samples.shape[1]])
     if samples.ndim == 3:
         return find_offsets(early, sigma)
     return find_offset(early, sigma, 1e-9 * np.nanmax(abs(early.astype(float)), initial=0))
 
 
-def resolvable(values: Array | np.ndarray, sigma: Array | np.ndarray | float) -> Array | np.ndarray:
+def resolvable(values: Numbers, sigma: Numbers | float) -> Numbers:
     """Whether values are finite, and their rounding is below a thousandth of σ."""
-    rounding = float(jnp.finfo(jnp.result_type(float)).eps) * abs(values)
+    rounding = float(jnp.finfo(jnp.result_type(float)).eps) * checks.array_module(values).abs(
+        values
+    )
     return (rounding <= 1e-3 * sigma) | ((sigma == 0) & (rounding < np.inf))
 
 

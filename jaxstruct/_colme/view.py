@@ -89,12 +89,13 @@ def _own_mean(local: Local) -> Array:
 
 
 def _stored(view: View, peer: Array, local: Local, is_used: Array | None) -> View:
-    cells = ..., peer, jnp.arange(peer.size, dtype=jnp.int32)
+    cells = peer * peer.size + jnp.arange(peer.size, dtype=jnp.int32)  # one index is the fastest
 
     def store(table: Array, values: Array) -> Array:
-        return table.at[cells].set(
+        flat = table.reshape(*table.shape[:-2], -1).at[..., cells]
+        return flat.set(
             values, mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False
-        )
+        ).reshape(table.shape)
 
     counts = of_agents(checks.floats(local.counts), peer)
     return dataclasses.replace(

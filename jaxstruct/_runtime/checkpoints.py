@@ -1,7 +1,7 @@
 """The loop over a run's checkpoints, for the families that take one step at a time."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,13 @@ from jax import Array, lax
 
 from jaxstruct._runtime.measures import blank_rows
 
-State = TypeVar("State")
+
+class Timed(Protocol):
+    @property
+    def time(self) -> Array: ...
+
+
+State = TypeVar("State", bound=Timed)
 Row = TypeVar("Row")
 
 
@@ -24,19 +30,34 @@ def at_checkpoints(
     This is a `lax.scan` over the times, written so that a GPU can run it as one graph.
     """
 
-    def to_checkpoint(_: Array, carry: tuple[Array, State, Row]) -> tuple[Array, State, Row]:
-        index, state, rows = carry
-        stop = lax.dynamic_index_in_dim(times, index, keepdims=False)
-        state = advance(state, stop)
-        rows = jax.tree.map(
-            lambda table, row: lax.dynamic_update_index_in_dim(table, row, index, 0),
-            rows,
-            measure(state),
-        )
-        # Every time is positive. If XLA saw that the index is the loop's counter, it would compute
-        # the slices' offsets on the host, and so keep the loop there.
-        return index + (stop > 0), state, rows
+    def to_checkpoint(counter: Array, carry: tuple[State, Row]) -> tuple[State, Row]:
+        def index(state: State) -> Array:
+            # No time is negative. If XLA saw that the index is the loop's counter, it would compute
+            # the slices' offsets on the host, and so keep the loop there.
+            return counter + (state.time < 0)
+
+        state, rows = carry
+        state = advance(state, lax.dynamic_index_in_dim(times, index(state), keepdims=False))
+        rows = jax.tree.map(lambda x, row: _with_row(x, row, index(state)), rows, measure(state))
+        return state, rows
 
     rows = blank_rows(lambda: measure(start), times.size)
-    _, end, rows = lax.fori_loop(0, times.size, to_checkpoint, (jnp.int32(0), start, rows))
-    return end, rows
+    return lax.fori_loop(0, times.size, to_checkpoint, (start, rows))
+
+
+def _with_row(table: Array, row: Array, index: Array, axis: int = 0) -> Array:
+    """Write a row. Under `vmap` this stays one kernel, where JAX's own update makes three."""
+
+    @jax.custom_batching.custom_vmap
+    def write(table: Array, row: Array, index: Array) -> Array:
+        return lax.dynamic_update_index_in_dim(table, row, index, axis)
+
+    @write.def_vmap
+    def write_all(size: int, is_batched: list[bool], *arrays: Array) -> tuple[Array, bool]:
+        table, row, index = (
+            x if batched else jnp.broadcast_to(x, (size, *x.shape))
+            for x, batched in zip(arrays, is_batched, strict=True)
+        )
+        return _with_row(table, row, index[0], axis + 1), True  # all runs share their checkpoints
+
+    return write(table, row, index)

@@ -13,6 +13,7 @@ from scipy.sparse.csgraph import shortest_path
 import jaxstruct as js
 from experiments.colme import REFERENCE
 from jaxstruct import colme
+from jaxstruct._colme.algorithms.strategies import next_member
 from jaxstruct._colme.family import VARIANTS
 from tests.helpers import KEY, assert_same, lane, make_variant, quick_for
 from tests.oracles.colme import beta
@@ -72,6 +73,18 @@ def test_weights_sum_to_one_and_skip_strangers(weighting):
     np.testing.assert_allclose(
         colme.estimate(view, members, weighting), (weights * view.means).sum(0), atol=1e-6
     )
+
+
+@pytest.mark.parametrize("size", [1, 8, 43, 300])
+def test_the_next_member_is_that_of_a_literal_search(size):
+    rng = np.random.default_rng(size)
+    members, last = rng.random((size, size)) < rng.random(size) ** 4, rng.integers(size, size=size)
+    cycles = (last[:, None] + np.arange(1, size + 1)) % size
+    expected = [
+        next((peer for peer in cycle if members[peer, agent] and peer != agent), agent)
+        for agent, cycle in enumerate(cycles)
+    ]
+    np.testing.assert_array_equal(jax.jit(next_member)(last, members), expected)
 
 
 def test_a_users_own_strategy_and_weighting():

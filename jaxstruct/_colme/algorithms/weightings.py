@@ -30,16 +30,22 @@ def simple_weighting(view: View) -> Array:
 
 
 def _overlap(view: View) -> tuple[Array, Array]:
-    """The length of the two intervals' intersection, and of their union."""
-    own = jnp.where(view.own_radius < jnp.inf, view.own_radius, 0)  # 0 with no sample, not NaN
-    both, shorter = own + view.radii, 2 * jnp.minimum(own, view.radii)
-    shared = jnp.clip(both - gaps(view), 0, shorter)
+    """The lengths of two intervals' intersection, negative if they are apart, and union."""
+    own = _finite_radius(view)
+    both = own + view.radii
+    shared = _least(2 * _least(own, view.radii), both - gaps(view))
     return shared, 2 * both - shared
 
 
-def _overlap_ratio(view: View) -> Array:
+def _finite_radius(view: View) -> Array:
+    return jnp.where(view.own_radius < jnp.inf, view.own_radius, 0)  # 0 with no sample, not NaN
+
+
+def _overlap_ratio(view: View, counts_if: Array | None = None) -> Array:
+    """The intersection over the union; 0 if there is no intersection, or unless `counts_if`."""
     shared, union = _overlap(view)
-    return shared / jnp.where(union > 0, union, 1)
+    mask = shared > 0 if counts_if is None else counts_if
+    return jnp.where(mask, shared / jnp.where(mask, union, 1), 0)
 
 
 @checks.typed
@@ -66,10 +72,10 @@ def aggressive_weighting(view: View) -> Array:
 
     It can be differentiated only at a temperature, which turns that test into a sigmoid.
     """
-    shared, smaller = _overlap(view)[0], jnp.minimum(view.own_radius, view.radii)
+    shared, smaller = _overlap(view)[0], _least(_finite_radius(view), view.radii)
     if view.temperature is None:
         decisive = not_differentiable(lambda x, y: floats(x > y), _JUMPS)(shared, smaller)
-        return jnp.where(decisive > 0, soft_weighting(view), 0)
+        return view.counts * _overlap_ratio(view, decisive > 0)
     return jax.nn.sigmoid((shared - smaller) / view.temperature) * soft_weighting(view)
 
 
@@ -81,9 +87,10 @@ def class_uniform_weighting(view: View) -> Array:
 
 def _scores(view: View, members: Array, weighting: Weighting) -> Array:
     """Return the scores of the class's members. `members` is a mask, or degrees of membership."""
-    if members.dtype == bool:
-        return jnp.where(members & (view.counts > 0), floats(weighting(view)), 0)
-    return members * jnp.where(view.counts > 0, floats(weighting(view)), 0)
+    scores = weighting(view)
+    if scores is not view.counts:  # which are 0 already for a peer that was never queried
+        scores = jnp.where(view.counts > 0, floats(scores), 0)
+    return jnp.where(members, scores, 0) if members.dtype == bool else members * scores
 
 
 @checks.typed
@@ -105,3 +112,12 @@ def estimate(view: View, members: Array, weighting: Weighting) -> Array:
     # XLA:CPU makes one pass over the tables for each sum; as one complex sum, the two share it.
     sums = fold_rows(jnp.add, lax.complex(scores, scores * (view.means - view.own_mean)))
     return view.own_mean + sums.imag / jnp.where(sums.real == 0, 1, sums.real)
+
+
+@jax.custom_jvp
+def _least(first: Array, second: Array) -> Array:
+    """As `jnp.minimum`, in one instruction where that takes three to pass on either's NaN."""
+    return jnp.where(first < second, first, second)
+
+
+_least.defjvp(lambda primals, tangents: jax.jvp(jnp.minimum, primals, tangents))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from jaxstruct._core import checks, random
 from jaxstruct._core.offsets import find_offset, find_offsets, less, restored_exactly
 from jaxstruct._runtime import Status
 
-_advance = jax.jit(advance)
+_advance = jax.jit(advance, inline=True)  # so that a loop around it sees which fields are constant
 
 
 def init(
@@ -84,7 +85,7 @@ def step(state: State, samples: npt.ArrayLike, *, features: npt.ArrayLike | None
 @checks.typed
 def replay(
     state: State, samples: npt.ArrayLike, *, features: npt.ArrayLike | None = None
-) -> tuple[State, Array]:
+) -> tuple[State, checks.Numbers]:
     """`step` through [time, agent] samples; return the last state and [time, agent] estimates.
 
     Estimates have exact derivatives in the samples and the algorithm's parameters, given who
@@ -101,7 +102,7 @@ def replay(
 
 def _checked(
     state: State, samples: object, features: object, leading: tuple[str, ...]
-) -> Array | np.ndarray:
+) -> checks.Numbers:
     if state.algorithm.takes_features != (features is not None):
         raise checks.InputError("features= and the algorithm regression() go together")
     table, own = sample_checks.with_gaps("samples", samples), state.estimates.shape
@@ -116,7 +117,7 @@ def _checked(
     return sample_checks.joined(table, features)
 
 
-def centred(state: State, samples: Array | np.ndarray) -> tuple[State, Array]:
+def centred(state: State, samples: checks.Numbers) -> tuple[State, Array]:
     """Check [time, agent] samples, and take the offset from them. The first samples set that."""
     if checks.is_traced(samples, state):
         return state, less(state.offset, samples)
@@ -126,7 +127,7 @@ def centred(state: State, samples: Array | np.ndarray) -> tuple[State, Array]:
         raise checks.InputError("a sample is missing, but init was given gaps=False")
     if not state.algorithm.takes_features:
         sigma = np.asarray(state.algorithm.resolution)
-        if not np.any(np.asarray(state.local.counts)):
+        if not np.any(np.asarray(state._local.counts)):
             state = dataclasses.replace(state, offset=sample_checks.offset_of(samples, sigma))
         if state.algorithm.sigma is None:
             sigma = sample_checks.own_range(samples.astype(float))
@@ -136,14 +137,17 @@ def centred(state: State, samples: Array | np.ndarray) -> tuple[State, Array]:
 
 
 def restored(state: State) -> State:
-    return dataclasses.replace(state, estimates=restored_exactly(state.offset, state.estimates))
+    # Far from 0 these are NumPy's doubles, which JAX takes wherever it takes its own arrays.
+    estimates = cast(Array, restored_exactly(state.offset, state.estimates))
+    return dataclasses.replace(state, estimates=estimates)
 
 
 def _warn(state: State) -> None:
-    sample_checks.warn_if_contradicted(state.algorithm, state.local.squares, state.local.freedom)
+    local = state._local
+    sample_checks.warn_if_contradicted(state.algorithm, local.squares, local.freedom)
     if state.algorithm.takes_features:
         checks.warn_if(
-            np.isnan(state.estimates[:, 0]) & (state.local.counts > len(state.local.means)),
+            np.isnan(state.estimates[:, 0]) & (local.counts > local.width),
             "some estimates are NaN, as their features are too nearly collinear for this "
             "precision; centre and scale them, or enable x64",
         )

@@ -63,7 +63,8 @@ class Population(PyTree):
         return jnp.where(self.arrivals(key, time, self.rates), values.T, jnp.nan).T
 
     def arrivals(self, key: Array, time: Array, rates: ArrayLike) -> Array:
-        return random.bernoulli(random.bits(key, time, jnp.arange(self.n_agents))[1], rates) > 0
+        words = random.bits(key, time, jnp.arange(self.n_agents))[1]
+        return random.bernoulli(words, checks.floats(rates)) > 0
 
     def words(self, key: Array, time: Array, *shape: int) -> Array:
         """Return [agent, *shape] random words for a step."""
@@ -92,6 +93,7 @@ class Gaussian(Population):
         return means + random.normal(self.words(key, time, *means.shape[1:]).T, self.sigma).T
 
     def is_valid(self) -> ArrayLike:
+        assert self.levels is not None
         resolves = resolvable(self.levels, self.sigma.min()).all()
         return SIGMA.holds(self.sigma).all() & resolves & super().is_valid()
 

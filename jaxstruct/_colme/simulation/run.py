@@ -30,6 +30,10 @@ class _Progress(NamedTuple):
     state: State
     faults: LastFaults | None  # None if the true means are unknown
 
+    @property
+    def time(self) -> Array:
+        return self.state.time
+
 
 def run_once(key: Array, population: Population, algorithm: Algorithm, request: Request) -> Run:
     labels, means = true_means(key, population)
@@ -37,7 +41,7 @@ def run_once(key: Array, population: Population, algorithm: Algorithm, request: 
     sample_key = random.child(key, SAMPLES)
 
     def measured_step(now: _Progress) -> _Progress:
-        samples = population.sample(sample_key, means, now.state.time)
+        samples = population.sample(sample_key, means, now.time)
         if population.has_features:
             state = online.step(now.state, samples[:, -1], features=samples[:, :-1])
         else:
@@ -45,7 +49,7 @@ def run_once(key: Array, population: Population, algorithm: Algorithm, request: 
         return _Progress(state, truth and now.faults and now.faults.after(state, truth))
 
     def advance(now: _Progress, stop: Array) -> _Progress:
-        return lax.while_loop(lambda now: now.state.time < stop, measured_step, now)
+        return lax.while_loop(lambda now: now.time < stop, measured_step, now)
 
     def measure(now: _Progress) -> tuple[Array | None, dict[str, Array]]:
         recorded = measured(request.record, _in_the_users_units(now.state, population))
@@ -59,10 +63,13 @@ def run_once(key: Array, population: Population, algorithm: Algorithm, request: 
         key=key,
         gaps=population.is_ragged,
     )
+    if algorithm.sigma is not None:  # the variances would serve only a warning, outside `jit`
+        state = dataclasses.replace(state, local=state.local._replace(variances=None))
     status = jnp.where(population.is_valid(), state.status, int(Status.INVALID_SAMPLES))
     faults = truth and LastFaults.blank(population.n_agents, request.epsilons, request.class_time)
     start = _Progress(dataclasses.replace(state, status=status), faults)
     (end, faults), (curves, recorded) = at_checkpoints(advance, measure, start, request.times)
+    end = lax.optimization_barrier(end)  # or XLA keeps a blank table all along, to stand for η = 0
 
     run = Run(
         times=request.times,

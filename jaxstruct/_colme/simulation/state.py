@@ -41,10 +41,14 @@ class State(PyTree):
     means: Array | None = None
 
     @property
+    def _local(self) -> Local:
+        """Without gaps `local` does not keep count, since a second counter costs a GPU a kernel."""
+        return self.local if self.local.counts.ndim else self.local._replace(counts=self.time)
+
+    @property
     def counts(self) -> Array:
         """[agent] the number of its own samples."""
-        counts = self.local.counts if self.local.counts.ndim else self.time
-        return jnp.broadcast_to(counts, (self.local.n_agents,))
+        return jnp.broadcast_to(self._local.counts, (self.local.n_agents,))
 
     @property
     def messages(self) -> Array:
@@ -64,12 +68,10 @@ def checked_algorithm(
 
 def advance(state: State, samples: Array) -> State:
     """Take one step. The samples and the estimates are less the offset."""
-    algorithm, local = state.algorithm, state.local
+    algorithm = state.algorithm
     time = state.time + 1
     samples = materialize(samples.T)
-    if not local.counts.ndim:  # it equals the time, and a second counter costs a GPU a kernel
-        local = local._replace(counts=state.time)
-    local = local.plus(samples)
+    local = state._local.plus(samples)
     memory, estimates = algorithm.update(
         random.child(state.key, time), state.memory, local, samples
     )
@@ -77,6 +79,8 @@ def advance(state: State, samples: Array) -> State:
     if local.counts.ndim:
         usable |= jnp.isnan(samples)
         estimates = jnp.where(algorithm.has_prior | (local.counts > 0), estimates, jnp.nan)
+    else:
+        local = local._replace(counts=state.local.counts)
     is_settled = fold(jax.lax.bitwise_and, jnp.ravel(usable), True) | (state.status != Status.OK)
     status = jnp.where(is_settled, state.status, int(Status.INVALID_SAMPLES))
     estimates = materialize(jnp.where(status == Status.OK, estimates.T, jnp.nan))
