@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,13 @@ CORES = sorted(os.sched_getaffinity(0))
 _SCRATCH = tempfile.TemporaryDirectory()
 
 
-def start(description: str | None) -> argparse.Namespace:
+def start(description: str | None, cases: Collection[str] = ()) -> argparse.Namespace:
     """Read the flags and pin this process to one core. Call it before JAX computes anything."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--yardstick", type=Path, help="a folder with the independent C programs")
     parser.add_argument("--repeats", type=int, default=5)
+    if cases:
+        parser.add_argument("--only", nargs="+", choices=cases, default=list(cases))
     args = parser.parse_args()
     os.sched_setaffinity(0, CORES[:1])
     print(f"jax {jax.__version__}, Python {platform.python_version()}, {platform.machine()}\n")

@@ -1,9 +1,10 @@
-/* UCRL2-L and C-UCRL with known structure as one scalar C program with sparse rows: the speed to match.
+/* UCRL2-L and C-UCRL as one scalar C program with sparse rows: the speed to match.
  *
- *   sparse HORIZON RUNS < model
+ *   sparse HORIZON RUNS [learn] < model
  *
  * The model is "S A W start gain", and then for each pair its class, its mean reward in [0, 1], and W
  * entries "successor probability" from the likeliest down. With one class for each pair this is UCRL2-L.
+ * With `learn` it ignores those classes, and learns its own before each episode.
  * It prints the mean final regret, its standard error and the steps a second as JSON. */
 #include <math.h>
 #include <stdint.h>
@@ -13,19 +14,20 @@
 #include <time.h>
 
 enum { MOST_PAIRS = 1024, MOST_SLOTS = 8 };
-static const double DELTA = 0.05;
+static const double DELTA = 0.05, ALPHA = 4;
 
 typedef struct {
   uint32_t below[MOST_SLOTS]; /* a random word picks the first slot whose limit it does not exceed */
   int next[MOST_SLOTS], class;
   double reward;
+  int seen[MOST_SLOTS], by_rank[MOST_SLOTS], left; /* used only when the classes are learned */
 } Pair;
 typedef struct { /* the optimistic row: its successors stay sorted by value from sweep to sweep */
   int size, next[MOST_SLOTS];
   double mass[MOST_SLOTS], moved, reward;
 } Row;
 
-static int states, actions, width, start, classes;
+static int states, actions, width, start, classes, learns;
 static Pair pairs[MOST_PAIRS];
 static Row rows[MOST_PAIRS];
 static int counts[MOST_PAIRS][MOST_SLOTS]; /* by class and rank */
@@ -36,9 +38,15 @@ static inline uint32_t draw(uint64_t *seed) { /* the high half of a linear congr
   return (*seed = *seed * 6364136223846793005u + 1442695040888963407u) >> 32;
 }
 
-static void build_rows(void) {
+static inline int below(uint64_t limit, uint64_t *seed) { return limit * draw(seed) >> 32; }
+
+static double log_subsets(void) { return states * log(2) + log1p(-pow(2, 1 - states)); }
+
+#include "learned_classes.h"
+
+static void build_rows(uint64_t *seed) {
   static double moved[MOST_PAIRS], bonus[MOST_PAIRS], share[MOST_PAIRS];
-  double risk = log(classes / DELTA), subsets = states * log(2) + log1p(-pow(2, 1 - states));
+  double risk = log(classes / DELTA), subsets = log_subsets();
   for (int c = 0; c < classes; c++) {
     int n = 0;
     for (int slot = 0; slot < width; slot++) n += counts[c][slot];
@@ -53,8 +61,10 @@ static void build_rows(void) {
     int c = pairs[k].class;
     row->size = 0, row->moved = moved[c], row->reward = bonus[c];
     for (int slot = 0; slot < width && row->moved < 1; slot++)
-      if (counts[c][slot])
-        row->next[row->size] = pairs[k].next[slot], row->mass[row->size++] = counts[c][slot] * share[c];
+      if (counts[c][slot]) {
+        row->next[row->size] = learns ? state_of_rank(pairs + k, row, slot, seed) : pairs[k].next[slot];
+        row->mass[row->size++] = counts[c][slot] * share[c];
+      }
   }
 }
 
@@ -98,7 +108,7 @@ static double total_reward(long horizon, uint64_t seed) {
   memset(counts, 0, classes * sizeof *counts), memset(values, 0, states * sizeof *values);
   int state = start;
   for (long time = 0; time < horizon;) {
-    build_rows(), plan(1 / sqrt(time + 1), &seed);
+    build_rows(&seed), plan(1 / sqrt(time + 1), &seed);
     uint64_t own = seed; /* a copy that can stay in a register */
     for (Pair *pair; time < horizon && budgets[(pair = pairs + policy[state])->class]-- > 0; time++) {
       int slot = 0;
@@ -113,9 +123,30 @@ static double total_reward(long horizon, uint64_t seed) {
   return total;
 }
 
+static double total_reward_learning(long horizon, uint64_t seed) {
+  memset(values, 0, states * sizeof *values);
+  for (int k = 0; k < states * actions; k++) memset(pairs[k].seen, 0, sizeof pairs[k].seen);
+  int state = start;
+  for (long time = 0; time < horizon;) {
+    learn_classes(&seed), build_rows(&seed), plan(1 / sqrt(time + 1), &seed);
+    uint64_t own = seed;
+    for (Pair *pair; time < horizon && budgets[(pair = pairs + policy[state])->class]-- > 0 && pair->left-- > 0; time++) {
+      int slot = 0;
+      for (uint32_t word = draw(&own); word > pair->below[slot];) slot++;
+      pair->seen[slot]++, state = pair->next[slot];
+    }
+    seed = own;
+  }
+  double total = 0;
+  for (Pair *pair = pairs; pair < pairs + states * actions; pair++)
+    for (int slot = 0; slot < width; slot++) total += pair->seen[slot] * pair->reward;
+  return total;
+}
+
 int main(int argc, char **argv) {
   double gain;
-  int ok = argc == 3 && scanf("%d %d %d %d %lf", &states, &actions, &width, &start, &gain) == 5 &&
+  learns = argc == 4 && !strcmp(argv[3], "learn");
+  int ok = argc == 3 + learns && scanf("%d %d %d %d %lf", &states, &actions, &width, &start, &gain) == 5 &&
            states * actions <= MOST_PAIRS && width <= MOST_SLOTS;
   for (Pair *pair = pairs; ok && pair < pairs + states * actions; pair++) {
     double sum = 0, chance;
@@ -133,7 +164,7 @@ int main(int argc, char **argv) {
   double sum = 0, squares = 0;
   clock_t began = clock();
   for (long run = 1; run <= runs; run++) {
-    double regret = gain * horizon - total_reward(horizon, run * 0x9E3779B97F4A7C15u);
+    double regret = gain * horizon - (learns ? total_reward_learning : total_reward)(horizon, run * 0x9E3779B97F4A7C15u);
     sum += regret, squares += regret * regret;
   }
   double seconds = (double)(clock() - began) / CLOCKS_PER_SEC, mean = sum / runs;

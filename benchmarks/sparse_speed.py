@@ -1,10 +1,9 @@
-"""`ucrl2-l` and `c-ucrl-known` on one core, beside the sparse C program `sparse.c`."""
+"""`ucrl2-l`, `c-ucrl-known` and `c-ucrl` on one core, beside the sparse C program `sparse.c`."""
 
 import argparse
 import json
 import statistics
 import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -13,19 +12,28 @@ import numpy as np
 
 import jaxstruct as js
 from benchmarks.common import compile_c, seconds, show, side_by_side, start
-from benchmarks.regret_speed import ENVIRONMENTS
-from jaxstruct._io.environments import environment
 
-STEPS = 20_000_000  # for each timing, as in the README's job
+KEY = jax.random.key(0)
+ENVIRONMENTS = {  # with the horizon, and the steps in one timing
+    "ergodic-riverswim-25": (js.envs.river_swim, {"n_states": 25, "ergodic": True}, 200_000, 1e7),
+    "ergodic-riverswim-50": (js.envs.river_swim, {"n_states": 50, "ergodic": True}, 500_000, 1e7),
+    "four-room": (js.envs.four_room, {}, 500_000, 1e7),
+    "garnet, 20 × 3": (partial(js.envs.garnet, KEY, 20, 3, 3), {}, 200_000, 1e7),
+    "four-room-13": (partial(js.envs.four_room, 13), {}, 500_000, 2e6),
+}
+LEARNERS = {"ucrl2-l": js.ucrl2_l, "c-ucrl-known": js.c_ucrl_known, "c-ucrl": js.c_ucrl}
 
 
-def as_text(mdp: js.MDP, classes: np.ndarray) -> str:
-    """Return the model in the form that the C program reads."""
-    profiles = js.sort_profiles(jax.random.key(0), mdp)
+def as_text(*parts: np.typing.ArrayLike) -> str:
+    return " ".join(f"{float(number):.9g}" for part in parts for number in np.ravel(part))
+
+
+def sparse_model(mdp: js.MDP, classes: np.ndarray) -> str:
+    """Return the model in the form that `sparse.c` reads."""
+    profiles = js.sort_profiles(KEY, mdp)
     entries = np.stack([profiles.states, profiles.probabilities], -1).reshape(classes.size, -1)
     pairs = np.column_stack([np.ravel(classes), np.ravel(mdp.rewards), entries])
-    numbers = [*profiles.states.shape, mdp.start, js.solve(mdp).gain, *pairs.ravel()]
-    return " ".join(f"{float(number):.9g}" for number in numbers)
+    return as_text(profiles.states.shape, mdp.start, js.solve(mdp).gain, pairs)
 
 
 def run_c(command: list[object], model: str, **settings: str) -> dict[str, float]:
@@ -33,40 +41,44 @@ def run_c(command: list[object], model: str, **settings: str) -> dict[str, float
     return json.loads(subprocess.check_output(words, input=model, text=True, env=settings))
 
 
-def speeds(env: str, known: bool, programs: list[Path], args: argparse.Namespace) -> list[float]:
-    """Return the million steps a second of the engine, and then of each C program."""
-    mdp, (kind, size, horizon) = environment(env)(), ENVIRONMENTS[env]
-    learner, runs = js.c_ucrl_known() if known else js.ucrl2_l(), STEPS // horizon
-    work = partial(js.simulate_many, jax.random.key(0), mdp, learner, horizon, runs=runs)
-    model = as_text(mdp, js.exact_classes(mdp) if known else np.arange(mdp.rewards.size))
-    in_c = [partial(run_c, [programs[0], horizon, runs], model)]
+def speeds(env: str, name: str, programs: dict[str, Path], args: argparse.Namespace) -> list[float]:
+    """Return the million steps a second of the engine, of `sparse.c` and of any yardstick."""
+    make, options, horizon, steps = ENVIRONMENTS[env]
+    mdp, runs, known = make(**options), int(steps // horizon), name == "c-ucrl-known"
+    work = partial(js.simulate_many, KEY, mdp, LEARNERS[name](), horizon, runs=runs)
+    model = sparse_model(mdp, js.exact_classes(mdp) if known else np.arange(mdp.rewards.size))
+    mode = ["learn"] if name == "c-ucrl" else []
+    in_c = [partial(run_c, [programs["sparse"], horizon, runs, *mode], model)]
     if args.yardstick:
-        command = [sys.executable, args.yardstick / "mdps.py", kind if size else env, str(size)]
-        model = subprocess.check_output(command if size else command[:-1], text=True)
-        in_c.append(
-            partial(run_c, [programs[1], "ucrl2l", horizon, runs], model, KNOWN=f"{known:d}")
-        )
+        dense = as_text(mdp.rewards.shape, mdp.start, np.dstack([mdp.rewards, mdp.dense()]))
+        command = [programs["cucrl"]] if mode else [programs["explore"], "ucrl2l"]
+        in_c.append(partial(run_c, [*command, horizon, runs], dense, KNOWN=f"{known:d}"))
 
     regret, theirs = np.asarray(work().regret[:, -1]), in_c[0]()
-    error = np.hypot(theirs["se"], regret.std() / np.sqrt(runs))
+    error = np.hypot(theirs["se"], regret.std(ddof=1) / np.sqrt(runs))
     assert abs(regret.mean() - theirs["regret"]) <= 4 * error + 1, "the programs disagree"
-    clocks = [lambda call=call: STEPS / call()["steps_per_s"] for call in in_c]
+    clocks = [lambda call=call: steps / call()["steps_per_s"] for call in in_c]
     times = side_by_side([partial(seconds, work), *clocks], args.repeats)
-    return [STEPS / 1e6 / time for time in times]
+    return [steps / 1e6 / time for time in times]
 
 
 def main() -> None:
-    args, sources = start(__doc__), [Path(__file__).with_name("sparse.c")]
-    sources += [args.yardstick / "explore.c"] if args.yardstick else []
-    programs, rows, ratios = list(map(compile_c, sources)), [], []
-    for env in ENVIRONMENTS:
-        for name in ("ucrl2-l", "c-ucrl-known"):
-            ours, *theirs = speeds(env, name != "ucrl2-l", programs, args)
+    args, programs = start(__doc__, LEARNERS), {}
+    programs["sparse"] = compile_c(
+        Path(__file__).with_name("sparse.c"), "-fno-math-errno", "-fno-trapping-math"
+    )
+    if args.yardstick:
+        programs["explore"] = compile_c(args.yardstick / "explore.c")
+        programs["cucrl"] = compile_c(args.yardstick / "cucrl.c", "-ffast-math")
+    for name in args.only:
+        rows, ratios = [], []
+        for env in ENVIRONMENTS:
+            ours, *theirs = speeds(env, name, programs, args)
             ratios.append([ours / speed for speed in theirs])
-            rows.append([env, name, f"{ours:.0f}", *(f"{x:.2f}" for x in ratios[-1])])
-    means = map(statistics.geometric_mean, zip(*ratios, strict=True))
-    rows.append(["Geometric mean", "", "", *(f"{x:.2f}" for x in means)])
-    show(rows, ["Environment", "Learner", "M steps/s", *(f"× {x.name}" for x in sources)])
+            rows.append([env, f"{ours:.3g}", *(f"{x:.2f}" for x in ratios[-1])])
+        means = map(statistics.geometric_mean, zip(*ratios, strict=True))
+        rows.append(["Geometric mean", "", *(f"{x:.2f}" for x in means)])
+        show(rows, [name, "M steps/s", "× sparse.c", "× yardstick"][: len(rows[0])])
 
 
 if __name__ == "__main__":

@@ -36,14 +36,19 @@ def largest_of_each(*arrays: Array) -> tuple[Array, ...]:
     return lax.reduce(arrays, lowest, lambda x, y: tuple(map(lax.max, x, y)), axes)
 
 
-def fold(combine: Callable[[Array, Array], Array], x: Array, neutral: ArrayLike) -> Array:
-    """Reduce a short vector in one kernel; XLA splits a plain reduction past 32 items in two."""
-    # XLA leaves a reduction of two arrays whole. They are equal, and crossed so that both stay.
+def reduced(combine: Callable[[Array, Array], Array], x: Array, neutral: ArrayLike) -> Array:
+    """Return the maximum or minimum of a vector of integers, in one loop that vectorises.
+
+    XLA splits a plain reduction of over 32 items into windows, but leaves one of two arrays whole.
+    """
     start = jnp.asarray(neutral, x.dtype)
-    both = lax.reduce(
-        (x, x), (start, start), lambda u, v: (combine(u[1], v[0]), combine(u[0], v[1])), (0,)
+    return combine(
+        *lax.reduce((x, x), (start, start), lambda u, v: tuple(map(combine, u, v)), (0,))
     )
-    return both[0]
+
+
+def any_of(flags: Array) -> Array:
+    return reduced(lax.max, flags.astype(jnp.int32), 0) > 0
 
 
 def fold_rows(combine: Callable[[Array, Array], Array], table: Array) -> Array:

@@ -31,14 +31,18 @@ def take(table: Array, index: Array) -> Array:
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def at(table: Array, index: Array) -> Array:
+def at(table: Array, index: Array, axis: int = 0) -> Array:
     """Return `table[index]` for one index, in the form that XLA:CPU compiles best."""
-    return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
+    return lax.dynamic_index_in_dim(table, index, axis, False, allow_negative_indices=False)
+
+
+def updated(table: Array, index: Array, value: Array | int) -> Array:
+    value = jnp.asarray(value, table.dtype)
+    return lax.dynamic_update_index_in_dim(table, value, index, 0, allow_negative_indices=False)
 
 
 def added(table: Array, index: Array, amount: Array | int) -> Array:
-    updated = at(table, index) + amount
-    return lax.dynamic_update_index_in_dim(table, updated, index, 0, allow_negative_indices=False)
+    return updated(table, index, at(table, index) + amount)
 
 
 def sort_descending(weights: Array, ties: Array, payload: Array) -> tuple[Array, Array]:

@@ -5,7 +5,8 @@ from jaxstruct._core.checks import InputError, within_limit
 STATES = 100_000
 ENTRIES = 2**24  # states × actions × widest successor list
 DENSE_ENTRIES = 2**27  # of an [S, A, S] array given as input
-CLUSTERED_PAIRS = 4_096  # ApproxEquivalence holds [pair, pair] tables
+CLUSTERED_PAIRS = 16_384  # ApproxEquivalence holds a [pair, pair] table of bytes
+SOFT_PAIRS = 4_096  # its smooth version holds several of floats
 DIAMETER_STATES = 4_096  # the diameter takes one planning problem per state
 GAP_CLASSES = 4_096  # Theorem 8's sample size compares every two classes
 POLICY_STATES = 1_024  # a policy's gain comes from powers of its [S, S] matrix

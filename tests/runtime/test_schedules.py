@@ -1,6 +1,7 @@
 """The sequential schedule is the plain one; the parallel one must give the same runs."""
 
 import collections
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,6 @@ from jaxstruct import colme
 from jaxstruct._core.schedule import in_parallel
 from jaxstruct._mdp.engine import blocks
 from jaxstruct._mdp.family import LEARNERS
-from jaxstruct._mdp.structure import matching
 from jaxstruct._runtime import batch, lanes
 from tests.helpers import (
     KEY,
@@ -108,16 +108,14 @@ def test_colme(variant):
     np.testing.assert_allclose(first.by_class.error, second.by_class.error, atol=1e-6)
 
 
-def test_matching_all_at_once_is_matching_in_turn():
+def test_both_ways_of_matching_break_ties_alike():
     rng = np.random.default_rng(0)
-    allowed = (rng.random((300, 14, 14)) < rng.random((300, 1, 1))) & ~np.eye(14, dtype=bool)
-    distances = np.where(allowed, rng.integers(0, 4, allowed.shape), np.inf)  # with many ties
-    orders = jax.vmap(matching.precedence)(*rng.integers(0, 5, (2, 300, 14)))
-    guesses = rng.integers(0, 14, orders.shape, np.int32)
-    together = jax.jit(lambda *x: in_parallel(lambda y: matching.match(*y), x))(
-        distances, orders, guesses
-    )
-    assert_same(together, jax.jit(jax.vmap(matching.match))(distances, orders))
+    rows = rng.integers(0, 3, (100, 2, 7, 2)) * 40  # many equal counts and equal distances
+    counts = jax.vmap(js.Counts.from_arrays)(rows)
+    cluster = functools.partial(js.approx_equivalence, KEY, alpha=2)
+    one_by_one = jax.jit(lambda counts: jax.lax.map(cluster, counts))(counts)
+    assert_same(jax.jit(functools.partial(in_parallel, cluster))(counts), one_by_one)
+    assert len(np.unique(one_by_one.max((1, 2)))) > 2
 
 
 def test_single_calls_on_an_accelerator_take_blocks_and_give_the_same(monkeypatch):

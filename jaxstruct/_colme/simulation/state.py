@@ -11,7 +11,7 @@ from jaxstruct._colme.protocol import Algorithm, expect_by_agent
 from jaxstruct._colme.sample_checks import resolvable
 from jaxstruct._colme.simulation.populations import in_default_precision
 from jaxstruct._core import PyTree, checks, random
-from jaxstruct._core.fusion import fold, materialize
+from jaxstruct._core.fusion import any_of, materialize
 from jaxstruct._core.offsets import Offset
 from jaxstruct._runtime import Status
 
@@ -81,7 +81,7 @@ def advance(state: State, samples: Array) -> State:
         estimates = jnp.where(algorithm.has_prior | (local.counts > 0), estimates, jnp.nan)
     else:
         local = local._replace(counts=state.local.counts)
-    is_settled = fold(jax.lax.bitwise_and, jnp.ravel(usable), True) | (state.status != Status.OK)
+    is_settled = ~any_of(~jnp.ravel(usable)) | (state.status != Status.OK)
     status = jnp.where(is_settled, state.status, int(Status.INVALID_SAMPLES))
     estimates = materialize(jnp.where(status == Status.OK, estimates.T, jnp.nan))
     return dataclasses.replace(

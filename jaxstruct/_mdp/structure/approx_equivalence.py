@@ -1,21 +1,29 @@
-"""ApproxEquivalence: classes learned from counts."""
+"""ApproxEquivalence: Algorithm 6 of Asadi (2022), whose line and equation numbers these are.
+
+It learns classes from counts by merging clusters of pairs, two at a time. A cluster u has a pooled
+sorted profile p̂ and mean reward r̂, with confidence radii ε and ε′. Two clusters may merge if their
+optimistic distance (3.14), which here compares the rewards too, is at most 0:
+
+    d(u, v) = max(‖p̂_u − p̂_v‖₁ − ε_u − ε_v,  |r̂_u − r̂_v| − ε′_u − ε′_v).
+
+Their samples per member must also be within a factor α, and their members must pass Remark 9.
+"""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxstruct._core import checks, floats, random, rows
-from jaxstruct._core.fusion import fold, materialize
+from jaxstruct._core import checks, materialize, random
+from jaxstruct._core.native import native
 from jaxstruct._mdp import limits, partitions
-from jaxstruct._mdp.counts import Counts, checked_counts, unit_means
+from jaxstruct._mdp.counts import Counts, checked_counts
 from jaxstruct._mdp.radii import DEFAULT_DELTA
-from jaxstruct._mdp.structure.matching import match, nearest, precedence
-from jaxstruct._stats import laplace
+from jaxstruct._mdp.structure.clusters import Balls, Clusters, Pairs, distance
+from jaxstruct._mdp.structure.matching import Rules, match
 
 DEFAULT_ALPHA, DEFAULT_SPLIT = 4.0, 3.0
 ALPHA = checks.at_least(1, "alpha")
@@ -30,6 +38,43 @@ class MergeRule(NamedTuple):
     weighted: bool = False
     nearest_first: bool = False
     check_members: bool = True
+
+
+def cluster(
+    key: Array,
+    counts: Counts,
+    delta: ArrayLike,
+    alpha: Array,
+    rule: MergeRule,
+    split: ArrayLike = DEFAULT_SPLIT,
+) -> Array:
+    """Return [S, A] labels, each the flat index of its cluster's first pair."""
+    pairs = Pairs(counts, delta, split, rule.weighted)
+
+    def until_settled(start: Clusters) -> Clusters:  # lines 2 to 15
+        next_round = functools.partial(merge_round, key, pairs, alpha, rule)
+        return lax.while_loop(lambda now: now.have_changed, next_round, start)
+
+    clusters = native(until_settled, pairs.singletons())  # line 1
+    return clusters.labels.reshape(counts.reward_sums.shape)
+
+
+def merge_round(key: Array, pairs: Pairs, alpha: Array, rule: MergeRule, now: Clusters) -> Clusters:
+    """Lines 3 to 14: by falling count, each free cluster merges with its nearest admissible one."""
+
+    def are_balanced(u: Balls, v: Balls) -> Array:  # line 9, without a division
+        load, load_back = u.samples * v.size, u.size * v.samples
+        return (load <= alpha * load_back) & (load_back <= alpha * load)
+
+    rules = Rules(
+        distance=distance,  # line 8
+        are_balanced=are_balanced,
+        is_vetoed=functools.partial(pairs.has_outlier, now) if rule.check_members else None,
+        nearest_first=rule.nearest_first,
+    )
+    ties = random.bits(key, now.rounds, jnp.arange(len(now.labels)))[0]
+    partners = match(*materialize((pairs.balls(now.sums), ties)), rules)  # lines 6 to 9
+    return now.merged(partners)  # line 10
 
 
 def approx_equivalence(
@@ -86,163 +131,5 @@ def _approx_equivalence(
 ) -> Array:
     valid = checks.DELTA.holds(delta) & ALPHA.holds(alpha) & DELTA_SPLIT.holds(split)
     valid &= ~jnp.isnan(counts.reward_sums).any()
-    labels, _ = watched(key, counts, delta, alpha, split, rule)
+    labels = cluster(key, counts, delta, alpha, rule, split)
     return jnp.where(valid, partitions.renumber(labels, counts.mask), -1)
-
-
-# Rows of the [row, cluster] table of sums that add up in a merge; the sorted counts follow them.
-# A cluster is named by its first pair. One table takes far fewer kernels than one array each.
-_SIZE, _VISITS, _RADIUS, _REWARD = range(4)
-
-
-class _Balls(NamedTuple):
-    """The centre and the radii of each cluster's confidence set."""
-
-    profile: Array  # [W, K]
-    reward: Array
-    radius: Array
-    reward_radius: Array
-
-
-def _distances(u: _Balls, v: _Balls) -> Array:
-    """Return [K, K] the optimistic distance (3.14), or its reward analogue if that is larger."""
-
-    def apart(x: Array, y: Array) -> Array:
-        return abs(x[:, None] - y)
-
-    profiles = lax.fori_loop(
-        1,
-        len(u.profile),
-        lambda rank, total: total + apart(u.profile[rank], v.profile[rank]),
-        apart(u.profile[0], v.profile[0]),
-        unroll=len(u.profile) <= rows.NARROW,
-    )
-    return jnp.maximum(
-        profiles - (u.radius[:, None] + v.radius),
-        apart(u.reward, v.reward) - (u.reward_radius[:, None] + v.reward_radius),
-    )
-
-
-def _until_passed(
-    distance: Array, propose: Callable[[Array, Array], Array], fails: Callable[[Array], Array]
-) -> Array:
-    """Remove the proposed merges that fail a test, and propose again, until all pass.
-
-    The result is that of testing every candidate first. Remark 9 seldom fails, so this is faster.
-    """
-    index = jnp.arange(len(distance), dtype=jnp.int32)
-
-    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        distance, partner, failed = state
-        distance = jnp.where(failed[:, None] & (partner[:, None] == index), jnp.inf, distance)
-        partner = propose(distance, partner)
-        return distance, partner, (partner != index) & fails(partner)
-
-    # At the start each cluster "fails" with itself, which strikes out the diagonal.
-    start = (distance, index, jnp.ones(index.shape, bool))
-    return lax.while_loop(lambda state: fold(lax.bitwise_or, state[2], False), attempt, start)[1]
-
-
-class Summary(NamedTuple):
-    """Each cluster at the start of a round, by label."""
-
-    samples: Array
-    size: Array
-    profile: Array  # [K, W]
-    reward: Array
-
-
-def cluster(key: Array, counts: Counts, delta: Array, alpha: Array, rule: MergeRule) -> Array:
-    return watched(key, counts, delta, alpha, jnp.asarray(DEFAULT_SPLIT), rule)[0]
-
-
-def watched(
-    key: Array,
-    counts: Counts,
-    delta: Array,
-    alpha: Array,
-    split: Array,
-    rule: MergeRule,
-    watch: tuple[Callable[[Any, Array, Summary], Any], Any] = (lambda *_: None, None),
-) -> tuple[Array, Any]:
-    """Return [S, A] labels, each the flat index of its cluster's first pair, and a record.
-
-    `watch` holds a function that updates the record from each round's labels and `Summary`, and the
-    initial record.
-    """
-    visits = floats(counts.visits.ravel())
-    index, risk = partitions.singletons(visits.shape), laplace.log_risk(delta, split * visits.size)
-    factor, log_subsets = laplace.l1_terms(counts.n_states)
-    factors, log_terms = floats([[factor], [laplace.REWARD_FACTOR]]), floats([[log_subsets], [0]])
-
-    def balls(sums: Array) -> _Balls:
-        means = sums / laplace.samples(sums[_VISITS])
-        pooled, reward_radius = laplace.radius(sums[_VISITS], factors, log_terms + risk)
-        radius = means[_RADIUS] if rule.weighted else pooled
-        return _Balls(means[_REWARD + 1 :], means[_REWARD], radius, reward_radius)
-
-    profiles = floats(counts.transitions.reshape(visits.size, -1).T)
-    if counts.n_states == 1:  # the radius is 0, and rounding alone would separate equal profiles
-        profiles = jnp.zeros_like(profiles)
-    radius = laplace.radius(visits, factor, log_subsets + risk) if rule.weighted else 0
-    rewards = visits * unit_means(counts).ravel()
-    initial = jnp.vstack([jnp.ones_like(visits), visits, visits * radius, rewards, profiles])
-    pairs = balls(initial)
-
-    class State(NamedTuple):
-        labels: Array
-        sums: Array
-        conflicts: Array  # [cluster, pair]: some member is too far from that pair
-        rounds: Array
-        changed: Array
-        record: Any
-
-    def merge_round(state: State) -> State:
-        labels, sums, conflicts = state.labels, state.sums, state.conflicts
-        size, samples = sums[_SIZE], sums[_VISITS]
-        live, own = samples > 0, balls(sums)
-        distance = _distances(own, own)
-        near = live[:, None] & live & (distance <= 0) & (index[:, None] != index)
-        load, load_back = samples[:, None] * size, size[:, None] * samples
-        balanced = (load <= alpha * load_back) & (load_back <= alpha * load)
-        order = precedence(samples, materialize(random.bits(key, state.rounds, index)[0]))
-
-        def merged(partner: Array) -> Array:
-            return sums + rows.take(sums.T, partner).T
-
-        def members_disagree(partner: Array) -> Array:
-            theirs = labels == partner[:, None]
-            outliers = _distances(balls(merged(partner)), pairs) > 0
-            return ((conflicts & theirs) | (outliers & (theirs | (labels == index[:, None])))).any(
-                1
-            )
-
-        def choose(allowed: Array, propose: Callable[[Array, Array], Array]) -> Array:
-            candidates = jnp.where(allowed, distance, jnp.inf)
-            if not rule.check_members:
-                return propose(candidates, index)
-            return _until_passed(candidates, propose, members_disagree)
-
-        if rule.nearest_first:
-            wanted = (
-                near & balanced & (choose(near, lambda d, _: nearest(d, order))[:, None] == index)
-            )
-            partner = match(jnp.where(wanted, distance, jnp.inf), order)
-        else:
-            partner = choose(near & balanced, lambda d, guess: match(d, order, guess))
-
-        return State(
-            labels=rows.take(jnp.minimum(index, partner), labels),
-            sums=jnp.where(partner > index, merged(partner), jnp.where(partner == index, sums, 0)),
-            conflicts=conflicts | rows.take(conflicts, partner),
-            rounds=state.rounds + 1,
-            changed=fold(lax.bitwise_or, partner != index, False),
-            record=watch[0](
-                state.record, labels, Summary(samples, size, own.profile.T, own.reward)
-            ),
-        )
-
-    conflicts = _distances(pairs, pairs) > 0
-    start = State(index, initial, conflicts, jnp.int32(0), jnp.bool_(True), watch[1])
-    end = lax.while_loop(lambda state: state.changed, merge_round, start)
-    return end.labels.reshape(counts.reward_sums.shape), end.record

@@ -1,20 +1,26 @@
 """ApproxEquivalence with a temperature, for pathwise gradients in δ and α."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-import jaxstruct._mdp.structure.approx_equivalence as clustering
 from jaxstruct._core import checks, random, rows
-from jaxstruct._mdp import partitions, radii
+from jaxstruct._mdp import limits, partitions, radii
 from jaxstruct._mdp.counts import Counts, checked_counts, unit_means
+from jaxstruct._mdp.structure.approx_equivalence import (
+    ALPHA,
+    DEFAULT_ALPHA,
+    DEFAULT_SPLIT,
+    MergeRule,
+    merge_round,
+)
+from jaxstruct._mdp.structure.clusters import Balls, Clusters, Pairs
 from jaxstruct._mdp.structure.pooling import Estimate, pool
-
-_RULE = clustering.MergeRule(weighted=False, nearest_first=False, check_members=True)
+from jaxstruct._mdp.structure.profiles import Profiles
 
 
 def soft_equivalence(
@@ -23,7 +29,7 @@ def soft_equivalence(
     *,
     temperature: ArrayLike,
     delta: ArrayLike = radii.DEFAULT_DELTA,
-    alpha: ArrayLike = clustering.DEFAULT_ALPHA,
+    alpha: ArrayLike = DEFAULT_ALPHA,
 ) -> Array:
     """A smooth `approx_equivalence`: [S·A, S·A] weights from 0 to 1 that two pairs share a class.
 
@@ -34,8 +40,8 @@ def soft_equivalence(
     δ, α and T between the values at which the order of merges changes.
     """
     counts = checked_counts(counts)
-    clustering.check_size(counts.n_states, counts.n_actions)
-    delta, alpha = checks.DELTA.scalar(delta), clustering.ALPHA.scalar(alpha)
+    checks.within_limit("the number of state-action pairs", counts.visits.size, limits.SOFT_PAIRS)
+    delta, alpha = checks.DELTA.scalar(delta), ALPHA.scalar(alpha)
     temperature = checks.TEMPERATURE.scalar(temperature)
     return _soft_equivalence(random.as_key(key), counts, delta, alpha, temperature)
 
@@ -49,10 +55,10 @@ class _LastDistinct(NamedTuple):
     reward_gap: Array
 
 
-def _update_last_distinct(
-    record: _LastDistinct, labels: Array, table: clustering.Summary
-) -> _LastDistinct:
-    samples, size, profile, reward = (rows.take(x, labels) for x in table)
+def _update_last_distinct(record: _LastDistinct, labels: Array, balls: Balls) -> _LastDistinct:
+    samples, size, profile, reward = (
+        rows.take(x, labels) for x in (balls.samples, balls.size, balls.profile.T, balls.reward)
+    )
     gaps = rows.total(abs(profile[:, None] - profile)), abs(reward[:, None] - reward)
     now = _LastDistinct(samples[:, None], size[:, None], *gaps)
     return jax.tree.map(
@@ -64,12 +70,20 @@ def _update_last_distinct(
 def _soft_equivalence(
     key: Array, counts: Counts, delta: Array, alpha: Array, temperature: Array
 ) -> Array:
-    pairs, split = counts.reward_sums.size, jnp.asarray(clustering.DEFAULT_SPLIT)
+    pairs, split = counts.reward_sums.size, DEFAULT_SPLIT
     blank = _LastDistinct(*[jnp.zeros((pairs, pairs))] * 4)
-    hard = lax.stop_gradient((counts, delta, alpha))
-    labels, apart = clustering.watched(
-        key, *hard, split, _RULE, watch=(_update_last_distinct, blank)
+    hard_counts, hard_delta, hard_alpha = lax.stop_gradient((counts, delta, alpha))
+    table = Pairs(hard_counts, hard_delta, split, weighted=False)
+
+    def next_round(both: tuple[Clusters, _LastDistinct]) -> tuple[Clusters, _LastDistinct]:
+        now, apart = both
+        apart = _update_last_distinct(apart, now.labels, table.balls(now.sums))
+        return merge_round(key, table, hard_alpha, MergeRule(), now), apart
+
+    last, apart = lax.while_loop(
+        lambda x: x[0].have_changed, next_round, (table.singletons(), blank)
     )
+    labels = last.labels
 
     radius = radii.transition(apart.samples, counts.n_states, delta, split * pairs)
     reward_radius = radii.reward(apart.samples, delta, split * pairs)
@@ -79,7 +93,7 @@ def _soft_equivalence(
     )
     load = jnp.log(jnp.maximum(apart.samples, 1) / jnp.maximum(apart.size, 1))
     largest = jnp.finfo(load.dtype).max  # α = ∞ would make the gradients NaN
-    slack = jnp.log(jnp.minimum(clustering.ALPHA.or_nan(alpha), largest)) - abs(load - load.T)
+    slack = jnp.log(jnp.minimum(ALPHA.or_nan(alpha), largest)) - abs(load - load.T)
     temperature = checks.TEMPERATURE.or_nan(temperature)
     weight = jax.nn.sigmoid(-distance / temperature) * jax.nn.sigmoid(slack / temperature)
 
@@ -90,7 +104,7 @@ def _soft_equivalence(
     return jnp.where(jnp.eye(pairs, dtype=bool), 1, weight)
 
 
-def soft_pool(counts: Counts, weights: ArrayLike, profiles: Any) -> Estimate:
+def soft_pool(counts: Counts, weights: ArrayLike, profiles: Profiles | ArrayLike) -> Estimate:
     """As `pool`, but each pair takes each other's samples with a weight from `soft_equivalence`.
 
     The pooled `visits` are floats, `n_classes` is the sum over pairs of one over their total

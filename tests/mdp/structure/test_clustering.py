@@ -1,8 +1,11 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
 
 import jaxstruct as js
+from jaxstruct._core.schedule import in_parallel
 from tests.helpers import KEY, close_calls
 from tests.oracles import ucrl
 from tests.oracles.dice import words
@@ -26,12 +29,18 @@ def literal(counts, sums, **options):
     ids=str,
 )
 def test_against_a_literal_version(x64, options):
+    @jax.jit
+    def on_parallel_schedule(table, alphas):
+        cluster = functools.partial(js.approx_equivalence, KEY, table, delta=0.5, **options)
+        return in_parallel(lambda alpha: cluster(alpha=alpha), alphas)
+
     rng, differs = np.random.default_rng(0), False
     for alpha in (1.5, 4, np.inf) * 15:
         counts, sums = close_calls(rng)
         table = js.Counts.from_arrays(counts, sums, width=4)
         labels = js.approx_equivalence(KEY, table, delta=0.5, alpha=alpha, **options)
         np.testing.assert_array_equal(labels, literal(counts, sums, alpha=alpha, **options))
+        np.testing.assert_array_equal(labels, on_parallel_schedule(table, np.array([alpha]))[0])
         differs |= (labels != literal(counts, sums, alpha=alpha)).any()
     assert differs == bool(options)
 
@@ -76,5 +85,5 @@ def test_vmap_over_alpha_and_bad_traced_values():
 
 
 def test_too_many_pairs_are_refused():
-    with pytest.raises(ValueError, match="pairs to cluster is 5,000, past the limit"):
-        js.approx_equivalence(KEY, js.Counts.from_arrays(np.ones((1, 5000, 1))))
+    with pytest.raises(ValueError, match="pairs to cluster is 17,000, past the limit"):
+        js.approx_equivalence(KEY, js.Counts.from_arrays(np.ones((1, 17_000, 1))))
