@@ -40,6 +40,7 @@ def add_parser(commands: options.Commands) -> None:
                 options.add_setting(parser, name, defaults[name], text, own and own.value_type)
         if family.command.name == "colme":
             samples.add_flags(parser)
+            samples.add_fit_flags(parser)
             named.required = False  # --data has a default
         options.add_output(parser)
         if family.studies.bounds:
@@ -85,7 +86,7 @@ def _colme(args: argparse.Namespace, study: Settings) -> None:
     unused = [
         name for name in (*samples.FLAGS, "encoding") if getattr(args, name) and name not in study
     ]
-    options.warn_unused(unused, "simulated agents")
+    options.warn_unused(unused + samples.fit_flags_given(args), "simulated agents")
     if "edges" in study and "agents" not in study:
         edges = load_edges(options.path(args.edges), args.encoding)
         study["agents"] = int(edges.max()) + 1

@@ -203,8 +203,8 @@ def _recorded(
     for key in ("agents", "means", "horizon"):
         if getattr(args, key) is not None:
             raise InputError(f"--{key} is for simulated agents; --data uses the whole file")
-    log = samples.read(args)[0]
+    log = samples.read_log(args)
     settings["horizon"] = horizon = int(np.bincount(log.owners).max())
     settings |= {"sigma": args.sigma, "measure": args.measure or "held_out_error"}
-    population = from_samples(log.table(horizon))
+    population = from_samples(log.by_step(horizon))
     return lambda: population, {}

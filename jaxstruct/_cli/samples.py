@@ -2,19 +2,19 @@
 
 import argparse
 import json
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+import numpy.typing as npt
 
 from jaxstruct._cli import options
-from jaxstruct._colme import graphs
+from jaxstruct._colme import graphs, limits
 from jaxstruct._colme.algorithms.catalog import GRAPH_VARIANTS, VARIANTS
-from jaxstruct._colme.estimation.fit import CONFIDENCE, as_frame
-from jaxstruct._colme.estimation.logs import Log
-from jaxstruct._colme.estimation.methods import Estimates, method_of
-from jaxstruct._colme.estimation.validation import held_out_errors, warn_of_losses
+from jaxstruct._colme.estimation.fit import CONFIDENCE, DEFAULT_METHOD, as_frame, compare, prepare
+from jaxstruct._colme.estimation.frames import Columns
+from jaxstruct._colme.estimation.methods import Estimates, Method
+from jaxstruct._colme.estimation.tables import Log, Table
 from jaxstruct._colme.family import COLME
-from jaxstruct._colme.limits import DENSE_AGENTS
 from jaxstruct._colme.simulation import online
 from jaxstruct._core import checks, names
 from jaxstruct._io import results
@@ -22,6 +22,10 @@ from jaxstruct._io.edges import load_edges
 from jaxstruct._io.folders import Folder
 from jaxstruct._io.samples import load_long, load_samples
 from jaxstruct._report.samples import SAMPLES
+from jaxstruct._stats.likelihoods import LIKELIHOODS
+
+if TYPE_CHECKING:
+    import xarray
 
 FLAGS = ("agent", "value", "keep_columns", "exact_labels")
 
@@ -41,87 +45,125 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     options.add_encoding(parser)
 
 
-def read(args: argparse.Namespace) -> tuple[Log, np.ndarray, list[Any]]:
-    """Return the log, its number for each agent in the order of the file, and what to hash."""
-    if (args.agent is None) != (args.value is None):
-        raise checks.InputError("--agent and --value go together")
+def add_fit_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that only the `colme` command has."""
+    add = parser.add_argument_group("your own table's kind").add_argument
+    add("--standard-error", metavar="COLUMN", help="the standard errors, if --value holds means")
+    add("--successes", metavar="COLUMN", help="with --trials, in place of --value")
+    add("--trials", metavar="COLUMN", help="the numbers of 0/1 samples that --successes sums")
+    add(
+        "--family",
+        dest="likelihood",
+        type=str.lower,
+        choices=LIKELIHOODS,
+        help="the likelihood (default: chosen from the samples)",
+    )
+
+
+def fit_flags_given(args: argparse.Namespace) -> list[str]:
+    given = [name for name in Columns._fields[1:] if getattr(args, name)]
+    return [*given, "family"] if args.likelihood else given
+
+
+def read_log(args: argparse.Namespace) -> Log:
+    table = _read(args, Columns(args.value))[0]
+    assert isinstance(table, Log)
+    return table
+
+
+def _read(args: argparse.Namespace, columns: Columns) -> tuple[Table, np.ndarray, list[object]]:
+    """Return the table, its number for each agent in the order of the file, and what to hash."""
+    import pandas
+
+    named = [str(name) for name in columns.given(options.flag).values()]
+    if bool(args.agent) != bool(named):
+        raise checks.InputError("--agent and --value go together, as do --agent and --successes")
     if args.agent:
         options.warn_unused(["keep_columns"] if args.keep_columns else [], "a long table")
-        agents, *rows = load_long(
-            args.data, args.agent, args.value, args.encoding, args.exact_labels
+        agents, owners, numbers, lines = load_long(
+            args.data, args.agent, named, args.encoding, args.exact_labels
         )
-        return (
-            Log.of(np.array(agents), *rows),
-            np.arange(len(agents)),
-            [rows, json.dumps(agents).encode()],
+        table = columns.table(
+            pandas.Index(agents), owners, [*numbers.T], lambda i: f"{args.data}, line {lines[i]}"
         )
+        return table, np.arange(len(agents)), [owners, numbers, json.dumps(agents).encode()]
     options.warn_unused(["exact_labels"] if args.exact_labels else [], "a column for each agent")
-    agents, table = load_samples(args.data, args.encoding, args.keep_columns)
+    agents, samples = load_samples(args.data, args.encoding, args.keep_columns)
     ordered, places = np.unique(agents, return_inverse=True)  # so that the columns' order is moot
-    log = Log.of(ordered, np.tile(places, len(table)), table.ravel())
-    return log, places, [table, json.dumps(agents).encode()]
+    log = Log.of(pandas.Index(ordered), np.tile(places, len(samples)), samples.ravel())
+    return log, places, [samples, json.dumps(agents).encode()]
 
 
-def run(args: argparse.Namespace, given: dict[str, Any]) -> None:
-    variants = list(dict.fromkeys(names.look_up("variant", x, VARIANTS) for x in given["variant"]))
-    defaults: dict = COLME.defaults() | {"sigma": None}
+def run(args: argparse.Namespace, given: dict[str, object]) -> None:
+    named = args.algorithms or [DEFAULT_METHOD]
+    variants = list(dict.fromkeys(names.look_up("variant", x, VARIANTS) for x in named))
+    defaults = COLME.defaults() | {"sigma": None}
     for name in ("agents", "means", "horizon", "runs", "rates"):
         if given.get(name, defaults[name]) != defaults[name]:
             raise checks.InputError(f"--{name} is for simulated agents; --data uses the whole file")
     if "sigma" in given and "estimate_sigma" in given:
         raise checks.InputError("with --data, give --sigma or --estimate-sigma, not both")
-    (log, places, content), chosen = read(args), defaults | given
+    columns = Columns(*(getattr(args, name) for name in Columns._fields))
+    table, places, content = _read(args, columns)
+    chosen = defaults | given
     edges = own_edges = None
     if "edges" in given:
-        edges = load_edges(given["edges"], args.encoding)
+        edges = load_edges(options.path(args.edges), args.encoding)
         own_edges = places[edges] if edges.max() < places.size else edges  # which is then refused
     elif GRAPH_VARIANTS.keys() & variants:
-        edges = own_edges = graphs.random_regular_graph(
-            places.size, chosen["degree"], seed=chosen["seed"]
-        )
+        degree = checks.whole_number("--degree", chosen["degree"], 0, limits.AGENTS)
+        seed = checks.whole_number("--seed", chosen["seed"], 0, 2**63 - 1)
+        edges = own_edges = graphs.random_regular_graph(places.size, degree, seed=seed)
     settings = {name: chosen[name] for name in ("sigma", "delta", "eta", "radius_scale")}
     taken = {name for variant in variants for name in names.parameters(VARIANTS[variant])}
     unused = sorted(settings.keys() & given.keys() - taken - {"sigma"})
     options.warn_unused(unused, ", ".join(variants))
-    record: dict = {
+    record: dict[str, object] = {
         "command": "samples",
         "variant": variants,
         "data": options.title(str(args.data)),
     }
     record |= settings | {"data_sha256": results.digest(*content, edges)}
-    methods, moments = [method_of(x, **settings, edges=own_edges) for x in variants], log.moments()
+    record |= {name: column for name, column in columns.given().items() if name != "value"}
+    record |= {"likelihood": args.likelihood} if args.likelihood else {}
+    sigma = settings.pop("sigma")
+    methods = prepare(
+        table, variants, args.likelihood, sigma, CONFIDENCE, **settings, edges=own_edges
+    )
     if args.out:
         Folder(args.out, record, SAMPLES.figure_file)  # refuse it before the work
-    found = [method.run(log, moments) for method in methods]
+    data = _estimates(table, places, methods, record)
     folder = options.open_folder(args, record, SAMPLES)
-
-    frames = [
-        as_frame(log, moments, *x, CONFIDENCE).iloc[places]
-        for x in zip(methods, found, strict=True)
-    ]
-    variables: dict[str, Any] = {
-        **{
-            x: (("variant", "agent"), np.stack([one[x] for one in frames]))
-            for x in ("estimate", "low", "high")
-        },
-        **{x: ("agent", frames[0][x].to_numpy()) for x in ("local_mean", "samples")},
-        "messages": ("variant", [x.messages for x in found]),
-    }
-    labels = {"variant": variants, "agent": log.agents[places].tolist()}
-    if places.size <= DENSE_AGENTS and not all(x.algorithm.has_prior for x in methods):
-        masks = np.stack([_peers(x)[np.ix_(places, places)] for x in found])
-        variables["is_peer"], labels["peer"] = (
-            (("variant", "agent", "peer"), masks),
-            labels["agent"],
-        )
-    for method in methods:
-        method.check_sigma(log, moments)
-    if moments.freedom.any():
-        warn_of_losses(errors := held_out_errors(log, moments, methods, CONFIDENCE))
-        variables |= {f"held_out_{name}": ("variant", x.to_numpy()) for name, x in errors.items()}
-    sizes = " to ".join(f"{x:,}" for x in np.unique([moments.counts.min(), moments.counts.max()]))
+    counts = table.moments.counts
+    sizes = " to ".join(f"{x:,}" for x in np.unique([counts.min(), counts.max()]))
     heading = f"{record['data']}: {places.size:,} agents, {sizes} samples each"
-    options.publish(args, SAMPLES, results.labelled(variables, labels, record), folder, heading)
+    options.publish(args, SAMPLES, data, folder, heading)
+
+
+def _estimates(
+    table: Table, places: np.ndarray, methods: list[Method], record: dict[str, object]
+) -> "xarray.Dataset":
+    """Run the methods and the held-out check. The agents are in the order of the file."""
+    found = [method.run(table) for method in methods]
+    frames = [
+        as_frame(table, *x, CONFIDENCE).iloc[places] for x in zip(methods, found, strict=True)
+    ]
+    variables: dict[str, tuple[str | tuple[str, ...], npt.ArrayLike]] = {
+        name: (("variant", "agent"), np.stack([frame[name] for frame in frames]))
+        for name in ("estimate", "low", "high")
+    }
+    variables |= {x: ("agent", frames[0][x].to_numpy()) for x in ("local_mean", "samples")}
+    variables["messages"] = "variant", [x.messages for x in found]
+    labels = {"variant": [x.name for x in methods], "agent": table.agents[places].tolist()}
+    if places.size <= limits.DENSE_AGENTS and not all(x.kind.has_prior for x in methods):
+        masks = np.stack([_peers(x)[np.ix_(places, places)] for x in found])
+        variables["is_peer"] = ("variant", "agent", "peer"), masks
+        labels["peer"] = labels["agent"]
+    if table.can_be_split:
+        errors = compare(table, methods, CONFIDENCE)
+        variables |= {f"held_out_{name}": ("variant", x.to_numpy()) for name, x in errors.items()}
+    data = results.labelled(variables, labels, record)
+    return data.assign_attrs(likelihood=methods[0].model.family.name)
 
 
 def _peers(found: Estimates) -> np.ndarray:

@@ -1,16 +1,14 @@
 """What each agent knows from its own samples. The agent is the last axis of every array."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxstruct._core import Compensated, floats, materialize, rows
 
 POOLED_WEIGHT = 50  # the samples that the pooled variance counts as, in an agent's own
-Numbers = TypeVar("Numbers", Array, np.ndarray)
 
 
 class Local(NamedTuple):
@@ -65,15 +63,6 @@ class Local(NamedTuple):
 def have_arrived(samples: Array) -> Array:
     """[agent] whether there is a sample. A vector with any NaN is none."""
     return ~jnp.isnan(jnp.atleast_2d(samples)).any(0)
-
-
-def moderated_variances(squares: Numbers, freedom: Numbers) -> Numbers:
-    """Estimate each agent's variance from its own spread and the pooled one, in JAX or NumPy.
-
-    It is 0 while no agent has two samples.
-    """
-    pooled = squares.sum(-1, keepdims=True) / freedom.sum().clip(1)
-    return (squares + POOLED_WEIGHT * pooled) / (freedom + POOLED_WEIGHT)
 
 
 def root(squares: Array) -> Array:

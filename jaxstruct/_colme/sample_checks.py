@@ -90,23 +90,29 @@ def refuse_infinite(samples: np.ndarray, first_step: int = 1) -> None:
         )
 
 
-def warn_if_contradicted(
-    algorithm: Algorithm,
+def warn_if_contradicted(algorithm: Algorithm, squares: ArrayLike, freedom: ArrayLike) -> None:
+    """Warn if sums of squared deviations contradict the algorithm's σ, if it has one."""
+    if not algorithm.takes_features and algorithm.resolution > 0:
+        variances = np.asarray(algorithm.sigma, float) ** 2
+        warn_if_sigma_is_off(variances, not algorithm.has_prior, squares, freedom, None)
+
+
+def warn_if_sigma_is_off(
+    variances: np.ndarray,
+    is_bound: bool,
     squares: ArrayLike,
     freedom: ArrayLike,
-    agents: Sequence[object] | None = None,
+    agents: Sequence[object] | None,
 ) -> None:
-    """Warn if sums of squared deviations make the algorithm's σ both unlikely and far off."""
+    """Warn if the sums make σ² both unlikely and far off. A σ that is only a bound may be high."""
     from scipy.special import chdtr, chdtrc
 
-    if algorithm.takes_features or not algorithm.resolution > 0:
-        return
-    sigma, squares = np.asarray(algorithm.sigma, float), np.atleast_2d(np.asarray(squares, float))
-    scores, freedom = (squares / sigma**2).sum(0), len(squares) * np.asarray(freedom, float)
+    squares = np.atleast_2d(np.asarray(squares, float))
+    scores, freedom = (squares / variances).sum(0), len(squares) * np.asarray(freedom, float)
     if not (total := freedom.sum()):
         return
     ratios, ratio = np.sqrt(scores / freedom.clip(1)), np.sqrt(scores.sum() / total)
-    lowest = 0.8 if algorithm.has_prior else 0.25  # ColME needs only a bound
+    lowest = 0.25 if is_bound else 0.8
     is_high = ratio > 1.2 and chdtrc(total, scores.sum()) < _RISK
     is_odd = (ratios > 2) & (chdtrc(freedom.clip(1), scores) < _RISK / scores.size)
     if is_high or (ratio < lowest and chdtr(total, scores.sum()) < _RISK):

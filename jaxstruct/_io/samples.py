@@ -64,10 +64,13 @@ def load_samples(
 
 
 def load_long(
-    path: Path, agent: list[str], value: str, encoding: str | None, exact_labels: bool
-) -> tuple[list[str], np.ndarray, np.ndarray]:
-    """Return the agents' names, and each row's agent and sample. Several columns may name one."""
-    wanted = [*agent, value]
+    path: Path, agent: list[str], values: list[str], encoding: str | None, exact_labels: bool
+) -> tuple[list[str], np.ndarray, np.ndarray, list[int]]:
+    """Return the agents' names, and each row's agent, [row, column] values and line number.
+
+    Several columns may name one agent.
+    """
+    wanted = [*agent, *values]
 
     def find_header(rows: list[Row]) -> int:
         named = [sum(bool(_places(cells, name)) for name in wanted) for _, cells in rows]
@@ -81,16 +84,21 @@ def load_long(
             raise file.error(
                 file.header_line, cause + (f"; did you mean {close!r}?" if close else "")
             )
-    lines, (*parts, cells) = file.columns([_places(file.header, name)[0] for name in wanted])
+    lines, columns = file.columns([_places(file.header, name)[0] for name in wanted])
     labels, codes = [], []
-    for name, part in zip(agent, parts, strict=True):
+    for name, part in zip(agent, columns[: len(agent)], strict=True):
         refuse_missing(file, lines, name, part, exact_labels, "remove the row")
         own, numbers = numbered(file, lines, part, exact_labels, limits.AGENTS)
         labels.append(own)
         codes.append(numbers)
     distinct, owners = np.unique(codes, axis=1, return_inverse=True)
     names = [", ".join(own[i] for own, i in zip(labels, row, strict=True)) for row in distinct.T]
-    return names, owners.ravel(), file.numbers(lines, [value], [cells], gaps=True)[:, 0]
+    return (
+        names,
+        owners.ravel(),
+        file.numbers(lines, values, columns[len(agent) :], gaps=True),
+        lines,
+    )
 
 
 def _places(header: list[str], name: str) -> list[int]:

@@ -1,15 +1,20 @@
 """Draws estimates against local means."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jaxstruct._core import InputError
 from jaxstruct._report.fonts import with_fonts
 from jaxstruct._report.report import new_figure
 
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 _NAMED, _MOST = 12, 2000  # agents that are labelled; agents that are drawn
 
 
-def plot(fitted: Any) -> Any:
+def plot(fitted: "pandas.DataFrame") -> "Figure":
     """Draw a result of `fit`: each estimate and its interval, against the agent's own mean."""
     if not {"estimate", "low", "high", "local_mean"} <= set(getattr(fitted, "columns", ())):
         raise InputError("plot needs a result of fit")
@@ -18,7 +23,7 @@ def plot(fitted: Any) -> Any:
     return with_fonts(figure)
 
 
-def draw(axes: Any, fitted: Any, title: str, confidence: float | None) -> None:
+def draw(axes: "Axes", fitted: "pandas.DataFrame", title: str, confidence: float | None) -> None:
     table = fitted.dropna(subset="local_mean").sort_values("local_mean")
     shown = table.iloc[:: -(-len(table) // _MOST)]
     x, label = shown["local_mean"], f"{confidence:.0%} interval" if confidence else "interval"
@@ -27,8 +32,10 @@ def draw(axes: Any, fitted: Any, title: str, confidence: float | None) -> None:
         axes.vlines(x, shown["low"], shown["high"], color="C0", alpha=0.35, lw=1, label=label)
     axes.plot(x, shown["estimate"], "o", color="C0", ms=3, label="estimate")
     for name, row in shown.iterrows() if len(shown) <= _NAMED else ():
-        place = {"xytext": (4, 3), "textcoords": "offset points", "fontsize": 8}
-        axes.annotate(str(name), (row["local_mean"], row["estimate"]), parse_math=False, **place)
+        point = row["local_mean"], row["estimate"]
+        axes.annotate(
+            str(name), point, (4, 3), textcoords="offset points", size=8, parse_math=False
+        )
     sizes = f", {len(shown):,} of {len(table):,} agents" if len(shown) < len(table) else ""
     axes.set_title(title + sizes, parse_math=False)
     axes.set(xlabel="the agent's own mean", ylabel="estimate")

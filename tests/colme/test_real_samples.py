@@ -70,11 +70,12 @@ def test_shrinkage_runs_like_the_other_variants(x64):
     population = colme.gaussian([0, 1, 4], 1.0, n_agents=40, rates=0.6)
     samples = np.asarray(colme.draw(jax.random.fold_in(KEY, 1), population, 9)[1])
     one, other = (
-        colme.simulate_many(KEY, population, colme.james_stein(), 9, runs=2, schedule=schedule)
+        colme.simulate_many(KEY, population, colme.james_stein(1.0), 9, runs=2, schedule=schedule)
         for schedule in ("sequential", "parallel")
     )
     assert_same_but_for_rounding(one, other)
-    np.testing.assert_allclose(one.estimates[1], many_means.shrunk(samples, [1]), atol=1e-4)
+    expected = many_means.morris(np.nanmean(samples, 0), 1 / np.isfinite(samples).sum(0))
+    np.testing.assert_allclose(one.estimates[1], expected, atol=1e-4)
     assert one.messages[0] == 9 * 39
 
 

@@ -105,6 +105,7 @@ def _users_files(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "experiments", "experiments")
     (tmp_path / "log.csv").write_text("state,action,reward,next_state\n" + "a,x,1,b\nb,x,0,a\n" * 9)
     (tmp_path / "samples.csv").write_text("ann,bob\n" + "0.5,1\n" * 9)
+    (tmp_path / "shops.csv").write_text("shop,sales,visits\na,0,20\nb,3,99\n")
     (tmp_path / "flights.csv").write_text("route,delay\n" + "a,1\na,3\nb,7\n" * 9)
     (tmp_path / "maps").mkdir()
     (tmp_path / "maps" / "office.txt").write_text("S.\n.G")

@@ -1,31 +1,21 @@
-"""Empirical Bayes and collaborative regression in plain NumPy, one component or agent at a time."""
+"""The James–Stein estimator and collaborative regression in plain NumPy."""
 
 import numpy as np
-from scipy import stats
+from scipy import optimize
 
 
-def posterior_means(x, v, k):
-    """Return the posterior means under a prior of k Gaussians, and its BIC."""
-    centres = np.quantile(x, (np.arange(k) + 0.5) / k)
-    spreads, shares = np.full(k, x.var() / k**2), np.full(k, 1 / k)
-    for _ in range(200):
-        joint = shares[:, None] * stats.norm.pdf(x, centres[:, None], np.sqrt(spreads[:, None] + v))
-        member, estimates = joint / joint.sum(0) + 1e-300, 0
-        for j in range(k):
-            total = spreads[j] + v
-            estimates += member[j] * (spreads[j] * x + v * centres[j]) / total
-            shares[j], centres[j] = member[j].mean(), np.average(x, weights=member[j] / total)
-            spreads[j] = max(0, np.average((x - centres[j]) ** 2 - v, weights=member[j] / total**2))
-    return estimates, (3 * k - 1) * np.log(x.size) - 2 * np.log(joint.sum(0)).sum()
+def morris(x, v):
+    """Morris (1983), for means x with the variances v, if they scatter more than those explain."""
+    k = len(x)
 
+    def centre(a):
+        return np.average(x, weights=1 / (v + a))
 
-def shrunk(table, sizes):
-    """Estimate the means of the columns of a table with gaps."""
-    n, x = (~np.isnan(table)).sum(0), np.nanmean(table, 0)
-    squares = np.nansum((table - x) ** 2, 0)
-    v = (squares + 50 * squares.sum() / (n - 1).sum()) / (n + 49) / n
-    estimates, bic = map(np.array, zip(*(posterior_means(x, v, k) for k in sizes), strict=True))
-    return np.average(estimates, 0, np.exp((bic.min() - bic) / 2))
+    def fixed_point(a):
+        return np.average(k / (k - 1) * (x - centre(a)) ** 2 - v, weights=1 / (v + a)) - a
+
+    a = optimize.brentq(fixed_point, 0, 10 * x.var(), xtol=1e-14)
+    return x - (k - 3) / (k - 1) * v / (v + a) * (x - centre(a))
 
 
 def regression(features, responses, sigma, delta, ridge, bound):

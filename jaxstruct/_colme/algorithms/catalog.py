@@ -14,9 +14,9 @@ from jaxstruct._colme.algorithms import strategies, weightings
 from jaxstruct._colme.algorithms.colme import ColME
 from jaxstruct._colme.algorithms.on_graph import Consensus, Messages
 from jaxstruct._colme.algorithms.regression import BOUND, POOLINGS, RIDGE, Regression
+from jaxstruct._colme.algorithms.shrinkage import JamesStein, Mixture
 from jaxstruct._colme.algorithms.strategies import Strategy, restricted_round_robin
 from jaxstruct._colme.algorithms.weightings import Weighting, simple_weighting
-from jaxstruct._colme.estimation.shrinkage import Shrinkage
 from jaxstruct._colme.graphs import checked_edges
 from jaxstruct._colme.protocol import Algorithm, checked_sigma
 from jaxstruct._colme.view import ETA, EXPONENT
@@ -117,24 +117,29 @@ def c_colme(
 
 
 def james_stein(sigma: npt.ArrayLike | None = None) -> Algorithm:
-    """Shrink every local mean towards the common mean: `mixture` with a prior of one Gaussian."""
-    return Shrinkage(sizes=(1,), **_parameters(sigma, 0.5, 0.0, 1.0))
+    """Shrink every local mean x towards the common mean, by the share (k − 3) v / Σ (x − x̄)².
+
+    That is the positive-part estimator of Efron and Morris (1975), for k agents whose means have
+    the variance v. For unequal variances it is that of Morris (1983). `sigma` is as in `mixture`.
+    """
+    return JamesStein(**_parameters(sigma, 0.5, 0.0, 1.0))
 
 
 def mixture(sigma: npt.ArrayLike | None = None) -> Algorithm:
     """Empirical Bayes: each agent's posterior mean, under a prior fitted to all the local means.
 
-    Priors of 1, 2, 3, 4, 6 and 8 Gaussians are fitted by 200 rounds of EM, and averaged with
-    weights exp(−BIC / 2). Each step makes one more round, and they are fitted afresh whenever the
-    samples have grown by an eighth. Each coordinate of a vector has priors of its own.
+    Priors of 1, 2, 3, 4, 6 and 8 Gaussians are fitted by EM, and averaged with weights
+    exp(−BIC / 2). An agent that fits none of them keeps its own mean. Each step makes one more
+    round of EM, and the priors are fitted afresh whenever the samples have grown by an eighth. Each
+    coordinate of a vector has priors of its own. In `fit`, the likelihood need not be normal.
 
     Each estimate needs a message from every agent, where ColME asks one peer a step.
 
     Args:
         sigma: The samples' standard deviation: one number, or one for each agent. By default it is
-            estimated from the agent's own samples and the pooled variance, which counts as 50.
+            estimated from the agent's own samples and the others'.
     """
-    return Shrinkage(sizes=(1, 2, 3, 4, 6, 8), **_parameters(sigma, 0.5, 0.0, 1.0))
+    return Mixture(**_parameters(sigma, 0.5, 0.0, 1.0))
 
 
 def regression(

@@ -1,114 +1,183 @@
-"""`fit` and `validate`, which take a table of real samples."""
+"""`fit` and `validate`, which take a table of real samples or of their summaries."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from jaxstruct._colme.algorithms.catalog import VARIANTS
-from jaxstruct._colme.estimation.logs import Log, Moments, read_frame, sigma_by_agent
+from jaxstruct._colme.estimation.frames import Columns, on_host, read_frame, sigma_by_agent
 from jaxstruct._colme.estimation.methods import Estimates, Method, method_of
+from jaxstruct._colme.estimation.noise import Model, model_of
+from jaxstruct._colme.estimation.tables import Table
 from jaxstruct._colme.estimation.validation import held_out_errors, warn_of_losses
+from jaxstruct._colme.protocol import Algorithm
+from jaxstruct._colme.sample_checks import warn_if_sigma_is_off
 from jaxstruct._core import InputError, checks, names
+
+if TYPE_CHECKING:
+    import pandas
 
 DEFAULT_METHOD, CONFIDENCE = "mixture", 0.95
 _CONFIDENCE = checks.DELTA._replace(name="confidence")
 
 
 def fit(
-    table: Any,
-    agent: Any = None,
-    value: Any = None,
+    table: object,
+    agent: Hashable | list[Hashable] = None,
+    value: Hashable = None,
     *,
-    method: Any = DEFAULT_METHOD,
-    sigma: Any = None,
+    standard_error: Hashable = None,
+    successes: Hashable = None,
+    trials: Hashable = None,
+    method: str | Algorithm = DEFAULT_METHOD,
+    family: str | None = None,
+    sigma: object = None,
     confidence: float = CONFIDENCE,
     check: bool = True,
-    **options: Any,
-) -> Any:
-    """Estimate each agent's mean from a pandas table, in which a missing value is no sample.
+    **options: object,
+) -> "pandas.DataFrame":
+    """Estimate each agent's mean from a pandas or polars table. A missing value is no sample.
 
-    The result is indexed by agent, in sorted order, with the columns `estimate`, `low`, `high`,
-    `local_mean` and `samples`. Its `attrs` hold the `messages` that an agent needed, and
-    `held_out`, the method's row of `validate`. The order of the columns and of the agents does not
-    matter. ColME replays each agent's samples in the order of their rows.
+    The result is a pandas frame, indexed by agent in sorted order, with the columns `estimate`,
+    `low`, `high`, `local_mean` and `samples`. Its `attrs` hold the `family` that was used, the
+    `messages` that an agent needed, and `held_out`, the method's row of `validate`. The order of
+    the rows and columns does not matter, except that ColME replays an agent's rows in their order.
 
     Args:
         agent: The column that says whose a row is, or a list of such columns.
-        value: The column of samples. With neither, each column is an agent.
+        value: The column of samples. If no column is named, each column is an agent.
+        standard_error: The column of standard errors, if `value` holds means.
+        successes: With `trials`, and in place of `value`: the columns of summed 0/1 samples.
         method: The name of any variant, or an algorithm. `options`, such as `delta`, go to the
             variant's function.
-        sigma: One number, or a dictionary or Series by agent. By default it is estimated.
+        family: The likelihood: "normal", "binomial", "poisson" or "gamma". By default it is chosen
+            from the samples.
+        sigma: The standard deviation of normal samples: one number, or a dictionary or Series by
+            agent. By default it is estimated.
         confidence: The level of the intervals.
         check: Hold samples out, and warn if the method loses to the local means on them.
 
     >>> table = {"route": ["a", "a", "b", "b"], "delay": [1.0, 3.0, 50.0, None]}
     >>> fit(table, "route", "delay", method="local")["estimate"].tolist()
     [2.0, 50.0]
+    >>> table = {"shop": ["a", "b", "c"], "sales": [0, 3, 40], "visits": [20, 100, 1000]}
+    >>> fit(table, "shop", successes="sales", trials="visits").attrs["family"]
+    'binomial'
     """
-    log, moments, (chosen,) = _prepared(table, agent, value, [method], sigma, confidence, options)
-    found = chosen.run(log, moments)
-    fitted = as_frame(log, moments, chosen, found, confidence)
-    if check and chosen.name != "local" and moments.freedom.any():
-        warn_of_losses(errors := held_out_errors(log, moments, [chosen], confidence))
-        fitted.attrs["held_out"] = errors.iloc[0].to_dict()
+    data = read_frame(table, agent, Columns(value, standard_error, successes, trials))
+    _refuse_unused(options, [method])
+    (chosen,) = prepare(data, [method], family, sigma, confidence, **options)
+    fitted = as_frame(data, chosen, chosen.run(data), confidence)
+    if check and chosen.name != "local" and data.can_be_split:
+        fitted.attrs["held_out"] = compare(data, [chosen], confidence).iloc[0].to_dict()
     return fitted
 
 
 def validate(
-    table: Any,
-    agent: Any = None,
-    value: Any = None,
+    table: object,
+    agent: Hashable | list[Hashable] = None,
+    value: Hashable = None,
     *,
-    methods: Sequence[Any] = ("james-stein", DEFAULT_METHOD),
-    sigma: Any = None,
+    standard_error: Hashable = None,
+    successes: Hashable = None,
+    trials: Hashable = None,
+    methods: Sequence[str | Algorithm] = ("james-stein", DEFAULT_METHOD),
+    family: str | None = None,
+    sigma: object = None,
     confidence: float = CONFIDENCE,
-    **options: Any,
-) -> Any:
+    **options: object,
+) -> "pandas.DataFrame":
     """Compare methods with the local means, by holding out each fifth of every agent's samples.
 
     The result has a row for each method, after one for "local". `error` is the mean over agents of
     the squared distance from the estimate to the held-out mean, so it includes that mean's own
-    noise. `difference` is the error less the local means', and `low` and `high` are its interval.
-    `messages` is the number that an agent needs. It warns of a method that surely loses. The
-    arguments are those of `fit`.
+    noise. Each agent is weighted by the median variance of a sample over its own. `difference` is
+    the error less the local means', and `low` and `high` are its interval. `messages` is the number
+    that an agent needs. It warns of a method that surely loses. The arguments are those of `fit`.
     """
-    listed = dict.fromkeys(["local", *([methods] if isinstance(methods, str) else methods)])
-    log, moments, chosen = _prepared(table, agent, value, [*listed], sigma, confidence, options)
-    warn_of_losses(errors := held_out_errors(log, moments, chosen, confidence))
-    return errors.assign(messages=[x.messages(log, moments) for x in chosen])
+    given = [methods] if isinstance(methods, str | Algorithm) else methods
+    listed = ["local", *given]
+    data = read_frame(table, agent, Columns(value, standard_error, successes, trials))
+    _refuse_unused(options, listed)
+    chosen = prepare(data, listed, family, sigma, confidence, **options)
+    return compare(data, chosen, confidence).assign(messages=[x.messages(data) for x in chosen])
 
 
-def _prepared(
-    table: Any,
-    agent: Any,
-    value: Any,
-    methods: list[Any],
-    sigma: Any,
+def _refuse_unused(options: dict[str, object], methods: Sequence[object]) -> None:
+    named = [names.look_up("method", x, VARIANTS) for x in methods if isinstance(x, str)]
+    for name in options.keys() - {x for one in named for x in names.parameters(VARIANTS[one])}:
+        raise InputError(f"{name} is not an option of {', '.join(named) or 'a built algorithm'}")
+
+
+def prepare(
+    table: Table,
+    methods: Sequence[object],
+    family: str | None,
+    sigma: object,
     confidence: float,
-    options: dict,
-) -> tuple[Log, Moments, list[Method]]:
-    _CONFIDENCE.scalar(confidence)
-    log = read_frame(table, agent, value)
-    moments, sigma = log.moments(), sigma_by_agent(sigma, log.agents)
-    chosen = [method_of(method, sigma, **options) for method in methods]
-    taken = {
-        x for one in chosen if one.name in VARIANTS for x in names.parameters(VARIANTS[one.name])
-    }
-    for name in options.keys() - taken:
-        raise InputError(f"{name} is not an option of {', '.join(x.name for x in chosen)}")
+    **options: object,
+) -> list[Method]:
+    """Check the arguments, and give each method a model of the table. Repeated names count once."""
+    if on_host(_CONFIDENCE, confidence).ndim:
+        raise InputError("confidence must be one number")
+    given = sigma_by_agent(sigma, table.agents)
+    common_model = functools.cache(lambda: model_of(table, family, given))
+
+    def model_for(own_sigma: np.ndarray | None) -> Model:
+        if own_sigma is None or given is not None:
+            return common_model()
+        if own_sigma.ndim:
+            checks.expect_shape("sigma", own_sigma, (len(table.agents),), "[agent]")
+        return model_of(table, family, own_sigma)
+
+    distinct = {x if isinstance(x, str) else id(x): x for x in methods}
+    chosen = [method_of(method, model_for, **options) for method in distinct.values()]
     for method in chosen:
-        method.check_sigma(log, moments)
-    return log, moments, chosen
+        _warn_if_contradicted(method, table)
+    return chosen
+
+
+def _warn_if_contradicted(method: Method, table: Table) -> None:
+    model, moments = method.model, table.moments
+    variances, is_bound = np.asarray(model.dispersion), not method.kind.has_prior
+    if model.is_sigma_given and method.kind is not Algorithm and variances.all():
+        warn_if_sigma_is_off(variances, is_bound, moments.squares, moments.freedom, table.agents)
+    if method.kind.has_prior and (strays := np.flatnonzero(model.is_stray)).size:
+        others = f" and {strays.size - 1:,} more" if strays.size > 1 else ""
+        warnings.warn(
+            f"the samples look {model.family.name}, but not those of the agent "
+            f"{table.name_of(strays[0])}{others}; such an agent keeps its own mean",
+            RuntimeWarning,
+            stacklevel=4,
+        )
 
 
 def as_frame(
-    log: Log, moments: Moments, method: Method, found: Estimates, confidence: float
-) -> Any:
+    table: Table, method: Method, found: Estimates, confidence: float
+) -> "pandas.DataFrame":
     import pandas
 
-    low, high = method.interval(found, moments, confidence)
+    low, high = method.interval(found, table.moments, confidence)
     columns = {"estimate": found.values, "low": low, "high": high}
-    fitted = pandas.DataFrame(
-        columns | {"local_mean": moments.means, "samples": moments.counts}, log.agents
-    )
-    fitted.attrs = {"method": method.name, "confidence": confidence, "messages": found.messages}
+    columns |= {"local_mean": table.moments.means, "samples": table.moments.counts}
+    fitted = pandas.DataFrame(columns, table.agents)
+    fitted.attrs = {
+        "method": method.name,
+        "family": method.model.family.name,
+        "confidence": confidence,
+        "messages": found.messages,
+    }
     return fitted
+
+
+def compare(table: Table, methods: Sequence[Method], confidence: float) -> "pandas.DataFrame":
+    """Return `held_out_errors`, and warn of any loss. A given σ is not trusted to weigh agents."""
+    weighing = methods[0].model
+    if weighing.is_sigma_given and table.can_be_split:
+        weighing = model_of(table, None, None)
+    errors = held_out_errors(table, weighing, methods, confidence)
+    warn_of_losses(errors)
+    return errors

@@ -1,120 +1,178 @@
-"""Runs any variant on a whole log, and gives its estimates with intervals."""
+"""Runs any variant on a whole table, and gives its estimates with intervals."""
 
 import dataclasses
-import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy import special
 
 from jaxstruct._colme import limits
 from jaxstruct._colme.algorithms.catalog import VARIANTS
 from jaxstruct._colme.algorithms.colme import ColME
-from jaxstruct._colme.estimation import shrinkage
-from jaxstruct._colme.estimation.logs import Log, Moments
-from jaxstruct._colme.local import POOLED_WEIGHT
-from jaxstruct._colme.protocol import Algorithm
-from jaxstruct._colme.sample_checks import warn_if_contradicted
+from jaxstruct._colme.algorithms.shrinkage import JamesStein, Mixture
+from jaxstruct._colme.estimation.noise import Model, Noise
+from jaxstruct._colme.estimation.tables import Log, Moments, Table
+from jaxstruct._colme.protocol import Algorithm, checked_sigma
 from jaxstruct._colme.simulation import online
 from jaxstruct._colme.simulation.state import State, advance
 from jaxstruct._core import InputError, checks, names
 from jaxstruct._runtime.status import raise_for
+from jaxstruct._stats import james_stein, mixtures
+from jaxstruct._stats.likelihoods import BINOMIAL, NORMAL, Floats, Interval, Likelihood
+from jaxstruct._stats.mixtures import Means, Posterior
+
+# These need only each agent's moments, and run in NumPy.
+_ON_HOST = {"local": Algorithm, "james-stein": JamesStein, "mixture": Mixture}
+_FITTED_AGENTS = 10_000  # to which the mixtures are fitted, evenly spaced by their means
+_NEWTON_STEPS = 50
 
 
 class Estimates(NamedTuple):
     values: np.ndarray
     messages: float  # that an agent received, on average
-    errors: np.ndarray | None = None  # the posterior standard deviations, if there is a prior
+    noise: Noise
+    variances: np.ndarray | None = None  # the posterior ones, if there is a prior
     state: State | None = None  # the last, of ColME or one of its versions
 
 
 class Method(NamedTuple):
-    """An algorithm, and the σ that it is given, in double precision; None has it estimated."""
-
     name: str
-    algorithm: Algorithm
-    sigma: Any
+    kind: type[Algorithm]
+    model: Model
+    algorithm: Algorithm | None = None  # to replay the samples, if the moments are not enough
 
-    def sigmas(self, moments: Moments) -> Any:
-        return moments.sigmas() if self.sigma is None else self.sigma
-
-    def check_sigma(self, log: Log, moments: Moments) -> None:
-        warn_if_contradicted(self.algorithm, moments.squares, moments.freedom, log.agents)
-
-    def run(self, log: Log, moments: Moments, room: int = 0) -> Estimates:
+    def run(self, table: Table, room: int = 0) -> Estimates:
         """Estimate every agent's mean. Logs with equal `room` for steps share one program."""
-        if type(self.algorithm) is Algorithm:
-            return Estimates(moments.means, 0.0)
-        if isinstance(self.algorithm, shrinkage.Shrinkage):
-            return _shrunk(moments, self.sigmas(moments), self.algorithm.sizes)
-        size, steps = len(log.agents), int(moments.counts.max())
-        algorithm = dataclasses.replace(
-            self.algorithm, sigma=checks.SIGMA.check(self.sigmas(moments))
-        )
-        if isinstance(algorithm, ColME):
-            algorithm.sized(size, None)
-            checks.within_limit(
-                "steps × agents²", steps * size**2, limits.COMPARISONS, "; use mixture"
-            )
-        start = online.centred(online.init(algorithm, size), log.table(max(steps, room)))
-        state = online.restored(_replayed(*start, steps))
-        raise_for(state.status)
-        return Estimates(np.asarray(state.estimates, float), float(state.messages), state=state)
+        moments, model = table.moments, self.model
+        noise = model.noise(moments)
+        if self.algorithm is not None:
+            if not isinstance(table, Log):
+                raise InputError(f"{self.name} replays samples, which a summarised table lacks")
+            sigma = np.sqrt(noise.variances) if model.is_sigma_given else None
+            state = _replay(self.algorithm, table, sigma, room)
+            values = np.asarray(state.estimates, float)
+            return Estimates(values, float(state.messages), noise, state=state)
+        if self.kind is Algorithm:
+            return Estimates(moments.means, 0.0, noise)
+        if self.kind is Mixture:
+            found = _mixture(model.family, noise.means)
+        else:
+            found = _james_stein(model.family, noise.means, moments)
+        values = model.clipped(np.where(model.is_stray, moments.means, found.mean))
+        return Estimates(values, len(values) - 1.0, noise, np.asarray(found.variance))
 
-    def messages(self, log: Log, moments: Moments) -> float:
-        return (
-            len(log.agents) - 1.0 if self.algorithm.has_prior else self.run(log, moments).messages
-        )
+    def messages(self, table: Table) -> float:
+        return len(table.agents) - 1.0 if self.kind.has_prior else self.run(table).messages
 
-    def interval(self, found: Estimates, moments: Moments, confidence: float) -> tuple[Any, Any]:
+    def interval(self, found: Estimates, moments: Moments, confidence: float) -> Interval:
         """Return the posterior interval, or else the local mean's, stretched to the estimate."""
-        from scipy.special import stdtrit
+        model, tail = self.model, (1 - confidence) / 2
+        low, high = _local_interval(moments, model, found.noise, tail)
+        if found.variances is not None:
+            widening = special.stdtrit(found.noise.freedom, tail) / special.ndtri(tail)
+            centres = np.where(model.is_stray, found.noise.means.values, found.values)
+            inside = model.family.smoothed(centres, found.noise.means.noise / len(centres))
+            centres = np.where(model.family.variance(centres) > 0, centres, inside)
+            ends = model.family.interval(centres, widening**2 * found.variances, tail)
+            low, high = np.where(model.is_stray, (low, high), ends)
+        # An agent whose samples all lie at a limit may have its mean there.
+        is_at_limit = (moments.means == model.limits[0]) | (moments.means == model.limits[1])
+        held = [low, high, found.values, np.where(is_at_limit, moments.means, found.values)]
+        return model.clipped(np.min(held, 0)), model.clipped(np.max(held, 0))
 
-        freedom = np.minimum(moments.freedom + POOLED_WEIGHT, moments.freedom.sum())
-        factor = stdtrit(freedom if self.sigma is None else np.inf, (1 + confidence) / 2)
-        if found.errors is not None:
-            return found.values - factor * found.errors, found.values + factor * found.errors
-        margin = factor * self.sigmas(moments) / np.sqrt(moments.counts.clip(1))
-        return np.minimum(moments.means - margin, found.values), np.maximum(
-            moments.means + margin, found.values
-        )
 
+def method_of(
+    method: object, model_for: Callable[[np.ndarray | None], Model], **options: object
+) -> Method:
+    """Build a variant by name, with those of the options that it takes, or accept a built one.
 
-def method_of(method: Any, sigma: Any, **options: Any) -> Method:
-    """Build a variant by name, with those of the options that it takes, or accept a built one."""
+    `model_for` gives the table's model, for the σ of a built algorithm or for None.
+    """
     if isinstance(method, str):
         name = names.look_up("method", method, VARIANTS)
-        algorithm = names.call(VARIANTS[name], sigma=sigma, **options)
+        if name in _ON_HOST:
+            return Method(name, _ON_HOST[name], model_for(None))
+        algorithm = names.call(VARIANTS[name], **options)
     else:
         example = 'a name such as "mixture", or an algorithm'
         name, algorithm = "your algorithm", checks.expect_type("method", method, Algorithm, example)
-        if sigma is not None:
-            algorithm = dataclasses.replace(algorithm, sigma=checks.SIGMA.check(sigma))
-        elif algorithm.sigma is not None and type(algorithm) is not Algorithm:
-            sigma = np.asarray(algorithm.sigma, float)
     if algorithm.needs_means():
         raise InputError("the oracle must be told the true means, which a table lacks")
     if algorithm.takes_features:
         raise InputError("a table has no features; run a regression with replay")
-    return Method(name, algorithm, sigma)
+    kind = type(algorithm)
+    has_sigma = algorithm.sigma is not None and kind is not Algorithm
+    model = model_for(np.asarray(algorithm.sigma, float) if has_sigma else None)
+    return Method(name, kind, model, None if kind in _ON_HOST.values() else algorithm)
+
+
+def _local_interval(moments: Moments, model: Model, noise: Noise, tail: float) -> Interval:
+    """Return Student's interval, or for 0/1 samples Wilson's.
+
+    An agent whose samples do not vary takes its moderated variance.
+    """
+    has_own = (moments.squares > 0) & (model.dispersion is None)
+    variances = np.where(has_own, moments.variances, noise.variances)
+    factor = -special.stdtrit(np.where(has_own, moments.freedom, noise.freedom), tail)
+    centre, margin = moments.means, factor * np.sqrt(moments.over_counts(variances))
+    if model.family is BINOMIAL:
+        rate, added = np.clip(moments.means, 0, 1), moments.over_counts(factor**2)
+        wilson = (rate + added / 2, np.sqrt(added * (rate * (1 - rate) + added / 4))) / (1 + added)
+        centre, margin = np.where(model.is_stray, (centre, margin), wilson)
+    return centre - margin, centre + margin
+
+
+def _mixture(family: Likelihood, means: Means) -> Posterior:
+    known = np.flatnonzero(means.has_samples)
+    known = known[np.lexsort((means.noise[known], means.values[known]))]
+    stride = -(-known.size // _FITTED_AGENTS) or 1
+    some = Means(*(x[known[stride // 2 :: stride]] for x in means)) if known.size else means
+    bulk = mixtures.find_bulk(family, some)
+    background = mixtures.background_evidence(family, some, bulk)
+    priors = mixtures.first_priors(family, some, bulk)
+    for _ in range(mixtures.ROUNDS):
+        priors = [mixtures.improved(family, x, some, bulk, background) for x in priors]
+    background = mixtures.background_evidence(family, means, bulk)
+    found = [mixtures.posterior_and_bic(family, x, means, bulk, background) for x in priors]
+    parts, bics = zip(*found, strict=True)
+    return mixtures.averaged(Posterior(*np.stack(parts, 1)), np.array(bics))
+
+
+def _james_stein(family: Likelihood, means: Means, moments: Moments) -> Posterior:
+    """Where a variance depends on the mean, the estimator gives all samples the average one.
+
+    Otherwise it would trust the low means most. The intervals take each agent's own variance.
+    """
+    noise = means.noise
+    if family is not NORMAL:
+        counts = np.where(means.has_samples, moments.counts, 0)
+        centre = family.smoothed(np.average(means.values, weights=counts), 1 / (1 / noise).sum())
+        own = noise * np.maximum(family.variance(means.values), family.variance(centre))
+        noise = moments.over_counts(np.average(own * counts, weights=counts))
+    common = means._replace(noise=noise)
+    between: Floats = np.zeros(())
+    for _ in range(_NEWTON_STEPS):
+        between = james_stein.improved(between, common)
+    values, variances = james_stein.posterior(between, common)
+    own = means.noise * family.variance(family.smoothed(values, means.noise / len(values)))
+    return Posterior(values, np.where(means.has_samples, own / noise, 1) * variances)
+
+
+def _replay(algorithm: Algorithm, log: Log, sigma: np.ndarray | None, room: int) -> State:
+    size, steps = len(log.agents), int(log.moments.counts.max())
+    algorithm = dataclasses.replace(algorithm, sigma=checked_sigma(sigma))
+    if isinstance(algorithm, ColME):
+        algorithm.sized(size, None)
+        checks.within_limit("steps × agents²", steps * size**2, limits.COMPARISONS, "; use mixture")
+    start = online.centred(online.init(algorithm, size), log.by_step(max(steps, room)))
+    state = online.restored(_replayed(*start, steps))
+    raise_for(state.status)
+    return state
 
 
 @jax.jit
 def _replayed(state: State, table: Array, steps: int) -> State:
     return jax.lax.fori_loop(0, steps, lambda time, state: advance(state, table[time]), state)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _posterior(means: shrinkage.Means, sizes: tuple[int, ...]) -> tuple[Array, Array]:
-    return shrinkage.posterior(shrinkage.fitted(means, sizes), means)
-
-
-def _shrunk(moments: Moments, sigmas: Any, sizes: tuple[int, ...]) -> Estimates:
-    means = np.nan_to_num(moments.means), sigmas**2 / moments.counts.clip(1), moments.counts > 0
-    with jax.enable_x64():  # real means may lie any number of standard errors apart
-        values, variances = map(
-            np.asarray, _posterior(shrinkage.Means(*map(jnp.asarray, means)), sizes)
-        )
-    return Estimates(values, len(values) - 1.0, np.sqrt(variances))

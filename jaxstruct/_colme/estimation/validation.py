@@ -1,61 +1,69 @@
 """Compares methods with the local mean on held-out samples."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy import special
 
-from jaxstruct._colme.estimation.logs import Log, Moments
 from jaxstruct._colme.estimation.methods import Method
+from jaxstruct._colme.estimation.noise import Model
+from jaxstruct._colme.estimation.tables import Table
 from jaxstruct._core import InputError
 
-_FOLDS = 5
+if TYPE_CHECKING:
+    import pandas
+
 _ENOUGH = 20_000  # held-out means; with more agents, fewer folds are scored
-
-
-def _folds(log: Log, moments: Moments) -> np.ndarray:
-    """Deal each agent's samples to the folds in a way that does not depend on the rows' order."""
-    rng, order = np.random.default_rng(0), np.lexsort((log.values, log.owners))
-    order = order[np.argsort(log.owners[order] + rng.random(order.size) / 2, kind="stable")]
-    folds = (log.ranks(order) + log.owners) % _FOLDS
-    return np.where((moments.counts > 1)[log.owners], folds, -1).astype(np.int8)
+_SPIKE = 200.0  # held-out samples that raise an agent's variance by more than this factor are wild
 
 
 def held_out_errors(
-    log: Log, moments: Moments, methods: Sequence[Method], confidence: float
-) -> Any:
-    """Return a DataFrame of each method's `error`, its `difference` from local's, and an interval.
+    table: Table, weighing: Model, methods: Sequence[Method], confidence: float
+) -> "pandas.DataFrame":
+    """Return each method's `error`, its `difference` from the local means', and an interval.
+
+    An agent's squared errors are weighted by the median variance over its own, under the model
+    `weighing`, so that no agent swamps the rest. Those variances come from the samples that are
+    kept, since a weight that depended on the held-out ones would favour the local means. Only
+    an agent with a wild held-out sample is weighted by all of its samples.
 
     Given the estimates e and l, the difference (e − h)² − (l − h)² is linear in the held-out mean
     h, so its variance is 4 (e − l)² Var(h). Folds share their samples, which can double that.
     """
     import pandas
-    from scipy.special import stdtrit
 
-    if not moments.freedom.any():
+    if not table.can_be_split:
         raise InputError("no agent has two samples, so none can be held out")
-    folds, sigmas, room = _folds(log, moments), moments.sigmas(), int(moments.counts.max())
-    used = [x for x in range(_FOLDS) if (folds == x).any()]
-    used = used[: math.ceil(_ENOUGH / np.count_nonzero(moments.freedom))]
-    sums, times = np.zeros((3, len(methods), len(sigmas))), np.zeros(len(sigmas))
-    for fold in used:
-        kept, held = log.subset(folds != fold), log.subset(folds == fold).moments()
-        own, is_scored = kept.moments(), held.counts > 0
+    moments, whole = table.moments, weighing.noise(table.moments)
+    has_samples, room = moments.counts > 0, int(moments.counts.max())
+    tiny = np.finfo(float).tiny
+    unit = max(np.median(whole.variances[has_samples]), tiny)
+    scorable = np.count_nonzero(moments.freedom) or np.count_nonzero(has_samples)
+    sums, times = np.zeros((3, len(methods), len(has_samples))), np.zeros(len(has_samples))
+    for kept, held in itertools.islice(table.splits(), math.ceil(_ENOUGH / scorable)):
+        own = kept.moments
+        variances = weighing.noise(own).variances
+        variances = (
+            np.where(whole.variances > _SPIKE * variances, whole.variances, variances) + tiny
+        )
+        is_scored = (held.counts > 0) & (own.counts > 0)
         times += is_scored
         for index, method in enumerate(methods):
-            if method.sigma is None and not own.freedom.any():
-                method = method._replace(sigma=sigmas)
-            found = method.run(kept, own, room).values
-            error = (found - held.means) ** 2
-            variance = 4 * (found - own.means) ** 2 * sigmas**2 / held.counts.clip(1)
-            terms = error, error - (own.means - held.means) ** 2, variance
-            sums[:, index] += np.where(is_scored, terms, 0)
-    weights = (times > 0) / times.clip(1) / np.count_nonzero(times)
-    error, difference = sums[:2] @ weights
-    factor = stdtrit(moments.freedom.sum(), (1 + confidence) / 2)
-    margin = factor * np.sqrt(min(len(used), 2) * sums[2] @ weights**2)
+            found = method.run(kept, room).values
+            error = (found - held.means) ** 2 / variances
+            difference = error - (own.means - held.means) ** 2 / variances
+            held_variances = held.over_counts(whole.variances / variances)
+            variance = 4 * (found - own.means) ** 2 / variances * held_variances
+            sums[:, index] += np.where(is_scored, (error, difference, variance), 0)
+    weights = (times > 0) / times.clip(1) / max(np.count_nonzero(times), 1)
+    error, difference = unit * sums[:2] @ weights
+    freedom = np.inf if weighing.dispersion is not None else moments.freedom.sum()
+    factor = special.stdtrit(freedom, (1 + confidence) / 2)
+    margin = unit * factor * np.sqrt(min(times.max(), 2) * sums[2] @ weights**2)
     columns = {
         "error": error,
         "difference": difference,
@@ -65,13 +73,13 @@ def held_out_errors(
     return pandas.DataFrame(columns, pandas.Index([x.name for x in methods], name="method"))
 
 
-def warn_of_losses(errors: Any) -> None:
+def warn_of_losses(errors: "pandas.DataFrame") -> None:
     for name, row in errors.iterrows():
         local = row["error"] - row["difference"]
         if row["low"] > 1e-3 * local > 0:
             warnings.warn(
-                f"{name} loses to the local means on held-out samples: its squared error is "
-                f"{row['error']:.4g}, and theirs {local:.4g}",
+                f"{name} loses to the local means on held-out samples: its weighted squared error "
+                f"is {row['error']:.4g}, and theirs {local:.4g}",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )

@@ -1,0 +1,204 @@
+"""How noisy each agent is: a likelihood, and dispersions moderated as in Smyth (2004)."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from jaxstruct._colme.estimation import families
+from jaxstruct._colme.estimation.tables import Log, Measurements, Moments, Table, Trials
+from jaxstruct._core import InputError, names
+from jaxstruct._stats.likelihoods import BINOMIAL, LIKELIHOODS, NORMAL, POISSON, Likelihood
+from jaxstruct._stats.mixtures import Means
+
+_FEWEST_HALVED = 10  # agents, below which the samples are taken to be normal
+_HALVED_SAMPLES = 100_000  # a smaller log is halved up to eight times
+_HETEROGENEITIES = np.geomspace(0.003, 10, 50)  # of log dispersions; equally likely beforehand
+
+
+class Noise(NamedTuple):
+    """By agent. A sample's variance is its dispersion times the family's V(μ)."""
+
+    means: Means  # without the strays
+    variances: np.ndarray  # of one sample
+    freedom: np.ndarray  # of the variances
+
+
+class Model(NamedTuple):
+    """What is assumed of a table's samples. Parts of the table share the model of the whole."""
+
+    family: Likelihood
+    limits: tuple[np.ndarray | float, np.ndarray | float]  # of a mean
+    is_stray: np.ndarray  # [agent] it has a sample that the family rules out
+    dispersion: np.ndarray | float | None  # if it is known
+    strength: float = 0.0  # the degrees of freedom that the pooled dispersion counts as
+    inefficiency: float = 1.0  # the variance of a sample variance, over that of normal samples
+    default: float = 1.0  # the dispersion if no agent's samples vary
+    is_sigma_given: bool = False
+
+    def noise(self, moments: Moments) -> Noise:
+        family, is_known = self.family, (moments.counts > 0) & ~self.is_stray
+        if self.dispersion is None:
+            dispersions, freedom = self._moderated(*_own(family, moments, self.is_stray))
+        else:
+            dispersions = np.broadcast_to(self.dispersion, is_known.shape)
+            freedom = np.full(is_known.shape, np.inf)
+        usual = np.median(moments.means[is_known]) if is_known.any() else 0.5
+        values = np.where(is_known, moments.means, usual)
+        rounding = np.maximum(1e-15 * abs(values), 1e-140) ** 2 if family is NORMAL else 1e-300
+        noise = np.maximum(moments.over_counts(dispersions), rounding)
+        variances = dispersions * family.variance(family.smoothed(values, noise))
+        has_own = self.is_stray & (moments.squares > 0)
+        return Noise(
+            Means(values, noise, is_known),
+            np.where(has_own, moments.variances, variances),
+            np.where(has_own, moments.freedom, freedom),
+        )
+
+    def _moderated(self, own: np.ndarray, freedom: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Average each dispersion with the pooled one. An outlier keeps its own."""
+        if not own.any():
+            return np.full(own.shape, self.default), np.full(own.shape, max(freedom.sum(), 1))
+        is_outlier = _outliers(own, freedom)
+        is_stuck = (own == 0) & (freedom >= 10)
+        pooled_freedom = np.where(is_outlier | is_stuck, 0, freedom)
+        strength = min(self.strength, pooled_freedom.sum())
+        pooled = np.median(own[own > 0])
+        for _ in range(30):  # towards the most likely scale of the prior, as the F distribution's
+            weights = pooled_freedom * (strength + freedom) / (strength + freedom * own / pooled)
+            pooled = max(weights @ own / weights.sum(), pooled / 2)
+        strengths = np.where(is_outlier, 0, strength)
+        total = strengths + freedom
+        dispersions = (strengths * pooled + freedom * own) / total
+        # With long tails, a large variance betrays a wild sample, which has moved the mean too.
+        dispersions += max(1 - 1 / self.inefficiency, 0) / 2 * np.maximum(own - dispersions, 0)
+        dispersions *= 1 + 2 / total  # from the posterior's scale towards its mean
+        return dispersions, np.where(is_outlier, total, np.minimum(total, freedom.sum()))
+
+    def clipped(self, values: np.ndarray) -> np.ndarray:
+        return np.clip(values, *self.limits)
+
+
+def model_of(table: Table, family: str | None, sigma: np.ndarray | None) -> Model:
+    """Choose what the caller left open."""
+    chosen = None if family is None else LIKELIHOODS[names.look_up("family", family, LIKELIHOODS)]
+    nobody = np.zeros(len(table.agents), bool)
+
+    def only(likelihood: Likelihood, cause: str) -> Likelihood:
+        if chosen not in (None, likelihood):
+            raise InputError(f"with {cause} the family is {likelihood.name}, not {family}")
+        return likelihood
+
+    if sigma is not None:
+        if not isinstance(table, Log):
+            raise InputError("sigma is for samples; a summarised table says how noisy it is")
+        limits = families.possible_range(NORMAL, table)
+        return Model(only(NORMAL, "sigma"), limits, nobody, sigma**2, is_sigma_given=True)
+    if isinstance(table, Measurements):
+        return Model(only(NORMAL, "standard errors"), NORMAL.limits, nobody, table.sigma**2)
+    if isinstance(table, Trials):
+        return Model(only(BINOMIAL, "successes and trials"), BINOMIAL.limits, nobody, 1.0)
+    assert isinstance(table, Log)
+    if chosen and (is_bad := families.ruled_out(chosen, table)).any():
+        row = is_bad.argmax()
+        raise InputError(
+            f"the {chosen.name} family cannot give the sample {table.values[row]:g} of the agent "
+            f"{table.name_of(table.owners[row])}"
+        )
+    return _estimated(table, chosen or families.choose_family(table))
+
+
+def _estimated(log: Log, family: Likelihood) -> Model:
+    is_stray = families.strays(family, log)
+    low, high = families.possible_range(family, log)
+    lows = np.where(families.strays(POISSON, log) & is_stray, -np.inf, low)
+    model = Model(family, (lows, np.where(is_stray, np.inf, high)), is_stray, None)
+    own, freedom = _own(family, log.moments, model.is_stray)
+    if family is BINOMIAL or (family is POISSON and not own.any()):
+        return model._replace(dispersion=1.0)
+    if not freedom.any():
+        raise InputError(
+            "no agent has two samples, so their noise cannot be estimated; give sigma, a column "
+            "of standard errors or of trials, or for counts the poisson family"
+        )
+    if own.any():
+        is_usual = (own > 0) & ~_outliers(own, freedom)
+        strength, inefficiency = _strength(log, family, is_usual)
+        default = np.median(own[own > 0])
+        return model._replace(strength=strength, inefficiency=inefficiency, default=default)
+    # No sample has yet differed from its agent's others. The next may, by a usual step.
+    levels = np.unique(log.values)
+    step = np.median(np.diff(levels)) if levels.size > 1 else abs(levels[0]) or 1.0
+    dispersion = step**2 / (freedom.sum() + 1) / np.median(family.variance(levels))
+    return model._replace(default=max(dispersion, 1e-280))
+
+
+def _own(
+    family: Likelihood, moments: Moments, is_left_out: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each agent's own dispersion and its degrees of freedom; both 0 if it has none."""
+    unit = family.variance(np.nan_to_num(moments.means))
+    freedom = np.where((unit > 0) & ~is_left_out, moments.freedom, 0)
+    return moments.variances / np.where(freedom > 0, unit, np.inf), freedom
+
+
+def _outliers(own: np.ndarray, freedom: np.ndarray) -> np.ndarray:
+    """Return which dispersions lie far beyond both their own error and the others' scatter."""
+    is_outlier, varies = np.zeros(own.shape, bool), own > 0
+    freedom = freedom[varies]
+    logs = np.log(own[varies] * freedom / families.chi_square_quantile(freedom, 0.5))
+    middle = np.quantile(logs, 0.5, method="lower")
+    scatter = (1.48 * np.quantile(abs(logs - middle), 0.5, method="lower")) ** 2
+    excess = max(scatter - np.median(families.log_variance_moments(freedom)[1]), 0)
+    room = np.log(3) + 3 * np.sqrt(excess)
+    scores = np.log(own[varies] * freedom) - middle
+    is_high = scores - room > np.log(families.chi_square_quantile(freedom, 1 - 1e-4))
+    is_low = scores + room < np.log(families.chi_square_quantile(freedom, 1e-6))
+    is_outlier[varies] = is_high | is_low
+    return is_outlier
+
+
+def _strength(log: Log, family: Likelihood, is_usual: np.ndarray) -> tuple[float, float]:
+    """Return the `strength` and the `inefficiency` of a model.
+
+    The strength follows from the variance of the true log dispersions. That is the covariance
+    between two halves of an agent's samples, which long tails do not inflate. The halves'
+    disagreement tells how much less than normal samples these are worth.
+    """
+    first, second, freedom = _halves(log, family, is_usual & (log.moments.counts >= 4))
+    is_paired = (first > 0) & (second > 0)
+    agents = float(is_paired.any(0).sum())
+    if agents >= _FEWEST_HALVED:
+        bias, noise = families.log_variance_moments(freedom[is_paired])
+        first, second = np.log(first[is_paired]) - bias, np.log(second[is_paired]) - bias
+        inefficiency = max(np.mean((first - second) ** 2 / (2 * noise)), 0.5)
+        noise, shared_noise = inefficiency * noise, 0 * noise
+    else:
+        own, freedom = (x[is_usual] for x in _own(family, log.moments, ~is_usual))
+        bias, noise = families.log_variance_moments(freedom)
+        first = second = np.log(own) - bias
+        agents = len(own) / 2  # since a square varies twice as much as a product
+        inefficiency, shared_noise = 1.0, noise
+    weights = 1 / (noise + 0.3) ** 2
+    centre = np.average(first + second, weights=weights) / 2
+    covariance = np.average((first - centre) * (second - centre) - shared_noise, weights=weights)
+
+    # Average over the values that this estimate leaves plausible, which matters with few agents.
+    variances = _HETEROGENEITIES[:, None]
+    products = (variances + noise) ** 2 + variances**2  # the variance of each agent's term
+    errors = products @ (weights / weights.sum()) ** 2 * len(weights) / agents
+    scores = -((covariance - _HETEROGENEITIES) ** 2 / errors + np.log(errors)) / 2
+    heterogeneity = np.exp(special.softmax(scores) @ np.log(_HETEROGENEITIES))
+    # The d at which trigamma(d / 2), by the first two terms of its series, is the heterogeneity.
+    return inefficiency * (1 + np.sqrt(1 + 2 * heterogeneity)) / heterogeneity, inefficiency
+
+
+def _halves(log: Log, family: Likelihood, is_halved: np.ndarray) -> np.ndarray:
+    """Return [3, split, agent] the dispersions of two random halves, and their mean freedom."""
+    log, found = log.subset(is_halved[log.owners]), []
+    for seed in range(np.clip(_HALVED_SAMPLES // max(log.values.size, 1), 1, 8)):
+        is_first = log.shuffled_ranks(seed + 1) % 2 == 0
+        halves = [_own(family, log.subset(x).moments, ~is_halved) for x in (is_first, ~is_first)]
+        (first, first_freedom), (second, second_freedom) = halves
+        found.append([first, second, (first_freedom + second_freedom) / 2])
+    return np.stack(found, 1)
