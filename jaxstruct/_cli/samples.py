@@ -10,7 +10,14 @@ import numpy.typing as npt
 from jaxstruct._cli import options
 from jaxstruct._colme import graphs, limits
 from jaxstruct._colme.algorithms.catalog import GRAPH_VARIANTS, VARIANTS
-from jaxstruct._colme.estimation.fit import CONFIDENCE, DEFAULT_METHOD, as_frame, compare, prepare
+from jaxstruct._colme.estimation.fit import (
+    CONFIDENCE,
+    DEFAULT_METHOD,
+    as_frame,
+    compare,
+    prepare,
+    warn_of_contradictions,
+)
 from jaxstruct._colme.estimation.frames import Columns
 from jaxstruct._colme.estimation.methods import Estimates, Method
 from jaxstruct._colme.estimation.tables import Log, Table
@@ -145,6 +152,8 @@ def _estimates(
 ) -> "xarray.Dataset":
     """Run the methods and the held-out check. The agents are in the order of the file."""
     found = [method.run(table) for method in methods]
+    for method in methods:
+        warn_of_contradictions(table, method)
     frames = [
         as_frame(table, *x, CONFIDENCE).iloc[places] for x in zip(methods, found, strict=True)
     ]

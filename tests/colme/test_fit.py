@@ -79,6 +79,13 @@ def test_no_agent_spoils_the_others(family, wild, recwarn):
         assert after["estimate"].iloc[-1] == after["local_mean"].iloc[-1]
 
 
+def test_a_wild_cell_does_not_spoil_colme_on_a_table():
+    wild = WIDE.copy()
+    wild.iloc[1, 0] = 9999
+    before, after = (colme.fit(x, method="soft", check=False)["estimate"] for x in (WIDE, wild))
+    assert abs(after - before)[1:].mean() < 0.05
+
+
 def test_variances_are_pooled_only_as_far_as_they_agree():
     rng = np.random.default_rng(0)
     means, noise = 1000 * np.arange(-100, 100), rng.normal(size=(6, 200))

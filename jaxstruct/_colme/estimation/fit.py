@@ -71,6 +71,7 @@ def fit(
     _refuse_unused(options, [method])
     (chosen,) = prepare(data, [method], family, sigma, confidence, **options)
     fitted = as_frame(data, chosen, chosen.run(data), confidence)
+    warn_of_contradictions(data, chosen)
     if check and chosen.name != "local" and data.can_be_split:
         fitted.attrs["held_out"] = compare(data, [chosen], confidence).iloc[0].to_dict()
     return fitted
@@ -103,7 +104,10 @@ def validate(
     data = read_frame(table, agent, Columns(value, standard_error, successes, trials))
     _refuse_unused(options, listed)
     chosen = prepare(data, listed, family, sigma, confidence, **options)
-    return compare(data, chosen, confidence).assign(messages=[x.messages(data) for x in chosen])
+    messages = [method.messages(data) for method in chosen]
+    for method in chosen:
+        warn_of_contradictions(data, method)
+    return compare(data, chosen, confidence).assign(messages=messages)
 
 
 def _refuse_unused(options: dict[str, object], methods: Sequence[object]) -> None:
@@ -134,13 +138,11 @@ def prepare(
         return model_of(table, family, own_sigma)
 
     distinct = {x if isinstance(x, str) else id(x): x for x in methods}
-    chosen = [method_of(method, model_for, **options) for method in distinct.values()]
-    for method in chosen:
-        _warn_if_contradicted(method, table)
-    return chosen
+    return [method_of(method, model_for, **options) for method in distinct.values()]
 
 
-def _warn_if_contradicted(method: Method, table: Table) -> None:
+def warn_of_contradictions(table: Table, method: Method) -> None:
+    """Warn of samples that contradict a given σ, or that the chosen family rules out."""
     model, moments = method.model, table.moments
     variances, is_bound = np.asarray(model.dispersion), not method.kind.has_prior
     if model.is_sigma_given and method.kind is not Algorithm and variances.all():
@@ -151,7 +153,7 @@ def _warn_if_contradicted(method: Method, table: Table) -> None:
             f"the samples look {model.family.name}, but not those of the agent "
             f"{table.name_of(strays[0])}{others}; such an agent keeps its own mean",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=3,
         )
 
 

@@ -118,8 +118,8 @@ def _estimated(log: Log, family: Likelihood) -> Model:
         return model._replace(dispersion=1.0)
     if not freedom.any():
         raise InputError(
-            "no agent has two samples, so their noise cannot be estimated; give sigma, a column "
-            "of standard errors or of trials, or for counts the poisson family"
+            "no agent has two samples, so sigma cannot be estimated; give it, or a column of "
+            "standard errors or of trials, or for counts choose the poisson family"
         )
     if own.any():
         is_usual = (own > 0) & ~_outliers(own, freedom)
