@@ -166,9 +166,9 @@ def test_two_swapped_types_are_told_apart():
 @pytest.mark.slow
 def test_learned_sharing_leaves_no_run_stuck_on_six_arms():
     types = teams.swapped(js.envs.six_arms(), 2)
-    runs = teams.simulate_many(KEY, types, js.frontier(), 100_000, runs=40, checkpoints=1)
-    totals = np.asarray(runs.pseudo_regret[..., -1].sum(1))
-    assert totals.max() < 42_355  # the mean of agents that share nothing
+    runs = teams.simulate_many(KEY, types, js.frontier(), 100_000, runs=40, checkpoints=2)
+    halfway, totals = np.asarray(runs.pseudo_regret.sum(1)).T
+    assert (totals - halfway).max() < 10_000  # one stuck agent would lose over 35,000
     assert abs(totals.mean() - 16_486) < 4 * stats.sem(totals)
 
 
