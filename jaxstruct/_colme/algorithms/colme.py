@@ -69,7 +69,7 @@ class ColME(Algorithm[Memory]):
 
         # Estimate
         members = self._class(view, memory, self.temperature)
-        estimates = estimate(view, members, self._scores)
+        estimates = estimate(view, members, self._weighting())
         return Memory(view, memory.true_classes, queries), estimates
 
     def _class(self, view: View, memory: Memory, temperature: Array | None = None) -> Array:
@@ -78,10 +78,11 @@ class ColME(Algorithm[Memory]):
             return memory.true_classes
         return optimistic_class(view) if temperature is None else soft_class(view, temperature)
 
-    def _scores(self, view: View) -> Array:
+    def _weighting(self) -> Weighting:
         """α(a, l) before it is normalised."""
-        scores = self.weighting(view)
-        return scores if self.alpha is None else scores * overlap_power(view, self.alpha)
+        if (exponent := self.alpha) is None:
+            return self.weighting
+        return lambda view: self.weighting(view) * overlap_power(view, exponent)
 
     def _radii(self, local: Local) -> tuple[Array, Noise]:
         """β(n(a, a)) of each agent, and the noise that it rests on."""

@@ -87,9 +87,9 @@ def class_uniform_weighting(view: View) -> Array:
 
 def _scores(view: View, members: Array, weighting: Weighting) -> Array:
     """Return the scores of the class's members. `members` is a mask, or degrees of membership."""
-    scores = weighting(view)
-    if scores is not view.counts:  # which are 0 already for a peer that was never queried
-        scores = jnp.where(view.counts > 0, floats(scores), 0)
+    scores = floats(weighting(view))
+    if weighting not in (simple_weighting, soft_weighting, aggressive_weighting):
+        scores = jnp.where(view.counts > 0, scores, 0)  # those three are multiples of the counts
     return jnp.where(members, scores, 0) if members.dtype == bool else members * scores
 
 
