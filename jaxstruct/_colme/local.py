@@ -8,8 +8,6 @@ from jax import Array
 
 from jaxstruct._core import Compensated, floats, materialize, rows
 
-POOLED_WEIGHT = 50  # the samples that the pooled variance counts as, in an agent's own
-
 
 class Local(NamedTuple):
     """Running statistics. Those of vectors have a leading axis of coordinates."""

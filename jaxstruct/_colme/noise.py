@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxstruct._colme.local import POOLED_WEIGHT, of_agents, root
+from jaxstruct._colme.local import of_agents, root
 from jaxstruct._core import materialize
 
+_POOLED_WEIGHT = 50  # the samples that the pooled variance counts as, in an agent's own
 _FAR_NOISIER = 9  # times the variance
 _FEW_DEGREES = 10  # of freedom in all, below which an estimate of σ may be far too low
 
@@ -59,7 +60,7 @@ def _variances(squares: Array, freedom: Array) -> tuple[Array, Array]:
     """Return each agent's variance, and the pooled one."""
 
     def moderated(common: Array) -> Array:
-        return (squares + POOLED_WEIGHT * common) / (freedom + POOLED_WEIGHT)
+        return (squares + _POOLED_WEIGHT * common) / (freedom + _POOLED_WEIGHT)
 
     own = squares / jnp.maximum(freedom, 1)
     typical = _typical(lax.stop_gradient(own))
