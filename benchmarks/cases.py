@@ -1,44 +1,47 @@
 """One batch of each family and kind of algorithm, for the checks that concern a GPU."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
+
+from jax import Array
 
 import jaxstruct as js
 from jaxstruct import bandits, colme, teams
 
 
 class Case(NamedTuple):
-    family: Any  # the module with `simulate` and `simulate_many`
-    arguments: Callable[[], tuple[Any, Any]]  # the environment and the algorithm
+    family: ModuleType  # the module with `simulate` and `simulate_many`
+    arguments: Callable[[], tuple[object, object]]  # the environment and the algorithm
     horizon: int
     runs: int
-    outcome: Callable[[Any], Any]  # one number for each run
+    outcome: Callable[..., Array]  # one number for each run
     repeatable: bool = True  # bit for bit; sums over a graph's edges are not, on a GPU
 
 
-def _mdp(learner: Callable[[], Any], runs: int) -> Case:
-    def arguments() -> tuple[Any, Any]:
+def _mdp(learner: Callable[[], js.Learner], runs: int) -> Case:
+    def arguments() -> tuple[object, object]:
         return js.envs.river_swim(25, ergodic=True), learner()
 
     return Case(js, arguments, 200_000, runs, lambda run: run.regret[:, -1])
 
 
-def _colme(algorithm: Callable[..., Any], runs: int) -> Case:
-    def arguments() -> tuple[Any, Any]:
+def _colme(algorithm: Callable[..., object], runs: int) -> Case:
+    def arguments() -> tuple[object, object]:
         return colme.gaussian([0.2, 0.4, 0.8], 0.5, n_agents=200), algorithm(sigma=0.5)
 
     return Case(colme, arguments, 2500, runs, lambda run: run.overall.error[:, -1])
 
 
-def _team() -> tuple[Any, Any]:
+def _team() -> tuple[object, object]:
     return teams.swapped(js.envs.river_swim(25, ergodic=True), 2), js.frontier()
 
 
-def _regression() -> tuple[Any, Any]:
+def _regression() -> tuple[object, object]:
     return colme.linear([[1, 0, 0], [1, 1, 0]], 0.5, n_agents=50), colme.regression(0.5)
 
 
-def _bandit() -> tuple[Any, Any]:
+def _bandit() -> tuple[object, object]:
     return bandits.bernoulli([0.3, 0.4, 0.5]), bandits.ucb()
 
 

@@ -1,51 +1,87 @@
-"""Measures every family on JAX's default device, checks it against the CPU, and writes JSON.
+"""Times every family on JAX's default device, with and without CUDA graphs, and writes JSON.
 
-It runs from a checkout with only jax, NumPy and SciPy. Each batch runs in a process of its
-own, which is stopped when its share of the time is spent, and the file is rewritten after each.
+It runs from a checkout with only jax, NumPy, SciPy and chex. Each batch has a process of its own.
+They compile side by side, and then take turns on the device. The file is rewritten after each
+figure, so a failure or the time limit loses none of the earlier ones.
 """
 
 import argparse
 import json
 import multiprocessing
+import os
+import queue
 import time
-from functools import partial
+from collections.abc import Iterator
+from multiprocessing.synchronize import Lock
 from pathlib import Path
-from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
 
 from benchmarks.cases import CASES
+from jaxstruct._core.devices import usable_cores
+from jaxstruct._runtime.batch import Batch, Work
+from jaxstruct._runtime.simulator import Simulator
+from jaxstruct._runtime.tuning import GRAPH_OPTIONS
 
 COMPARED_RUNS = 32
+WIDTHS = [("ucrl2-l", 16_384), ("ucrl2-l", 1), ("c-ucrl", 4096)]  # beside those of the cases
+Figures = dict[str, object]
 
 
-def measure(name: str, runs: int, horizon: int) -> dict[str, Any]:
-    """Time a batch, repeat it, and make its first runs again on the CPU's sequential schedule."""
+def work_of(name: str, horizon: int, schedule: str) -> Work:
+    """Return the work that `simulate_many` would run."""
     case = CASES[name]
+    with mock.patch.object(Simulator, "run_many", autospec=True, side_effect=StopIteration) as call:
+        try:
+            case.family.simulate_many(jax.random.key(0), *case.arguments(), horizon, runs=1)
+        except StopIteration:
+            simulator, job = call.call_args.args[:2]
+    return simulator.work(job, schedule)
 
-    def batch(runs: int, schedule: str) -> tuple[np.ndarray, float]:
-        simulate = partial(case.family.simulate_many, jax.random.key(0), *case.arguments(), horizon)
-        began = time.perf_counter()
-        outcome = np.asarray(case.outcome(simulate(runs=runs, schedule=schedule)), float)
-        return outcome, time.perf_counter() - began
 
-    (first, cold), (second, seconds) = batch(runs, "parallel"), batch(runs, "parallel")
+def timed(name: str, batch: Batch) -> tuple[np.ndarray, float]:
+    began = time.perf_counter()
+    results = batch.run()
+    return np.asarray(CASES[name].outcome(results), float), time.perf_counter() - began
+
+
+def measure(name: str, runs: int, horizon: int, turn: Lock) -> Iterator[Figures]:
+    """Time a batch both ways, and make its first runs again on the CPU's sequential schedule."""
+    work, began = work_of(name, horizon, "parallel"), time.perf_counter()
+    plain = Batch(work._replace(compiler_options={}), runs)
+    yield {"device": jax.devices()[0].device_kind, "compile_seconds": time.perf_counter() - began}
+    graph = Batch(work._replace(compiler_options=GRAPH_OPTIONS), runs)
+    with turn:
+        (first, _), (second, seconds) = timed(name, plain), timed(name, plain)
+        yield {"seconds": seconds, "repeatable": bool((first == second).all())}
+        _, (in_graph, seconds) = timed(name, graph), timed(name, graph)
+        yield {"graph_seconds": seconds, "graph_is_equal": bool((first == in_graph).all())}
+
     with jax.default_device(jax.devices("cpu")[0]):
-        expected, _ = batch(min(runs, COMPARED_RUNS), "sequential")
+        on_cpu = Batch(work_of(name, horizon, "sequential"), min(runs, COMPARED_RUNS))
+        with turn:
+            began = time.process_time()
+            expected = timed(name, on_cpu)[0]
+            core_seconds = (time.process_time() - began) * runs / expected.size
     own = first[: expected.size]
     # Rounding can break a tie the other way, and the two runs then part. Their means still agree.
     slack = 4 * np.std(own - expected) / np.sqrt(own.size) + 1e-4 * abs(expected).mean()
-    return {
-        "device": jax.devices()[0].device_kind,
-        "devices": jax.local_device_count(),
-        "steps_per_second": runs * horizon / seconds,
-        "seconds": seconds,
-        "compile_seconds": cold - seconds,
-        "repeatable": bool((first == second).all()),
+    yield {
+        "cpu_core_seconds": core_seconds,
         "share_equal_to_cpu": float(np.isclose(own, expected, rtol=1e-4).mean()),
         "agrees_with_cpu": bool(abs(np.mean(own - expected)) <= slack),
     }
+
+
+def report(number: int, row: Figures, turn: Lock, found: multiprocessing.Queue) -> None:
+    try:
+        for figures in measure(row["case"], row["runs"], row["horizon"], turn):
+            found.put((number, figures))
+    except Exception as error:  # the other batches are still worth the device's time
+        found.put((number, {"error": repr(error)}))
+    found.put((number, None))
 
 
 def main() -> None:
@@ -56,23 +92,33 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     args = parser.parse_args()
     batches = [(name, CASES[name].runs) for name in args.only]
-    batches += [("ucrl2-l", runs) for runs in (16_384, 1) if "ucrl2-l" in args.only]
-    deadline, rows = time.monotonic() + args.seconds, []
-    for number, (name, runs) in enumerate(batches):
-        sizes = [max(1, round(args.scale * size)) for size in (runs, CASES[name].horizon)]
-        row = dict(zip(("case", "runs", "horizon"), (name, *sizes), strict=True))
-        allowed = (deadline - time.monotonic()) * min(1, 2 / (len(batches) - number))
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            try:
-                row |= pool.apply_async(measure, (name, *sizes)).get(max(allowed, 0))
-            except Exception as error:  # the other batches are still worth the device's time
-                row["error"] = repr(error)
-        rows.append(row)
-        print(row, flush=True)
+    batches += [(name, runs) for name, runs in WIDTHS if name in args.only]
+    rows: list[Figures] = []
+    for name, runs in batches:
+        runs, horizon = (max(1, round(args.scale * x)) for x in (runs, CASES[name].horizon))
+        rows.append({"case": name, "runs": runs, "horizon": horizon})
+
+    os.environ.setdefault(
+        "XLA_PYTHON_CLIENT_PREALLOCATE", "false"
+    )  # the processes share the device
+    context, deadline = multiprocessing.get_context("spawn"), time.monotonic() + args.seconds
+    turn, found, waiting, running = context.Lock(), context.Queue(), list(enumerate(rows)), 0
+    while waiting or running:
+        while waiting and running < max(1, usable_cores() - 1):
+            context.Process(target=report, args=(*waiting.pop(0), turn, found), daemon=True).start()
+            running += 1
         args.out.write_text(json.dumps({"jax": jax.__version__, "batches": rows}, indent=1))
+        try:
+            number, figures = found.get(timeout=max(deadline - time.monotonic(), 0))
+        except queue.Empty:
+            raise SystemExit(f"the time ran out: see {args.out}") from None
+        rows[number] |= figures or {}
+        if figures is None:
+            running -= 1
+            print(rows[number], flush=True)
     for row in rows:
         if not row.get("agrees_with_cpu") or row["repeatable"] < CASES[row["case"]].repeatable:
-            raise SystemExit(f"a batch failed or ran out of time: see {args.out}")
+            raise SystemExit(f"a batch failed: see {args.out}")
 
 
 if __name__ == "__main__":

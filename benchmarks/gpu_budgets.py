@@ -1,5 +1,6 @@
-"""Compiles every family for an H100, and fails if a loop's kernels or the memory pass a budget.
+"""Compiles every family for an H100, and fails unless each is one CUDA graph within its budgets.
 
+The budgets are on the kernels of each loop, and on the memory.
 Run it through `.ci/h100`, which pins the versions that the budgets hold for.
 """
 
@@ -8,24 +9,25 @@ import json
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jax
+from jax.stages import Compiled
 
 from benchmarks.cases import CASES, Case
 from benchmarks.h100 import compile_for_h100, loop_costs
-from jaxstruct._runtime.batch import working_memory
+from jaxstruct._runtime.tuning import working_memory
 
 BUDGETS = Path(__file__).with_suffix(".json")
 MEMORY = "working memory in bytes"
+ON_HOST = "loops on the host"
 _MARGIN = 1.1  # of a recorded budget over the figure that was found
 
 
-def one_run(case: Case, arguments: tuple[Any, Any], key: Any) -> Any:
+def one_run(case: Case, arguments: tuple[object, object], key: jax.Array) -> object:
     return case.family.simulate(key, *arguments, case.horizon)
 
 
-def programs() -> Iterator[tuple[str, Any]]:
+def programs() -> Iterator[tuple[str, tuple[Compiled, int]]]:
     key = jax.random.key(0)
     for name, case in CASES.items():
         run = partial(one_run, case, case.arguments())
@@ -41,10 +43,13 @@ def main() -> None:
     found = {
         name: {loop: cost.launches for loop, cost in loop_costs(program).items()}
         | {MEMORY: working_memory(program)}
-        for name, program in programs()
+        | ({ON_HOST: on_host} if on_host else {})
+        for name, (program, on_host) in programs()
     }
     if record:
         budgets = jax.tree.map(lambda figure: round(figure * _MARGIN), found)
+        for own in budgets.values():
+            own.pop(ON_HOST, None)  # which may never have one
         BUDGETS.write_text(json.dumps(budgets, indent=1) + "\n")
     budgets = json.loads(BUDGETS.read_text())
     # A loop that has no budget fails too: it may be a scalar loop that has come back.
@@ -56,7 +61,7 @@ def main() -> None:
     ]
     if excess:
         raise SystemExit("\n".join(excess))
-    print(f"{len(found)} programs for an H100 are within their budgets.")
+    print(f"{len(found)} programs for an H100 are one graph each, and within their budgets.")
 
 
 if __name__ == "__main__":

@@ -5,22 +5,28 @@ This gives XLA's real kernels and memory, but no times. `.ci/h100` installs what
 
 import math
 import re
+import tempfile
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import jax
 import numpy as np
 from jax.experimental import topologies
+from jax.stages import Compiled
 
 from benchmarks.loops import named_loops
-from jaxstruct._runtime import lanes
+from jaxstruct._core import devices
+from jaxstruct._runtime.tuning import GRAPH_OPTIONS
 
-# NVIDIA's figures for the H100 SXM, as XLA's GpuTargetConfigProto.
+# NVIDIA's figures for the H100 SXM, as XLA's GpuTargetConfigProto. Loops enter a CUDA graph only
+# from CUDA 12.3, so it states the versions.
 _TARGET = """
 platform_name: "CUDA"  device_description_str: "H100"
 runtime_version { major: 13 }  dnn_version_info { major: 9 }
 gpu_device_info {
+  driver_version: "13.0.0"  runtime_version: "13.0.0"
   cuda_compute_capability { major: 9 }
   core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
   device_memory_size: 84825604096  memory_bandwidth: 3350000000000  l2_cache_size: 52428800
@@ -42,16 +48,26 @@ class Cost(NamedTuple):
     bytes: int  # of the kernels' operands and results, each counted in full
 
 
-def compile_for_h100(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Compile as the package would if an H100 were the default device."""
+def compile_for_h100(function: Callable[..., object], *arguments: object) -> tuple[Compiled, int]:
+    """Compile one CUDA graph, as if an H100 were the default device.
+
+    Return the program, and the number of its loops that the host still drives.
+    """
     topology = topologies.get_topology_desc("", "cuda", target_config=_TARGET, topology="1x1x1")
     sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
 
-    def placed(leaf: Any) -> jax.ShapeDtypeStruct:
+    def placed(leaf: jax.Array) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(np.shape(leaf), jax.typeof(leaf).dtype, sharding=sharding)
 
-    with named_loops(), mock.patch.object(lanes, "on_accelerator", return_value=True):
-        return jax.jit(function).lower(*jax.tree.map(placed, arguments)).compile()
+    with named_loops(), mock.patch.object(devices, "on_accelerator", return_value=True):
+        lowered = jax.jit(function).lower(*jax.tree.map(placed, arguments))
+    with tempfile.TemporaryDirectory() as folder:
+        program = lowered.compile(
+            GRAPH_OPTIONS | {"xla_dump_to": folder, "xla_dump_hlo_as_text": True}
+        )
+        (steps,) = Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")
+        # A loop inside a graph is listed below it, indented, and so is one inside another loop.
+        return program, len(re.findall(r"^(?:\d+: )?kWhile", steps.read_text(), re.M))
 
 
 def _size(shapes: str) -> int:
@@ -61,7 +77,7 @@ def _size(shapes: str) -> int:
     )
 
 
-def loop_costs(program: Any) -> dict[str, Cost]:
+def loop_costs(program: Compiled) -> dict[str, Cost]:
     """Return the cost of one iteration of each loop that asks the host whether to go on.
 
     It includes any inner loops of a fixed length, and both sides of a branch. Loops with one name

@@ -3,8 +3,6 @@
 A policy decides at every step, so a run is one loop over steps, with no episodes around it.
 """
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +17,7 @@ from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, Simulator, Status,
 from jaxstruct._runtime.batch import size_in_bytes
 from jaxstruct._runtime.checkpoints import at_checkpoints
 from jaxstruct._runtime.measures import Measures, Record, checked_measures, measured
+from jaxstruct._runtime.simulator import FEW_STEPWISE_RUNS
 
 _REWARDS, _ORDER = range(2)  # the children of a run's key
 _WINDOW = 256  # steps whose random words are drawn at once
@@ -153,9 +152,8 @@ def _result_bytes(job: Job) -> int:
 SIMULATOR = Simulator(
     _run_once,
     result_bytes=_result_bytes,
+    is_narrow=lambda job, runs: runs < FEW_STEPWISE_RUNS,
     refusal="bandits.simulate cannot be differentiated: one run is a step function of its "
     "parameters; use jaxstruct.expected",
 )
-simulate: Callable[..., Run]
-simulate_many: Callable[..., Run]
 simulate, simulate_many = SIMULATOR.entry_points(make_job)

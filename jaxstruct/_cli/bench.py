@@ -9,7 +9,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxstruct._cli import options
-from jaxstruct._core import checks, limits, names
+from jaxstruct._core import checks, devices, limits, names
 from jaxstruct._io import results
 from jaxstruct._mdp import reference
 from jaxstruct._mdp.envs import catalog
@@ -42,9 +42,9 @@ def run(args: argparse.Namespace) -> None:
     learners = list(dict.fromkeys(names.look_up("learner", x, _LEARNERS) for x in args.learners))
     most = checks.whole_number("--max-runs", args.max_runs, 1, limits.RUNS // 10)
     sizes = [4**power for power in range(most.bit_length()) if 4**power < most] + [most]
-    device = batch.default_device()
+    device = devices.local_devices()[0]
     schedule = "parallel" if batch.is_parallel(args.schedule) else "sequential"
-    cores = f", {batch.usable_cores()} cores" if device.platform == "cpu" else ""
+    cores = f", {devices.usable_cores()} cores" if device.platform == "cpu" else ""
     study: dict[str, object] = {"command": "bench", "learner": learners, "max_runs": most}
     study.update(device=device.device_kind + cores, schedule=schedule)
     folder = options.open_folder(args, study, BENCH)

@@ -7,7 +7,6 @@
 Identities can be compared only under equal `libraries()`.
 """
 
-import contextlib
 import functools
 import hashlib
 import inspect
@@ -52,14 +51,6 @@ def libraries() -> str:
     """Hash this package's source and the versions of JAX and Python, which shape every program."""
     sources = map(Path.read_bytes, sorted(_PACKAGE.rglob("*.py")))
     return _hashed(iter([jax.__version__, str(sys.version_info[:2]), *sources]))[:8]
-
-
-def on_host() -> contextlib.AbstractContextManager[object]:
-    """Compute on the CPU. Another device may round otherwise, and so give other identities."""
-    with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may rule the CPU out
-        if jax.default_backend() != "cpu":
-            return jax.default_device(jax.local_devices(backend="cpu")[0])
-    return contextlib.nullcontext()
 
 
 def _hashed(parts: _Parts) -> str:

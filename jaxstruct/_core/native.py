@@ -5,14 +5,15 @@ launches a kernel for each operation, which makes a loop over scalars some forty
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
+Carry = TypeVar("Carry")
 # The primitives that XLA can emit without calling a library, as it must for a sort or a product.
 _PLAIN = frozenset(
     """abs add add_any and argmax argmin atan2 bitcast_convert_type broadcast_in_dim
@@ -29,35 +30,34 @@ _PLAIN = frozenset(
 )
 
 
-def _is_plain(jaxpr: Any) -> bool:
-    def is_plain(equation: Any) -> bool:
-        if equation.primitive.name.startswith(
-            "scatter"
-        ):  # at one index, it becomes a slice's update
-            return equation.invars[1].aval.ndim == 1
+def _is_plain(jaxpr: core.Jaxpr) -> bool:
+    def is_plain(equation: core.JaxprEqn) -> bool:
+        if equation.primitive.name.startswith("scatter"):  # at one index, it updates a slice
+            indices = equation.invars[1].aval
+            return isinstance(indices, jax.core.ShapedArray) and indices.ndim == 1
         inner = core.jaxprs_in_params(equation.params)
         return equation.primitive.name in _PLAIN and all(map(_is_plain, inner))
 
     return all(map(is_plain, jaxpr.eqns))
 
 
-def native(function: Callable[[Any], Any], start: Any) -> Any:
+def native(function: Callable[[Carry], Carry], start: Carry) -> Carry:
     """Call a function, as one kernel if it is run on a CPU and all its operations allow that."""
     if jax.__version_info__ >= (0, 12):
         return function(start)
     traced, form = jax.make_jaxpr(function, return_shape=True)(start)
     arguments = traced.consts, jax.tree.leaves(start)
 
-    def plainly(constants: list[Any], leaves: list[Any]) -> list[Any]:
+    def plainly(constants: list[Array], leaves: list[Array]) -> list[Array]:
         return jax.core.eval_jaxpr(traced.jaxpr, constants, *leaves)
 
     @jax.jit
-    def kernel(*arguments: Any) -> tuple[Any, list[Any]]:
+    def kernel(*arguments: list[Array]) -> tuple[Array, list[Array]]:
         # XLA aborts on a kernel with an argument that it finds to be unused, so each has a use.
         firsts = [_first_number(x) for x in jax.tree.leaves(arguments) if jnp.size(x)]
-        return sum(firsts), plainly(*arguments)
+        return sum(firsts, jnp.zeros(())), plainly(*arguments)
 
-    def in_one_kernel(*arguments: Any) -> list[Any]:
+    def in_one_kernel(*arguments: list[Array]) -> list[Array]:
         used, results = kernel(*arguments)
         used = set_xla_metadata(
             used, xla_cpu_small_call="true", inlineable="false"
@@ -70,6 +70,6 @@ def native(function: Callable[[Any], Any], start: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(form), results)
 
 
-def _first_number(array: Any) -> Any:
+def _first_number(array: Array) -> Array:
     is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
     return jnp.ravel(jax.random.key_data(array) if is_key else array)[0].real.astype(float)

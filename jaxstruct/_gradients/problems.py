@@ -116,7 +116,9 @@ def scores(
     """
     size = problem.runs * (len(table[0]) if table else 1)
     checks.within_limit("runs × (2 × parameters + 1)", size, 10 * limits.RUNS)
-    work = Work(_lane(tuple(varied)), (problem, algorithm, table), problem.parallel)
+    work = Work(
+        _lane(tuple(varied)), (problem, algorithm, table), problem.parallel, problem.job.horizons()
+    )
     found = jax.tree.map(lambda x: x.reshape(-1, problem.runs), work.run(size))
     values, censored = found.value, found.censored
     if table:

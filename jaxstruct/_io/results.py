@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from jaxstruct._core import InputError
+from jaxstruct._core.devices import local_devices
 from jaxstruct._io import checksums
-from jaxstruct._runtime.lanes import default_device
 
 if TYPE_CHECKING:
     import xarray
@@ -72,7 +72,10 @@ def with_precision(study: Mapping[str, object]) -> dict[str, object]:
 def provenance(versions: Iterable[str] = (), devices: Iterable[str] = ()) -> dict[str, str]:
     """Return the attributes that name the libraries and the device in use, and any others."""
     own = json.dumps({name: version(name) for name in ("jaxstruct", "jax", "jaxlib", "numpy")})
-    found = {"versions": own, "device": "; ".join(sorted({default_device().device_kind, *devices}))}
+    found = {
+        "versions": own,
+        "device": "; ".join(sorted({local_devices()[0].device_kind, *devices})),
+    }
     if others := sorted({*versions} - {own}):
         found["earlier_versions"] = f"[{', '.join(others)}]"
     return found

@@ -14,6 +14,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxstruct._core import InputError, checks, random
+from jaxstruct._core.devices import on_host_unless_chosen
 from jaxstruct._core.identity import identity, libraries
 from jaxstruct._core.limits import HORIZON
 from jaxstruct._io import format1
@@ -93,10 +94,11 @@ class Agent:
         key, learner, briefing, _ = self._arguments
         tally, self._time = Tally.of(counts, *self._available.shape), 0
         self._driver: Planning | Stepping
-        if isinstance(learner, StepLearner):
-            self._driver = Stepping(key, learner, briefing, tally)
-        else:
-            self._driver = Planning(key, learner, briefing, tally)
+        with on_host_unless_chosen(key, learner):
+            if isinstance(learner, StepLearner):
+                self._driver = Stepping(key, learner, briefing, tally)
+            else:
+                self._driver = Planning(key, learner, briefing, tally)
 
     @property
     def time(self) -> int:

@@ -6,19 +6,19 @@ A driver's `state` is a dictionary of all that changes, as pytrees of arrays.
 import dataclasses
 import functools
 import hashlib
-from typing import Any
+from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxstruct._core import checks, floats, random
+from jaxstruct._core import checks, devices, floats, random
 from jaxstruct._live.tally import Tally, as_counts
 from jaxstruct._mdp import limits
 from jaxstruct._mdp.engine import decisions
 from jaxstruct._mdp.engine.decisions import INIT, PLANNING, STEPPING
-from jaxstruct._mdp.episode_rule import Budget
+from jaxstruct._mdp.episode_rule import Budget, could_overspend
 from jaxstruct._mdp.protocol import Briefing, Learner, Memory, StepLearner
 from jaxstruct._runtime.status import Status, raise_for
 
@@ -43,6 +43,20 @@ def plan(
     return made.policy, made.budget, made.is_playable, memory
 
 
+class _PlanningState(TypedDict):
+    memory: Memory
+    plans: int
+    policy: np.ndarray
+    classes: np.ndarray
+    per_class: np.ndarray  # the budgets that are left
+    per_pair: np.ndarray
+
+
+class _SteppingState(TypedDict):
+    memory: Memory
+    waiting: np.ndarray  # see `_observe_then_act`
+
+
 class Planning:
     """Follows a plan in NumPy, and calls JAX only for the next one."""
 
@@ -51,12 +65,13 @@ class Planning:
         self._available, self.tally = np.asarray(briefing.available), tally
         self._seed = jax.random.key_data(random.child(key, STEPPING)).tolist()
         blank = np.zeros(self._available.shape, np.int32)
-        self.state: dict[str, Any] = {
+        self._device = devices.local_devices()[0]
+        self.state: _PlanningState = {
             "memory": learner.init(random.child(key, INIT), briefing),
             "plans": 0,
             "policy": blank[:, 0],
             "classes": blank,
-            "per_class": blank.ravel().copy(),  # the budgets that are left
+            "per_class": blank.ravel().copy(),
             "per_pair": blank.copy(),
         }
 
@@ -72,8 +87,8 @@ class Planning:
             return not own["plans"] or (
                 time % self._length == 0 and min(own["per_class"].min(), own["per_pair"].min()) <= 0
             )
-        left = Budget(classes=own["classes"], per_class=own["per_class"], per_pair=own["per_pair"])
-        return bool(left.forbids_step(own["policy"], state))
+        left = own["classes"], own["per_class"], own["per_pair"]
+        return bool(could_overspend(own["policy"], state, *left))
 
     def _replan(self, state: int) -> None:
         own, mask = self.state, None if self._available.all() else self._available
@@ -84,12 +99,17 @@ class Planning:
             mask,
             np.int32(state),
         )
-        *made, memory = plan(self._length, self._learner, self._key, *arguments)
+        with jax.default_device(self._device):
+            *made, memory = plan(self._length, self._learner, self._key, *arguments)
         policy, budget, is_playable = jax.device_get(made)
         raise_for(Status.OK if is_playable else Status.INVALID_PLAN)
-        left = {name: np.maximum(getattr(budget, name), 1) for name in ("per_class", "per_pair")}
-        own.update(
-            left, memory=memory, plans=own["plans"] + 1, policy=policy, classes=budget.classes
+        self.state = _PlanningState(
+            memory=memory,
+            plans=own["plans"] + 1,
+            policy=policy,
+            classes=budget.classes,
+            per_class=np.maximum(budget.per_class, 1),
+            per_pair=np.maximum(budget.per_pair, 1),
         )
 
     def act(self, state: int, time: int) -> int:
@@ -134,7 +154,8 @@ class Stepping:
         memory = decisions.with_fixed_types(learner.init(random.child(key, INIT), briefing))
         if tally.tables["transitions"].any():
             memory = _replay(learner, memory, _shuffled_steps(key, tally))
-        self.state: dict[str, Any] = {
+        self._device = devices.local_devices()[0]
+        self.state: _SteppingState = {
             "memory": jax.tree.map(jnp.copy, memory),
             "waiting": np.zeros(7, np.int32),
         }
@@ -146,7 +167,8 @@ class Stepping:
         own = self.state
         numbers = own["waiting"]
         numbers[5:] = state, time
-        action, own["memory"] = self._call(own["memory"], numbers)
+        with jax.default_device(self._device):
+            action, own["memory"] = self._call(own["memory"], numbers)
         own["waiting"] = np.zeros(7, np.int32)
         return np.asarray(action).item()
 

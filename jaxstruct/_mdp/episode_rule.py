@@ -13,6 +13,7 @@ from jaxstruct._mdp.counts import Counts, checked_counts
 
 UNLIMITED = 2**31 - 1
 GROWTH = checks.positive("growth")
+Table = Array | np.ndarray
 
 
 class Budget(PyTree):
@@ -32,21 +33,24 @@ class Budget(PyTree):
     per_class: Array
     per_pair: Array
 
-    def forbids_step(self, policy: Array, state: Array | int) -> Array:
-        """Return whether a step from `state` could overspend, if these are the steps left.
-
-        This is the test of the inner loop of Algorithms 7 and 8 of Asadi (2022). It works on NumPy
-        arrays too. `policy` is [S] actions or [S, A] probabilities.
-        """
-        is_random = policy.ndim == 2
-        pairs = state if is_random else (state, policy[state])
-        is_spent = (self.per_pair[pairs] <= 0) | (self.per_class[self.classes[pairs]] <= 0)
-        return (is_spent & (policy[state] > 0)).any() if is_random else is_spent
-
     @property
     def limits_pairs(self) -> bool:
         """False if `per_pair` is known to be unlimited, so that steps need not count it down."""
         return bool(checks.is_traced(self.per_pair) or np.asarray(self.per_pair).min() < UNLIMITED)
+
+
+def could_overspend(
+    policy: Table, state: Array | int, classes: Table, per_class: Table, per_pair: Table
+) -> Array | np.bool_:
+    """Return whether a step from `state` could overspend, if so many steps are left.
+
+    This is the test of the inner loop of Algorithms 7 and 8 of Asadi (2022). `policy` is [S]
+    actions or [S, A] probabilities, and the other tables are those of a `Budget`.
+    """
+    is_random = policy.ndim == 2
+    pairs = state if is_random else (state, policy[state])
+    is_spent = (per_pair[pairs] <= 0) | (per_class[classes[pairs]] <= 0)
+    return (is_spent & (policy[state] > 0)).any() if is_random else is_spent
 
 
 def unlimited(shape: tuple[int, ...]) -> Array:

@@ -20,7 +20,7 @@ from jaxstruct._core.checks import (
     is_traced,
     numbers,
 )
-from jaxstruct._core.identity import on_host
+from jaxstruct._core.devices import on_host
 from jaxstruct._core.offsets import Offset, restored
 from jaxstruct._mdp import limits, tables
 from jaxstruct._mdp.availability import available_pairs, replace_rows

@@ -2,26 +2,20 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
+from jaxstruct._core import devices
 from jaxstruct._core.checks import is_traced
 from jaxstruct._core.schedule import in_parallel
 
-
-def default_device() -> Any:
-    with jax.ensure_compile_time_eval():
-        return next(iter(jnp.zeros(()).devices()))
+Result = TypeVar("Result")
 
 
-def on_accelerator() -> bool:
-    return default_device().platform != "cpu"
-
-
-def lanewise(function: Callable[..., Any], refusal: str) -> Callable[..., Any]:
+def lanewise(function: Callable[..., Result], refusal: str) -> Callable[..., Result]:
     """Under `jax.vmap`, run lanes one after another on a CPU and together elsewhere.
 
     Vectorised loops make every lane wait for the slowest and turn scalar updates into scatters,
@@ -34,21 +28,21 @@ def lanewise(function: Callable[..., Any], refusal: str) -> Callable[..., Any]:
     """
 
     @jax.custom_batching.custom_vmap
-    def one_lane(*args: Any) -> Any:
+    def one_lane(*args: object) -> Result:
         # Without this, folding a caller's constants into the loops could change their rounding.
         args = lax.optimization_barrier(args)
-        if not on_accelerator():
+        if not devices.on_accelerator():
             return function(*args)
         batch = in_parallel(lambda _: function(*args), jnp.zeros(1))
         return jax.tree.map(lambda leaf: leaf[0], batch)
 
     @one_lane.def_vmap
-    def many_lanes(size: int, is_batched: list[Any], *args: Any) -> tuple[Any, Any]:
+    def many_lanes(size: int, is_batched: list[object], *args: object) -> tuple[Result, object]:
         leaves, tree = jax.tree.flatten(args)
         flags = jax.tree.leaves(is_batched)
         batched = [leaf for leaf, flag in zip(leaves, flags, strict=True) if flag]
 
-        def arguments(lane: list[Any]) -> Any:
+        def arguments(lane: list[Array]) -> tuple[object, ...]:
             own = iter(lane)
             pairs = zip(leaves, flags, strict=True)
             return jax.tree.unflatten(tree, [next(own) if flag else leaf for leaf, flag in pairs])
@@ -62,23 +56,23 @@ def lanewise(function: Callable[..., Any], refusal: str) -> Callable[..., Any]:
     return jax.jit(not_differentiable(one_lane, refusal))
 
 
-def warning_if_differentiated(value: Any, message: str) -> Any:
+def warning_if_differentiated(value: Result, message: str) -> Result:
     """Return `value`, and give a `RuntimeWarning` when a derivative is taken through it."""
     guarded = jax.custom_jvp(lambda x: x)
 
     @guarded.defjvp
-    def warn(primals: Any, tangents: Any) -> Any:
+    def warn(primals: tuple[Result], tangents: tuple[Result]) -> tuple[Result, Result]:
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         return primals[0], tangents[0]
 
     return guarded(value)
 
 
-def not_differentiable(function: Callable[..., Any], refusal: str) -> Callable[..., Any]:
+def not_differentiable(function: Callable[..., Result], refusal: str) -> Callable[..., Result]:
     guarded = jax.custom_jvp(lambda *args: function(*args))
 
     @guarded.defjvp
-    def refuse(primals: Any, tangents: Any) -> Any:
+    def refuse(primals: object, tangents: object) -> tuple[Result, Result]:
         raise TypeError(refusal)
 
     return lambda *args: guarded(*args) if is_traced(args) else function(*args)

@@ -1,101 +1,140 @@
 """Makes one run or a batch of runs of any family, from its function for a single run."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import ClosedJaxpr
 
-from jaxstruct._core import checks, limits, random
-from jaxstruct._runtime.batch import Lane, Work, check_results, is_parallel
-from jaxstruct._runtime.lanes import lanewise, not_differentiable, on_accelerator
+from jaxstruct._core import checks, devices, limits, random
+from jaxstruct._runtime.batch import Lane, Options, Result, Work, check_results, is_parallel
+from jaxstruct._runtime.lanes import lanewise, not_differentiable
 from jaxstruct._runtime.status import raise_for
 
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+# Below so many runs, a GPU's kernel launches for each step cost more than all the runs' steps do
+# on a CPU.
+FEW_STEPWISE_RUNS = 1024
 
 
 class Job(NamedTuple):
-    """The checked arguments of a family's function for a single run."""
+    """The checked arguments of a family's function for a single run.
+
+    Each family has types of its own for the last three, and only that family reads them.
+    """
 
     key: Array
     environment: Any
     algorithm: Any
     request: Any  # what to record; its `times` are the checkpoints
 
-    def signature(self) -> tuple[Any, ...]:
+    def signature(self) -> tuple[object, ...]:
         """Return a value that is equal for jobs that share a program and their checkpoints."""
         leaves, tree = jax.tree.flatten(self)
         return tree, *map(jax.typeof, leaves), np.asarray(self.request.times).tobytes()
 
+    def horizons(self) -> tuple[Array, ...]:
+        """Return the leaves that say how long the run is."""
+        return tuple(jax.tree.leaves([self.request.times, getattr(self.request, "until", None)]))
 
-class Simulator:
+
+class _Jobs(NamedTuple):
+    """Several jobs of one signature. Lane i is run `runs[i]` of job `owners[i]`."""
+
+    first: Job
+    stacks: list[Array | None]  # each leaf of all the jobs, unless they share it
+    owners: Array
+    runs: Array
+
+
+class Simulator(Generic[Result]):
     """Runs a family's jobs with `run`, which maps a `Job`'s fields to results with a `status`.
 
-    `result_bytes` estimates the size of
-    one run's results, and `refusal` is the message for an attempt to differentiate a run.
-    `cpu_options` are XLA's options for a batch on a CPU.
+    Args:
+        result_bytes: Estimates the size of one run's results.
+        refusal: The message for an attempt to differentiate a run.
+        is_narrow: Whether so many runs of a job are too little work at a time for a GPU.
+        cpu_options: XLA's options for a batch on a CPU.
     """
 
     def __init__(
         self,
-        run: Callable[..., Any],
+        run: Callable[..., Result],
         *,
         result_bytes: Callable[[Job], int],
         refusal: str,
-        cpu_options: dict[str, Any] | None = None,
+        is_narrow: Callable[[Job, int], bool] = lambda job, runs: runs == 1,
+        cpu_options: Options | None = None,
     ) -> None:
-        self._run, self._refusal = run, refusal
-        self._versions: dict[str, Simulator] = {}
+        self._run, self._refusal, self._result_bytes = run, refusal, result_bytes
+        self._is_narrow, self._cpu_options = is_narrow, cpu_options
+        self._versions: dict[str, Simulator[Result]] = {}
         self._sequential = lanewise(run, refusal)
         self._parallel = not_differentiable(run, refusal)
-        self._result_bytes, self._cpu_options = result_bytes, cpu_options
 
-    def trace(self, job: Job) -> Any:
+    def trace(self, job: Job) -> ClosedJaxpr:
         """Return the jaxpr of a run as the algorithm's code now is, whatever JAX has cached."""
         return jax.make_jaxpr(lambda job: self._run(*job))(job)
 
-    def for_program(self, name: str) -> "Simulator":
+    def for_program(self, name: str) -> "Simulator[Result]":
         """Return a simulator with caches of its own for each name.
 
         JAX's caches know a function by its identity, and miss a change in what it refers to.
         """
         if name not in self._versions:
-            options: dict = {"result_bytes": self._result_bytes, "cpu_options": self._cpu_options}
-            self._versions[name] = Simulator(self._run, refusal=self._refusal, **options)
+            self._versions[name] = Simulator(
+                self._run,
+                result_bytes=self._result_bytes,
+                refusal=self._refusal,
+                is_narrow=self._is_narrow,
+                cpu_options=self._cpu_options,
+            )
         return self._versions[name]
 
-    def program(self, parallel: bool) -> Callable[..., Any]:
+    def program(self, parallel: bool) -> Callable[..., Result]:
         return self._parallel if parallel else self._sequential
 
-    def work(self, job: Job, schedule: str) -> Work:
-        parallel = is_parallel(schedule)
-        options = None if on_accelerator() else self._cpu_options
-        return Work(_seeded(self.program(parallel)), job, parallel, options)
+    def placement(self, jobs: Sequence[Job], runs: int, schedule: str) -> devices.Placement:
+        """Return a context that moves so many runs in all to the CPU, if they are faster there."""
+        if schedule == "parallel" or not all(self._is_narrow(job, runs) for job in jobs):
+            return contextlib.nullcontext()
+        return devices.on_host_unless_chosen(jobs)
 
-    def joint_work(self, jobs: Sequence[Job], owners: np.ndarray, runs: np.ndarray) -> Work:
+    def work(self, job: Job, schedule: str) -> Work[Job, Result]:
+        parallel = is_parallel(schedule)
+        options = None if devices.on_accelerator() else self._cpu_options
+        return Work(_seeded(self.program(parallel)), job, parallel, job.horizons(), options)
+
+    def joint_work(
+        self, jobs: Sequence[Job], owners: np.ndarray, runs: np.ndarray
+    ) -> Work[_Jobs, Result]:
         """Vectorise jobs with one `signature`. Lane i is run `runs[i]` of `jobs[owners[i]]`."""
         leaves = zip(*(jax.tree.leaves(job) for job in jobs), strict=True)
         stacks = [jnp.stack(own) if _differ(own) else None for own in leaves]
-        shared = jobs[0], stacks, jnp.asarray(owners, jnp.int32), jnp.asarray(runs, jnp.int32)
-        return Work(_picked(self._parallel), shared, parallel=True)
+        shared = _Jobs(
+            jobs[0], stacks, jnp.asarray(owners, jnp.int32), jnp.asarray(runs, jnp.int32)
+        )
+        return Work(_picked(self._parallel), shared, True, jobs[0].horizons())
 
-    def run_one(self, job: Job) -> Any:
+    def run_one(self, job: Job) -> Result:
         check_results(self._result_bytes(job))
-        run = self._sequential(*job)
+        with self.placement([job], 1, "auto"):
+            run = self._sequential(*job)
         raise_for(run.status)
         return run
 
     def run_many(
         self, job: Job, runs: int, schedule: str, progress: Callable[[int], object] | None
-    ) -> Any:
-        runs = checks.whole_number("runs", runs, 1, limits.RUNS)
+    ) -> Result:
         check_results(runs * self._result_bytes(job))
-        return self.work(job, schedule).run(runs, progress)
+        with self.placement([job], runs, schedule):
+            return self.work(job, schedule).run(runs, progress)
 
     def entry_points(
         self,
@@ -152,25 +191,25 @@ class Simulator:
 
 
 @functools.cache  # so that JAX sees the same function again, and reuses its compiled program
-def _seeded(run: Callable[..., Any]) -> Lane:
+def _seeded(run: Callable[..., Result]) -> Lane[Job, Result]:
     """Run i of a job uses child i of the job's key, and its own part of the request, if any."""
 
-    def lane(index: Array, job: Job) -> Any:
+    def lane(index: Array, job: Job) -> Result:
         own = job.request.of_run(index) if hasattr(job.request, "of_run") else job.request
         return run(random.child(job.key, index), job.environment, job.algorithm, own)
 
     return jax.jit(lane)
 
 
-def _differ(leaves: Sequence[Any]) -> bool:
+def _differ(leaves: Sequence[Array]) -> bool:
     return any(leaf is not leaves[0] and not np.all(leaf == leaves[0]) for leaf in leaves)
 
 
 @functools.cache
-def _picked(run: Callable[..., Any]) -> Lane:
+def _picked(run: Callable[..., Result]) -> Lane[_Jobs, Result]:
     """Only the leaves that differ between jobs are looked up; the others stay shared."""
 
-    def lane(index: Array, shared: Any) -> Any:
+    def lane(index: Array, shared: _Jobs) -> Result:
         first, stacks, owners, runs = shared
         leaves, tree = jax.tree.flatten(first)
         pairs = zip(leaves, stacks, strict=True)

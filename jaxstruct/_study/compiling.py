@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import jax
 
-from jaxstruct._runtime.batch import Batch, Work, in_background, usable_cores
+from jaxstruct._core.devices import usable_cores
+from jaxstruct._runtime.batch import Batch, Work, in_background
 
 
 def compile_side_by_side(batches: Sequence[tuple[Work, int]]) -> list[float]:

@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 from jaxstruct._core import InputError
-from jaxstruct._core.identity import identity, libraries, on_host
+from jaxstruct._core.devices import on_host
+from jaxstruct._core.identity import identity, libraries
 from jaxstruct._io import format1, records
 from jaxstruct._io.edges import load_edges
 from jaxstruct._io.records import Record, Table

@@ -61,7 +61,8 @@ class Grid:
         self._schedule, self._while_compiling = schedule, while_compiling
         self._axes = {key: len(values) for key, values in records.axes_of(study.record()).items()}
         self._runs = study.most_runs
-        self._notes = notes(study.record(), provenance())
+        self._record = study.record()
+        self._notes = notes(self._record, provenance())
         firsts: dict[str, int] = {}
         self._first = np.array([firsts.setdefault(x.name, i) for i, x in enumerate(self._cases)])
         self._distinct = list(firsts.values())
@@ -95,7 +96,10 @@ class Grid:
         self._states = self._run_states(folder) if folder else {}
         with processes.together():  # all must see the same runs, so none writes before this ends
             self._read_stored(folder)
-        with processes.together():
+        jobs = [self._cells[number].job for number in self._distinct]
+        placement = self._cases[0].simulator.placement(jobs, len(jobs) * self._runs, self._schedule)
+        with processes.together(), placement:
+            self._notes = notes(self._record, provenance())  # with the device that makes the runs
             self._make_missing(processes, quiet or not processes.leads)
         if processes.leads and processes.count > 1:
             self._read_stored(folder)

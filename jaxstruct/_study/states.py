@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstruct._core.devices import usable_cores
 from jaxstruct._io.archives import read_archive, write_archive
 from jaxstruct._mdp.engine.results import Run, Snapshot
 from jaxstruct._mdp.engine.state import Progress
@@ -24,7 +25,7 @@ from jaxstruct._mdp.simulation.jobs import Request
 from jaxstruct._mdp.simulation.observers import Rows
 from jaxstruct._mdp.simulation.resuming import Start
 from jaxstruct._runtime import Job, Simulator
-from jaxstruct._runtime.batch import Batch, is_parallel, size_in_bytes, spans_of, usable_cores
+from jaxstruct._runtime.batch import Batch, is_parallel, size_in_bytes, spans_of
 
 STATES = "states"  # the folder
 _VERSION = 2  # raise it if the arrays of a `Progress` change their order or their meaning

@@ -282,6 +282,7 @@ class _Runner:
         is_table = episode.policy.ndim == 2 and settings.truth.mdp.episode_length is None
 
         def in_lockstep(samplers: Sampler) -> Trajectory:
+            assert episode.classes is not None
             tables = jax.vmap(PolicyTable.of, (0, 0, 0, None))(
                 samplers, episode.policy, episode.classes, settings.limits_pairs
             )

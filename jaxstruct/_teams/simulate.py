@@ -2,7 +2,6 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable
 from typing import Any
 
 from jax import Array
@@ -20,7 +19,6 @@ from jaxstruct._teams.team import (
     DEFAULT_AGENTS,
     DEFAULT_SHARING,
     Population,
-    Run,
     Team,
     population,
     team,
@@ -92,6 +90,4 @@ SIMULATOR = Simulator(
     refusal="teams.simulate cannot be differentiated, as one run is a step function of its "
     "parameters; use jaxstruct.expected with teams.population and teams.team",
 )
-simulate: Callable[..., Run]
-simulate_many: Callable[..., Run]
 simulate, simulate_many = SIMULATOR.entry_points(_job)

@@ -15,5 +15,6 @@ def test_the_gpu_measurement_checks_its_results_and_survives_a_time_limit(tmp_pa
 
     status, row = measure()
     assert (status, row["repeatable"], row["share_equal_to_cpu"]) == (0, True, 1)
+    assert row["graph_is_equal"]
     status, row = measure("--seconds", "0")
-    assert (status, row["error"]) == (1, "TimeoutError()")
+    assert (status, row["case"], "seconds" in row) == (1, "ucb", False)

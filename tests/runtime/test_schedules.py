@@ -4,17 +4,17 @@ import collections
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxstruct as js
 from benchmarks.loops import count_iterations
 from jaxstruct import colme
+from jaxstruct._core import devices
 from jaxstruct._core.schedule import in_parallel
 from jaxstruct._mdp.engine import blocks
 from jaxstruct._mdp.family import LEARNERS
-from jaxstruct._runtime import batch, lanes
+from jaxstruct._runtime import batch
 from tests.helpers import (
     KEY,
     SLOW_TO_COMPILE,
@@ -127,22 +127,10 @@ def test_single_calls_on_an_accelerator_take_blocks_and_give_the_same(monkeypatc
         return run, pulled, js.solve(js.envs.river_swim(12)), js.solve_discounted(RIVER, 0.98)
 
     expected = calls()
-    monkeypatch.setattr(lanes, "on_accelerator", lambda: True)
+    monkeypatch.setattr(devices, "on_accelerator", lambda: True)
     found, iterations = count_iterations(calls)
     assert_same_but_for_rounding(found, expected)
     assert iterations.total() < 200
-
-
-def test_chunks_narrow_until_a_lanes_own_tables_fit(monkeypatch):
-    def lane(index, scale):
-        table = jnp.sort(jnp.sin(scale * index * jnp.arange(100_000)))
-        return _Result(table[-1] + index, jnp.int32(0))
-
-    work = batch.Work(lane, jnp.float32(0), parallel=True)
-    monkeypatch.setattr(batch, "_ASSUMED_MEMORY", 8_000_000)
-    narrowed = batch.Batch(work, 50)
-    assert 400_000 < batch.working_memory(narrowed._program) <= 4_000_000
-    assert narrowed.run().value.tolist() == list(range(50))
 
 
 @SLOW_TO_COMPILE

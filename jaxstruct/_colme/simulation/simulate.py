@@ -24,6 +24,7 @@ from jaxstruct._core.offsets import restored_exactly
 from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, Simulator, checkpoint_times
 from jaxstruct._runtime.batch import size_in_bytes
 from jaxstruct._runtime.measures import Record, checked_measures
+from jaxstruct._runtime.simulator import FEW_STEPWISE_RUNS
 
 EPSILONS = (0.1, 0.01)
 
@@ -122,6 +123,7 @@ def _result_bytes(job: Job) -> int:
 SIMULATOR = Simulator(
     run_once,
     result_bytes=_result_bytes,
+    is_narrow=lambda job, runs: runs * job.environment.n_agents < FEW_STEPWISE_RUNS,
     cpu_options={"xla_cpu_prefer_vector_width": 512},  # a step is a few passes over large tables
     refusal="colme.simulate cannot be differentiated, as its measures jump with the parameters; "
     "use jaxstruct.expected for their means, or colme.replay for the estimates on given samples",

@@ -56,7 +56,7 @@ class PolicyTable(PyTree):
         )
 
     def has_budget(self, counters: Array, state: Array, first: Array | int = 0) -> Array:
-        """The opposite of `Budget.forbids_step`, for counters that begin at index `first`."""
+        """The opposite of `could_overspend`, for counters that begin at index `first`."""
         row = at(self.table, state * self.ranks)
         left = [at(counters, first + row[number]) for number in range(self.n_budgets)]
         return functools.reduce(jnp.minimum, left) > 0

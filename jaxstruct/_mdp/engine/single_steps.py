@@ -122,7 +122,8 @@ class Environment:
 
         def window(now: Walk[Own]) -> Walk[Own]:
             first = now.trajectory.time
-            chances, last = self.chances(first, _WINDOW), first + jnp.minimum(stop - first, _WINDOW)
+            size = _WINDOW // 2 if must_stop else _WINDOW  # stopping wastes the rest of a window
+            chances, last = self.chances(first, size), first + jnp.minimum(stop - first, size)
 
             def one(now: Walk[Own]) -> Walk[Own]:
                 return step(now, chances.of_step(now.trajectory.time - first), 1)

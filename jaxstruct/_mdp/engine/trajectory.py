@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxstruct._core import Compensated, floats, rows
 from jaxstruct._mdp.counts import Counts, frequencies, observed, seen_first
 from jaxstruct._mdp.engine.sampler import Sampler
-from jaxstruct._mdp.episode_rule import UNLIMITED, Budget
+from jaxstruct._mdp.episode_rule import UNLIMITED, Budget, could_overspend
 from jaxstruct._mdp.ragged import RaggedCounts, RowSplit
 
 
@@ -54,12 +54,9 @@ class Trajectory(NamedTuple):
     ) -> Array:
         if episode_length is not None:
             return (self.counters[-1] > 0) & (lax.rem(self.time, jnp.int32(episode_length)) == 0)
-        left = Budget(
-            classes=classes,
-            per_class=self.counters[class_budgets(sampler) : pair_budgets(sampler)],
-            per_pair=self.counters[pair_budgets(sampler) : -1].reshape(classes.shape),
-        )
-        return left.forbids_step(policy, self.state)
+        per_class = self.counters[class_budgets(sampler) : pair_budgets(sampler)]
+        per_pair = self.counters[pair_budgets(sampler) : -1].reshape(classes.shape)
+        return jnp.asarray(could_overspend(policy, self.state, classes, per_class, per_pair))
 
 
 def class_budgets(sampler: Sampler) -> int:

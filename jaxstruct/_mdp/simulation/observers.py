@@ -151,13 +151,15 @@ def users_trace(trace: Trace, setting: Setting) -> Trace:
 
     def restore(row: Trace) -> Trace:
         state = row.state if setting.back is None else setting.back.rename(row.state)
-        gains = {"gain": row.gain, "lower": row.lower, "upper": row.upper}
+        gain, lower, upper = restored(setting.offset, (row.gain, row.lower, row.upper))
         return dataclasses.replace(
             row,
             state=jnp.where(row.start < 0, -1, state),
             policy=setting.users_policy(row.policy),
             classes=jnp.where(row.start < 0, -1, setting.users_classes(row.classes)),
-            **restored(setting.offset, gains),
+            gain=gain,
+            lower=lower,
+            upper=upper,
         )
 
     return jax.vmap(restore)(trace)

@@ -1,5 +1,6 @@
 """`init` and `advance`, and `simulate` and `simulate_many`, which are made of those two."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -11,17 +12,19 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core import checks, floats, limits, random
+from jaxstruct._core.devices import on_host_unless_chosen
 from jaxstruct._mdp.engine import run as engine
 from jaxstruct._mdp.engine.results import Run, Trace
 from jaxstruct._mdp.engine.state import Observer, Progress, State
 from jaxstruct._mdp.engine.truth import DrawnMDPs, GroundTruth
-from jaxstruct._mdp.protocol import Learner
+from jaxstruct._mdp.protocol import Learner, StepLearner
 from jaxstruct._mdp.simulation import jobs, resuming
 from jaxstruct._mdp.simulation.jobs import Request
 from jaxstruct._mdp.simulation.observers import Coverage, Rows, users_trace
 from jaxstruct._runtime import Job, Simulator, Status
 from jaxstruct._runtime.batch import size_in_bytes
 from jaxstruct._runtime.lanes import lanewise
+from jaxstruct._runtime.simulator import FEW_STEPWISE_RUNS
 from jaxstruct._runtime.status import raise_for
 
 _REFUSAL = (
@@ -40,9 +43,9 @@ def init(key: Array, mdp: jobs.Source, learner: Learner, *, relabel: bool = Fals
     """
     key, form = random.as_key(key), jobs.form_of(mdp)
     jobs.check_learner(form, learner, relabel)
-    state = _init(bool(relabel))(
-        key, jobs.truth_for(mdp, learner), learner, jobs.observers_of(form)
-    )
+    truth = jobs.truth_for(mdp, learner)
+    with on_host_unless_chosen(key, truth, learner):
+        state = _init(bool(relabel))(key, truth, learner, jobs.observers_of(form))
     raise_for(state.status)
     return state
 
@@ -60,7 +63,8 @@ def advance(state: State, until: ArrayLike) -> State:
     checks.expect_shape("until", jnp.asarray(until), (), "[]")
     until = jnp.minimum(until, limits.HORIZON).astype(jnp.int32)
     step = functools.reduce(lambda f, _: jax.vmap(f, (0, None)), state.time.shape, _advance)
-    progress = step(State(setting=state.setting, progress=state.progress), until)
+    with contextlib.nullcontext() if state.time.ndim else on_host_unless_chosen(state, until):
+        progress = step(State(setting=state.setting, progress=state.progress), until)
     raise_for(progress.status)
     return dataclasses.replace(state, progress=progress)
 
@@ -141,8 +145,14 @@ def _finish(job: Job, run: Run) -> Run:
     return dataclasses.replace(run, state=state)
 
 
+def _is_narrow(job: Job, runs: int) -> bool:
+    is_stepwise = isinstance(job.algorithm, StepLearner) or job.environment.mdp.episode_length
+    return runs < FEW_STEPWISE_RUNS if is_stepwise else runs == 1
+
+
 SIMULATOR = Simulator(
     _run,
+    is_narrow=_is_narrow,
     result_bytes=lambda job: (
         2 * size_in_bytes(job.environment.mdp.successors) + 3 * size_in_bytes(job.request.times)
     ),

@@ -62,7 +62,8 @@ def _one_by_one(balls: Balls, ties: Array, rules: Rules) -> Array:
                 v = at(queue, reduced(lax.min, jnp.where(nearness == nearest, rank, size), size))
                 return v, rules.is_vetoed(u, v) if rules.is_vetoed else jnp.bool_(False)
 
-            return nearness, *lax.cond(nearest >= 0, test, lambda: (u, jnp.bool_(False)))
+            v, is_vetoed = lax.cond(nearest >= 0, test, lambda: (u, jnp.bool_(False)))
+            return nearness, v, is_vetoed
 
         v = lax.while_loop(lambda last: last[2], try_next, (nearness, u, jnp.bool_(True)))[1]
         if rules.nearest_first:
