@@ -3,11 +3,15 @@
 from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
+from unittest import mock
 
+import jax
 from jax import Array
 
 import jaxstruct as js
 from jaxstruct import bandits, colme, teams
+from jaxstruct._runtime.batch import Work
+from jaxstruct._runtime.simulator import Simulator
 
 
 class Case(NamedTuple):
@@ -59,3 +63,14 @@ CASES = {
     "james-stein": _colme(colme.james_stein, 256),
     "regression": Case(colme, _regression, 500, 256, lambda run: run.overall.error[:, -1]),
 }
+
+
+def work_of(name: str, horizon: int, schedule: str) -> Work:
+    """Return the work that `simulate_many` would run."""
+    case = CASES[name]
+    with mock.patch.object(Simulator, "run_many", autospec=True, side_effect=StopIteration) as call:
+        try:
+            case.family.simulate_many(jax.random.key(0), *case.arguments(), horizon, runs=1)
+        except StopIteration:
+            simulator, job = call.call_args.args[:2]
+    return simulator.work(job, schedule)

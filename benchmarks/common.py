@@ -11,7 +11,6 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 from tabulate import tabulate
@@ -39,17 +38,17 @@ def compile_c(source: Path, *flags: str) -> Path:
     return program
 
 
-def output_of(*command: object, cores: int = 1) -> Any:
+def output_of(*command: object, cores: int = 1) -> dict:
     """Run a program on that many cores, and read the JSON that it prints."""
     pinned = ["taskset", "-c", ",".join(map(str, CORES[:cores])), *map(str, command)]
     return json.loads(subprocess.run(pinned, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def command_line(*words: object, cores: int) -> Any:
+def command_line(*words: object, cores: int) -> dict:
     return output_of(sys.executable, "-m", "jaxstruct", *words, "--json", cores=cores)
 
 
-def seconds(work: Callable[[], Any]) -> float:
+def seconds(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     jax.block_until_ready(work())
     return time.perf_counter() - began

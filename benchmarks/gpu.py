@@ -14,31 +14,18 @@ import time
 from collections.abc import Iterator
 from multiprocessing.synchronize import Lock
 from pathlib import Path
-from unittest import mock
 
 import jax
 import numpy as np
 
-from benchmarks.cases import CASES
+from benchmarks.cases import CASES, work_of
 from jaxstruct._core.devices import usable_cores
-from jaxstruct._runtime.batch import Batch, Work
-from jaxstruct._runtime.simulator import Simulator
+from jaxstruct._runtime.batch import Batch
 from jaxstruct._runtime.tuning import GRAPH_OPTIONS
 
 COMPARED_RUNS = 32
 WIDTHS = [("ucrl2-l", 16_384), ("ucrl2-l", 1), ("c-ucrl", 4096)]  # beside those of the cases
 Figures = dict[str, object]
-
-
-def work_of(name: str, horizon: int, schedule: str) -> Work:
-    """Return the work that `simulate_many` would run."""
-    case = CASES[name]
-    with mock.patch.object(Simulator, "run_many", autospec=True, side_effect=StopIteration) as call:
-        try:
-            case.family.simulate_many(jax.random.key(0), *case.arguments(), horizon, runs=1)
-        except StopIteration:
-            simulator, job = call.call_args.args[:2]
-    return simulator.work(job, schedule)
 
 
 def timed(name: str, batch: Batch) -> tuple[np.ndarray, float]:

@@ -14,7 +14,7 @@ import jax
 from jax.stages import Compiled
 
 from benchmarks.cases import CASES, Case
-from benchmarks.h100 import compile_for_h100, loop_costs
+from benchmarks.h100 import compile_for_h100, kernels_by_loop
 from jaxstruct._runtime.tuning import working_memory
 
 BUDGETS = Path(__file__).with_suffix(".json")
@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("--record", action="store_true", help="replace the budgets")
     record = parser.parse_args().record
     found = {
-        name: {loop: cost.launches for loop, cost in loop_costs(program).items()}
+        name: kernels_by_loop(program)
         | {MEMORY: working_memory(program)}
         | ({ON_HOST: on_host} if on_host else {})
         for name, (program, on_host) in programs()

@@ -1,14 +1,12 @@
-"""Compiles for an H100 on a machine with no GPU, and reads off the cost of each loop.
+"""Compiles for an H100 on a machine with no GPU, and counts the kernels of each loop.
 
 This gives XLA's real kernels and memory, but no times. `.ci/h100` installs what it needs.
 """
 
-import math
 import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 from unittest import mock
 
 import jax
@@ -42,12 +40,6 @@ _OPERATION = re.compile(r"\s*(?:ROOT )?%(\S+) = (.*?) ([a-z\-]+)\((.*?)\)(?:, (.
 ONCE = "outside the loops"
 
 
-class Cost(NamedTuple):
-    launches: int
-    round_trips: int
-    bytes: int  # of the kernels' operands and results, each counted in full
-
-
 def compile_for_h100(function: Callable[..., object], *arguments: object) -> tuple[Compiled, int]:
     """Compile one CUDA graph, as if an H100 were the default device.
 
@@ -70,43 +62,34 @@ def compile_for_h100(function: Callable[..., object], *arguments: object) -> tup
         return program, len(re.findall(r"^(?:\d+: )?kWhile", steps.read_text(), re.M))
 
 
-def _size(shapes: str) -> int:
-    return sum(
-        int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", sizes)))
-        for bits, sizes in re.findall(r"[a-z](\d*)\[([\d,]*)\]", shapes)
-    )
+def kernels_by_loop(program: Compiled) -> dict[str, int]:
+    """Return the kernels in one iteration of each loop whose length is not fixed.
 
-
-def loop_costs(program: Compiled) -> dict[str, Cost]:
-    """Return the cost of one iteration of each loop that asks the host whether to go on.
-
-    It includes any inner loops of a fixed length, and both sides of a branch. Loops with one name
-    get the largest of their costs. `ONCE` has the rest of the program.
+    They include any inner loops of a fixed length, and both sides of a branch. Loops with one name
+    get the largest of their numbers. `ONCE` has the rest of the program.
     """
-    text, costs = program.as_text(), {}
+    text, found = program.as_text(), {}
     computations = {
         name: [match.groups("") for line in body.splitlines() if (match := _OPERATION.match(line))]
         for name, body in re.findall(r"^(?:ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S)
     }
 
-    def cost_of(computation: str) -> np.ndarray:
-        total = np.zeros(3, np.int64)
-        sizes = {name: _size(shape) for name, shape, *_ in computations[computation]}
-        for name, _, kind, operands, details in computations[computation]:
+    def kernels(computation: str) -> int:
+        total = 0
+        for _, _, kind, _, details in computations[computation]:
             called = re.findall(r"%([\w.\-]+)", details.split("control-predecessors")[0])
             if kind in _KERNELS:
-                read = sum(sizes[x] for x in set(re.findall(r"%([\w.\-]+)", operands)))
-                total += [1, 0, sizes[name] + read]
+                total += 1
             elif trips := re.search(r'"known_trip_count":\{"n":"(\d+)"', details):
-                total += int(trips[1]) * cost_of(called[1])
+                total += int(trips[1]) * kernels(called[1])
             elif kind == "while":
                 own = re.search(r'loop\.([\w.]+)\)*/while"', details)
-                label, test = own[1] if own else "unnamed", cost_of(called[0]) + np.array([0, 1, 0])
-                costs[label] = np.maximum(costs.get(label, 0), test + cost_of(called[1]))
+                label, test = own[1] if own else "unnamed", kernels(called[0])
+                found[label] = max(found.get(label, 0), test + kernels(called[1]))
                 total += test  # the last, which ends the loop
             elif kind in ("call", "conditional", "async-start"):
-                total += sum(map(cost_of, called)) + np.array([0, kind == "conditional", 0])
+                total += sum(map(kernels, called))
         return total
 
-    costs[ONCE] = cost_of(re.findall(r"^ENTRY %(\S+)", text, re.M)[0])
-    return {name: Cost(*map(int, cost)) for name, cost in costs.items()}
+    found[ONCE] = kernels(re.findall(r"^ENTRY %(\S+)", text, re.M)[0])
+    return found

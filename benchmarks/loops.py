@@ -3,7 +3,6 @@
 import collections
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 from unittest import mock
 
 import jax
@@ -15,10 +14,10 @@ def named_loops(on_iteration: Callable[[str], object] | None = None) -> Iterator
     """Put each loop that is traced meanwhile in a scope `loop.NAME`."""
     while_loop = lax.while_loop
 
-    def named(condition: Callable, body: Callable, initial: Any) -> Any:
+    def named(condition: Callable, body: Callable, initial: object) -> object:
         name = body.__qualname__.replace(".<locals>", "").replace("<lambda>", "lambda")
 
-        def reporting(state: Any) -> Any:
+        def reporting(state: object) -> object:
             if on_iteration is not None:
                 jax.debug.callback(lambda: on_iteration(name))
             return body(state)
@@ -32,7 +31,7 @@ def named_loops(on_iteration: Callable[[str], object] | None = None) -> Iterator
     jax.clear_caches()
 
 
-def count_iterations(call: Callable[[], Any]) -> tuple[Any, collections.Counter]:
+def count_iterations(call: Callable[[], object]) -> tuple[object, collections.Counter]:
     """Return the result, and the iterations of each loop. They are the same on any device."""
     iterations: collections.Counter = collections.Counter()
     with named_loops(lambda name: iterations.update([name])):

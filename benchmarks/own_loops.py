@@ -2,7 +2,6 @@
 
 import time
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +35,7 @@ def own_scan(key: Array, mdp: js.MDP) -> Array:
     """The same learner in one `lax.scan`, with its keys and draws made beforehand."""
     learner, edges = QLearning(), mdp.probabilities.cumsum(-1)[..., :-1]
 
-    def step(carry: tuple[Array, Array], chance: tuple[Array, Array]) -> tuple[Any, Array]:
+    def step(carry: tuple[Array, Array], chance: tuple[Array, Array]) -> tuple[object, Array]:
         (q, state), (key, draw) = carry, chance
         action = learner.act(key, q, state)
         following = mdp.successors[state, action, (edges[state, action] < draw).sum()]
@@ -85,7 +84,7 @@ def main() -> None:
     repeats, key, rows = start(__doc__).repeats, jax.random.key(0), []
     river = js.envs.river_swim(25, ergodic=True)
 
-    def engine(mdp: js.MDP, learner: js.Learner) -> Any:
+    def engine(mdp: js.MDP, learner: js.Learner) -> object:
         return partial(js.simulate_many, key, mdp, learner, HORIZON, runs=RUNS)
 
     matches = {  # ours, the other, and the other's number of runs

@@ -7,12 +7,11 @@ import json
 import sys
 import time
 import warnings
-from typing import Any
 
 import numpy as np
 
 
-def learner_for(task: str, states: int, actions: int) -> Any:
+def learner_for(task: str, states: int, actions: int) -> object:
     """The peer's learner, planning to within 1/√t as ours do, where it would go to 1/t."""
     name = task.split("-")[0].upper()
     module = importlib.import_module(f"statisticalrl_learners.MDPs_discrete.{name}")
@@ -45,7 +44,7 @@ def learner_for(task: str, states: int, actions: int) -> Any:
     return learner
 
 
-def imed_rl(module: Any, states: int, actions: int, mended: bool) -> Any:
+def imed_rl(module: object, states: int, actions: int, mended: bool) -> object:
     """Its divergence is ln B too large, where B bounds r + b, so it explores less than printed."""
     learner = module.IMEDRL(states, actions)
     indices = learner.multinomial_imed

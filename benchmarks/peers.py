@@ -43,7 +43,7 @@ def installed(package: str) -> Iterator[Callable[..., Any]]:
         subprocess.run(["python3.11", "-m", "venv", folder], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", package, "scipy"], check=True)
 
-        def work(task: str, mdp: js.MDP, size: int, seed: int = 0) -> Any:
+        def work(task: str, mdp: js.MDP, size: int, seed: int = 0) -> object:
             np.savez(model, transitions=mdp.dense(), rewards=mdp.rewards)
             worker = Path(__file__).with_name("peer_worker.py")
             return output_of(python, worker, task, model, size, seed)
@@ -51,7 +51,7 @@ def installed(package: str) -> Iterator[Callable[..., Any]]:
         yield work
 
 
-def described(regrets: Any) -> str:
+def described(regrets: object) -> str:
     error = np.std(regrets, ddof=1) / len(regrets) ** 0.5
     return f"{np.mean(regrets):,.0f} ± {error:,.0f} ({np.median(regrets):,.0f})"
 

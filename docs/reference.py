@@ -3,8 +3,8 @@
 import dataclasses
 import importlib
 import inspect
+import types
 from pathlib import Path
-from typing import Any
 
 import jaxstruct
 
@@ -16,7 +16,7 @@ the rest. Parameters after `*` are keyword-only, as are the fields of every clas
 """
 
 
-def signature(thing: Any) -> str:
+def signature(thing: object) -> str:
     if inspect.isclass(thing) and not dataclasses.is_dataclass(thing):
         return ""
     words, starred = [], inspect.isclass(thing)
@@ -32,12 +32,12 @@ def signature(thing: Any) -> str:
     return f"({', '.join(word for word in words if word != 'self')})"
 
 
-def row(name: str, thing: Any) -> str:
+def row(name: str, thing: object) -> str:
     summary = " ".join(inspect.getdoc(thing).split("\n\n")[0].split()).replace("|", r"\|")
     return f"| `{name}{signature(thing)}` | {summary} |"
 
 
-def section(module: Any) -> list[str]:
+def section(module: types.ModuleType) -> list[str]:
     lines = [f"\n## {module.__name__}\n", "| Name | Summary |", "|---|---|"]
     for name in module.__all__:
         thing = getattr(module, name)

@@ -13,6 +13,8 @@ from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
+from jaxstruct._core import schedule
+
 Carry = TypeVar("Carry")
 # The primitives that XLA can emit without calling a library, as it must for a sort or a product.
 _PLAIN = frozenset(
@@ -43,7 +45,7 @@ def _is_plain(jaxpr: core.Jaxpr) -> bool:
 
 def native(function: Callable[[Carry], Carry], start: Carry) -> Carry:
     """Call a function, as one kernel if it is run on a CPU and all its operations allow that."""
-    if jax.__version_info__ >= (0, 12):
+    if jax.__version_info__ >= (0, 12) or schedule.is_parallel():
         return function(start)
     traced, form = jax.make_jaxpr(function, return_shape=True)(start)
     arguments = traced.consts, jax.tree.leaves(start)

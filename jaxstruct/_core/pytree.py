@@ -20,6 +20,6 @@ class PyTree:
         jax.tree_util.register_dataclass(cls)
 
 
-def static(default: object) -> Any:
+def static(default: object) -> Any:  # noqa: ANN401 (it stands for a value of any field)
     """Declare a field whose value is part of the compiled program."""
     return dataclasses.field(default=default, metadata={"static": True})

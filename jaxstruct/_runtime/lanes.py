@@ -10,21 +10,27 @@ from jax import Array, lax
 
 from jaxstruct._core import devices
 from jaxstruct._core.checks import is_traced
-from jaxstruct._core.schedule import in_parallel
+from jaxstruct._core.schedule import in_parallel, is_parallel
 
 Result = TypeVar("Result")
 
 
 def lanewise(function: Callable[..., Result], refusal: str) -> Callable[..., Result]:
+    """Compile a function `on_own_schedule`, and refuse derivatives, which would be wrong.
+
+    Args:
+        refusal: The message of that error.
+    """
+    return jax.jit(not_differentiable(on_own_schedule(function), refusal))
+
+
+def on_own_schedule(function: Callable[..., Result]) -> Callable[..., Result]:
     """Under `jax.vmap`, run lanes one after another on a CPU and together elsewhere.
 
     Vectorised loops make every lane wait for the slowest and turn scalar updates into scatters,
     which costs a CPU over ten times the time. On an accelerator, a single call is a vectorised
     batch of one, since scalar loops are slow there. `function` must take every traced value as
-    an argument. Differentiating the result raises, as autodiff through these loops would be wrong.
-
-    Args:
-        refusal: The message of that error.
+    an argument.
     """
 
     @jax.custom_batching.custom_vmap
@@ -53,7 +59,7 @@ def lanewise(function: Callable[..., Result], refusal: str) -> Callable[..., Res
         )
         return result, jax.tree.map(lambda _: True, result)
 
-    return jax.jit(not_differentiable(one_lane, refusal))
+    return lambda *args: function(*args) if is_parallel() else one_lane(*args)
 
 
 def warning_if_differentiated(value: Result, message: str) -> Result:

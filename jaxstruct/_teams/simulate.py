@@ -2,7 +2,6 @@
 
 import dataclasses
 import operator
-from typing import Any
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -23,12 +22,12 @@ from jaxstruct._teams.team import (
     population,
     team,
 )
-from jaxstruct._teams.types import types_of
+from jaxstruct._teams.types import MDPs, types_of
 
 
 def _job(
     key: Array,
-    mdps: Any,
+    mdps: MDPs,
     learner: Learner,
     horizon: float,
     *,

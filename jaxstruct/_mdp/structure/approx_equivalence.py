@@ -24,6 +24,7 @@ from jaxstruct._mdp.counts import Counts, checked_counts
 from jaxstruct._mdp.radii import DEFAULT_DELTA
 from jaxstruct._mdp.structure.clusters import Balls, Clusters, Pairs, distance
 from jaxstruct._mdp.structure.matching import Rules, match
+from jaxstruct._runtime.lanes import on_own_schedule
 
 DEFAULT_ALPHA, DEFAULT_SPLIT = 4.0, 3.0
 ALPHA = checks.at_least(1, "alpha")
@@ -51,8 +52,10 @@ def cluster(
     """Return [S, A] labels, each the flat index of its cluster's first pair."""
     pairs = Pairs(counts, delta, split, rule.weighted)
 
+    def next_round(now: Clusters) -> Clusters:
+        return merge_round(key, pairs, alpha, rule, now)
+
     def until_settled(start: Clusters) -> Clusters:  # lines 2 to 15
-        next_round = functools.partial(merge_round, key, pairs, alpha, rule)
         return lax.while_loop(lambda now: now.have_changed, next_round, start)
 
     clusters = native(until_settled, pairs.singletons())  # line 1
@@ -131,5 +134,9 @@ def _approx_equivalence(
 ) -> Array:
     valid = checks.DELTA.holds(delta) & ALPHA.holds(alpha) & DELTA_SPLIT.holds(split)
     valid &= ~jnp.isnan(counts.reward_sums).any()
-    labels = cluster(key, counts, delta, alpha, rule, split)
+
+    def labelled(key: Array, counts: Counts, delta: Array, alpha: Array, split: Array) -> Array:
+        return cluster(key, counts, delta, alpha, rule, split)
+
+    labels = on_own_schedule(labelled)(key, *lax.stop_gradient((counts, delta, alpha, split)))
     return jnp.where(valid, partitions.renumber(labels, counts.mask), -1)

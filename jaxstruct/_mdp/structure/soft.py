@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxstruct._core import checks, random, rows
+from jaxstruct._core import checks, random, rows, schedule
 from jaxstruct._mdp import limits, partitions, radii
 from jaxstruct._mdp.counts import Counts, checked_counts, unit_means
 from jaxstruct._mdp.structure.approx_equivalence import (
@@ -80,9 +80,11 @@ def _soft_equivalence(
         apart = _update_last_distinct(apart, now.labels, table.balls(now.sums))
         return merge_round(key, table, hard_alpha, MergeRule(), now), apart
 
-    last, apart = lax.while_loop(
-        lambda x: x[0].have_changed, next_round, (table.singletons(), blank)
-    )
+    def all_rounds(_: Array) -> tuple[Clusters, _LastDistinct]:
+        return lax.while_loop(lambda x: x[0].have_changed, next_round, (table.singletons(), blank))
+
+    # The parallel form works on [pair, pair] tables, as the rest of this does, and suits `vmap`.
+    last, apart = jax.tree.map(lambda x: x[0], schedule.in_parallel(all_rounds, jnp.zeros(1)))
     labels = last.labels
 
     radius = radii.transition(apart.samples, counts.n_states, delta, split * pairs)
