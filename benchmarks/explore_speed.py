@@ -16,11 +16,14 @@ ENVIRONMENTS = {  # by our name: the arguments of the yardstick's mdps.py, and t
     "ergodic-riverswim-25": ("ergodic 25", 200_000),
     "four-room": ("four-room", 500_000),
     "deep-sea-10": ("deep-sea 10", 200_000),
+    "queue-30": ("queue 30", 100_000),
+    "tandem-8": ("tandem 8", 100_000),
 }
-LEARNERS = {  # with the C program's name for each, and whether it is told the structure
-    "frontier": (js.frontier(), "frontier", "0"),
-    "c-frontier-known": (js.c_frontier_known(), "frontier", "1"),
-    "optimistic-q": (js.optimistic_q(), "qlearn", "0"),
+LEARNERS = {  # with the C program's name for each, and its options
+    "frontier": (js.frontier(), "frontier", {}),
+    "c-frontier-known": (js.c_frontier_known(), "frontier", {"KNOWN": "1"}),
+    "c-frontier-moves": (js.c_frontier_moves(), "frontier", {"BORROW": ".5"}),
+    "optimistic-q": (js.optimistic_q(), "qlearn", {}),
 }
 
 
@@ -32,10 +35,10 @@ def main() -> None:
     for env, (words, horizon) in ENVIRONMENTS.items():
         command = [sys.executable, args.yardstick / "mdps.py", *words.split()]
         mdp, model = environment(env)(), subprocess.check_output(command, text=True)
-        for name, (learner, theirs, known) in LEARNERS.items():
+        for name, (learner, theirs, options) in LEARNERS.items():
             runs = STEPS // horizon
             work = partial(js.simulate_many, jax.random.key(0), mdp, learner, horizon, runs=runs)
-            in_c = partial(run_c, [program, theirs, horizon, runs], model, KNOWN=known)
+            in_c = partial(run_c, [program, theirs, horizon, runs], model, **options)
             work()  # compile
             clocks = [partial(seconds, work), lambda call=in_c: STEPS / call()["steps_per_s"]]
             ours, other = side_by_side(clocks, args.repeats)

@@ -12,56 +12,71 @@ from matplotlib.lines import Line2D
 import jaxstruct as js
 from experiments.common import arguments, study
 
-TOLD = ("c-ucrl-classes", "c-ucrl-known", "c-ucrl3-known", "c-psrl-known", "c-frontier-known")
-COLOURS = {"told nothing": "C0", "told the structure": "C1"}
-FEW = ["ucrl2-l", "c-ucrl", "psrl, growth 0.25", "frontier", "c-ucrl-known", "c-frontier-known"]
+COLOURS = {"told nothing, or the coordinates": "C0", "told the classes": "C1"}
+FEW = [
+    "ucrl2-l",
+    "c-ucrl",
+    "frontier",
+    "frontier, lean 0.1",
+    "c-frontier-moves",
+    "c-frontier-known, by transitions",
+]
 
 
-def draw_final(axes: Axes, final: xarray.DataArray) -> None:
-    """A row for each learner: the median, the mean, and the 5th to the 95th percentile."""
-    for row, regrets in enumerate(final):
-        colour = list(COLOURS.values())[regrets["learner"].item() in TOLD]
-        low, median, high = np.quantile(regrets, [0.05, 0.5, 0.95])
-        axes.plot([low, high], [row, row], color=colour, lw=3, alpha=0.45)
-        axes.plot(median, row, "o", color=colour)
-        axes.plot(regrets.mean(), row, "|", color="black", ms=9)
+def is_told(learner: str) -> bool:
+    return "-known" in learner or "-classes" in learner
+
+
+def draw_final(axes: Axes, final: xarray.Dataset) -> None:
+    """A row for each learner: the median, the mean, and a bar up to the 95th percentile."""
+    for row, learner in enumerate(final["learner"].values):
+        own, colour = final.sel(learner=learner), list(COLOURS.values())[is_told(learner)]
+        axes.plot([own["median"], own["tail"]], [row, row], color=colour, lw=3, alpha=0.45)
+        axes.plot(own["median"], row, "o", color=colour)
+        axes.plot(own["mean"], row, "|", color="black", ms=9)
     axes.set(xscale="log", title=final["env"].item(), xlabel="final pseudo-regret")
+    axes.tick_params("x", which="minor", labelbottom=False)
     axes.grid(alpha=0.3)
 
 
-def league_figure(data: xarray.Dataset) -> Figure:
+def final_regrets(data: xarray.Dataset) -> xarray.Dataset:
     final = data["pseudo_regret"].isel(time=-1).drop_sel(learner="optimal")  # whose is 0
-    figure = Figure(figsize=(13, 10), layout="constrained")
-    panels = figure.subplots(2, 4, sharey=True)
-    for axes, own in zip(panels.flat, final, strict=True):
-        draw_final(axes, own)
-    panels[0, 0].set_yticks(range(final.sizes["learner"]), final["learner"].values)
-    panels[0, 0].invert_yaxis()
+    tail = final.quantile(0.95, "run").drop_vars("quantile")
+    return xarray.Dataset({"mean": final.mean("run"), "median": final.median("run"), "tail": tail})
+
+
+def league_figure(final: xarray.Dataset) -> Figure:
+    figure = Figure(figsize=(13, 14), layout="constrained")
+    *panels, spare = figure.subplots(3, 4, sharey=True).flat
+    for axes, env in zip(panels, final["env"].values, strict=True):
+        draw_final(axes, final.sel(env=env))
+    panels[0].set_yticks(range(final.sizes["learner"]), final["learner"].values)
+    panels[0].invert_yaxis()
     keys = [Line2D([], [], color=x, marker="o", lw=3, label=name) for name, x in COLOURS.items()]
     keys.append(Line2D([], [], color="black", marker="|", ms=9, lw=0, label="mean"))
-    figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False)
-    figure.suptitle(f"Median and 5th to 95th percentile of {data.sizes['run']} runs")
+    spare.set_axis_off()
+    spare.legend(handles=keys, loc="center", frameon=False, title="median to 95th percentile")
     return figure
 
 
 def readme_figure(data: xarray.Dataset) -> Figure:
-    curves = data["pseudo_regret"].isel(env=0).sel(learner=FEW)
+    curves = data["pseudo_regret"].sel(env="queue-30", learner=FEW)
     figure = Figure(figsize=(8.5, 3.2), layout="constrained")
     axes, heights = figure.subplots(), {}
     for index, own in enumerate(curves):
         low, median, high = np.quantile(own, [0.25, 0.5, 0.75], axis=0)
-        style = "--" if own["learner"].item() in TOLD else "-"
+        style = "--" if is_told(FEW[index]) else "-"
         axes.plot(own["steps"], median, style, color=f"C{index}")
         axes.fill_between(own["steps"], low, high, color=f"C{index}", alpha=0.15, lw=0)
         heights[index] = median[-1]
     height = 0.0
     for index in sorted(heights, key=heights.__getitem__):  # from the bottom, without overlap
-        height = max(heights[index], 1.5 * height)
-        label = FEW[index] + (" (told the structure)" if FEW[index] in TOLD else "")
+        height = max(heights[index], 1.35 * height)
+        label = "told the classes of transitions" if is_told(FEW[index]) else FEW[index]
         place = {"transform": axes.get_yaxis_transform(), "va": "center"}
         axes.text(1.01, height, label, color=f"C{index}", **place)
     axes.set(yscale="log", xlabel="time step", ylabel="pseudo-regret", xmargin=0)
-    axes.set_title(f"Ergodic RiverSwim-25: median and quartiles of {data.sizes['run']} runs")
+    axes.set_title(f"A queue of 30: median and quartiles of {data.sizes['run']} runs")
     axes.locator_params("x", nbins=4)
     axes.grid(alpha=0.3)
     return figure
@@ -73,7 +88,7 @@ def main() -> None:
     # IMED-RL solves an MDP at every step, so it gets a tenth of the runs, and is not drawn.
     settings = tomllib.loads(Path(__file__).with_name("league.toml").read_text("utf-8"))
     js.sweep(settings | {"learner": "imed-rl", "runs": 20}, out / "league-imed")
-    league_figure(data).savefig(out / "league.png", dpi=100)
+    league_figure(final_regrets(data)).savefig(out / "league.png", dpi=100)
     readme_figure(data).savefig(out / "readme.png", dpi=100)
 
 

@@ -5,6 +5,7 @@ Exits non-zero if a mean is more than four combined standard errors from its ref
 
 import math
 import sys
+from pathlib import Path
 
 from jax.typing import ArrayLike
 
@@ -23,6 +24,27 @@ PSEUDO_REGRET = {
         (18068.5, 0.1),
     ],
 }
+STRUCTURE = {  # in structure.toml
+    "c-frontier-moves": {
+        "ergodic-riverswim-25": (242, 3),
+        "ergodic-riverswim-50": (463, 10),
+        "riverswim-25": (262, 3),
+        "queue-30": (474, 8),
+        "inventory-20": (424, 3),
+        "tandem-8": (404, 5),
+        "four-room": (277, 1),
+        "six-arms": (7014, 397),
+    },
+    "c-frontier-known": {
+        "ergodic-riverswim-25": (177, 3),
+        "ergodic-riverswim-50": (382, 6),
+        "riverswim-25": (189, 4),
+        "queue-30": (398, 16),
+        "inventory-20": (346, 2),
+        "tandem-8": (174, 2),
+    },
+    "c-ucrl-known": {"queue-30": (12205, 85), "inventory-20": (3537, 6), "tandem-8": (4898, 16)},
+}
 DISCOUNTED_GAPS = {  # in the first environment of discounted.toml
     "ucrl2-l": (41972, 234),
     "c-ucrl-known": (9915, 326),
@@ -35,6 +57,21 @@ def compared(values: ArrayLike, figure: tuple[float, float]) -> tuple[str, float
     mean, error = mean_and_error(values)
     score = (mean - figure[0]) / math.hypot(error, figure[1])
     return f"{mean:,.1f} ± {error:,.1f}; {figure[0]:,} ({score:+.1f})", abs(score)
+
+
+def compare_structure(out: Path) -> list[tuple[str, float]]:
+    final = study("structure", out)["pseudo_regret"].isel(time=-1)
+    cells = {
+        (env, name): compared(final.sel(env=env, learner=name), figure)
+        for name, figures in STRUCTURE.items()
+        for env, figure in figures.items()
+    }
+    rows = [
+        [env, *(cells.get((env, name), [""])[0] for name in STRUCTURE)]
+        for env in final["env"].values
+    ]
+    report(out / "structure.md", rows, ["Environment", *STRUCTURE])
+    return list(cells.values())
 
 
 def main() -> None:
@@ -54,6 +91,7 @@ def main() -> None:
     report(
         out / "discounted-reference.md", [[text for text, _ in cells[-1]]], list(DISCOUNTED_GAPS)
     )
+    cells.append(compare_structure(out))
     if (worst := max(score for own in cells for _, score in own)) > 4:
         sys.exit(f"a mean is {worst:.1f} combined standard errors from its reference")
 

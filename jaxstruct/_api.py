@@ -30,10 +30,16 @@ from jaxstruct._mdp.learners.c_ucrl import (
     known_profiles,
     learned_classes,
 )
-from jaxstruct._mdp.learners.frontier import c_frontier, c_frontier_known, frontier
+from jaxstruct._mdp.learners.frontier import (
+    c_frontier,
+    c_frontier_known,
+    c_frontier_moves,
+    frontier,
+)
 from jaxstruct._mdp.learners.grouping import Grouping
 from jaxstruct._mdp.learners.imed import imed_rl
 from jaxstruct._mdp.learners.l1_sets import L1Set, confidence_set
+from jaxstruct._mdp.learners.moves import learned_moves
 from jaxstruct._mdp.learners.planner import Planner
 from jaxstruct._mdp.learners.posterior import c_psrl_known, psrl
 from jaxstruct._mdp.learners.q_learning import optimistic_q, q_learning
@@ -55,6 +61,7 @@ from jaxstruct._mdp.solvers.diameter import diameter, one_way_diameter
 from jaxstruct._mdp.solvers.discounted import DiscountedSolution, solve_discounted
 from jaxstruct._mdp.solvers.episodic import EpisodicSolution, solve_episodic
 from jaxstruct._mdp.solvers.evi import OptimisticSolution, evi
+from jaxstruct._mdp.solvers.policies import evaluate
 from jaxstruct._mdp.structure.approx_equivalence import approx_equivalence
 from jaxstruct._mdp.structure.pooling import Estimate, pool
 from jaxstruct._mdp.structure.profiles import Profiles, exact_classes, similar, sort_profiles
@@ -66,15 +73,15 @@ from jaxstruct._runtime.status import Status
 
 __all__ = [
     "MDP", "relabel", "solve", "Solution", "solve_discounted", "DiscountedSolution", "diameter",
-    "one_way_diameter", "episodic", "solve_episodic", "EpisodicSolution",
+    "one_way_diameter", "episodic", "solve_episodic", "EpisodicSolution", "evaluate",
     "simulate", "simulate_many", "init", "advance", "State", "Agent", "Run", "Trace", "Status",
     "sweep", "load_results", "summarize",
     "ucrl2", "ucrl2_l", "ucrl2b", "ucrl3", "kl_ucrl", "psrl", "random_play", "optimal_play",
     "c_ucrl", "c_ucrl_classes", "c_ucrl_known", "c_ucrl3_known", "c_psrl_known",
-    "frontier", "c_frontier", "c_frontier_known",
+    "frontier", "c_frontier", "c_frontier_known", "c_frontier_moves",
     "ucbvi", "optimistic_q", "q_learning", "imed_rl",
     "Learner", "StepLearner", "Briefing", "Counts", "Plan", "Budget", "doubling",
-    "Planner", "Grouping", "known_classes", "known_profiles", "learned_classes",
+    "Planner", "Grouping", "known_classes", "known_profiles", "learned_classes", "learned_moves",
     "pool", "Estimate", "confidence_set", "L1Set", "evi", "OptimisticSolution",
     "sort_profiles", "Profiles", "similar", "exact_classes", "approx_equivalence", "misclustering",
     "expected", "expected_regret", "sensitivity", "tune", "soft_equivalence", "soft_pool",

@@ -2,6 +2,7 @@
 
 from jaxstruct._mdp.envs.benchmarks import deep_sea, garnet, six_arms
 from jaxstruct._mdp.envs.gym import from_gymnasium
+from jaxstruct._mdp.envs.operations import inventory, queue, tandem_queues
 from jaxstruct._mdp.envs.standard import (
     four_room,
     grid_world,
@@ -13,5 +14,5 @@ from jaxstruct._mdp.envs.standard import (
 
 __all__ = [
     "river_swim", "grid_world", "two_room", "four_room", "deep_sea", "six_arms",
-    "random_mdp", "garnet", "hard_mdp", "from_gymnasium",
+    "random_mdp", "garnet", "hard_mdp", "queue", "tandem_queues", "inventory", "from_gymnasium",
 ]  # fmt: skip

@@ -19,7 +19,7 @@ from jaxstruct._mdp import radii
 from jaxstruct._mdp.family import DEFAULT_HORIZON
 from jaxstruct._mdp.model import centred, identity, offset_of
 from jaxstruct._mdp.structure.approx_equivalence import ALPHA
-from jaxstruct._mdp.structure.profiles import exact_classes, sorted_weights
+from jaxstruct._mdp.structure.profiles import BOTH, TRANSITIONS, exact_classes, sorted_weights
 from jaxstruct._mdp.structure.supported import class_balls, pair_balls, supported_classes
 from jaxstruct._report.classes import CLASSES
 
@@ -42,6 +42,7 @@ def add_parser(commands: options.Commands) -> None:
     )
     add("--delta", type=float, help=f"the risk (default {radii.DEFAULT_DELTA})")
     add("--alpha", type=float, help="merge only if counts are within this factor")
+    add("--by", choices=(BOTH, TRANSITIONS), default=BOTH, help="transitions: ignore the rewards")
     add("--exact-labels", action="store_true", help="tell apart a and A, and take NA for a label")
     options.add_encoding(parser)
     options.add_file_options(parser)
@@ -70,6 +71,7 @@ def _dataset(
     by_pair: Mapping[str, ArrayLike],
     names: Mapping[str, object],
     study: Mapping[str, object],
+    by: str,
 ) -> "xarray.Dataset":
     """Label the results. Each class takes its figures from its first member; −1 means no class."""
     found, members = np.unique(labels, return_index=True)
@@ -77,6 +79,9 @@ def _dataset(
     number = np.full(labels.size + 1, -1)
     number[labels.ravel()[members]] = np.arange(members.size)
     variables: dict[str, object] = {"label": (("state", "action"), number[labels])}
+    if by == TRANSITIONS:  # such a class has no reward
+        by_pair = {name: x for name, x in by_pair.items() if not name.startswith("reward")}
+        study = {**study, "by": by}
     for name, table in by_pair.items():
         own = np.asarray(table).reshape(labels.size, *np.shape(table)[2:])[members]
         variables[name] = (("class", "rank")[: own.ndim], own)
@@ -90,7 +95,7 @@ def _from_environment(args: argparse.Namespace) -> "xarray.Dataset":
     rewards = restored_exactly(offset_of(mdp), centred(mdp).rewards)
     by_pair = {"profile": sorted_weights(mdp.probabilities), "reward": rewards}
     names = {"state": np.arange(mdp.n_states), "action": np.arange(mdp.n_actions)}
-    data = _dataset(np.asarray(exact_classes(mdp)), by_pair, names, study)
+    data = _dataset(np.asarray(exact_classes(mdp, by=args.by)), by_pair, names, study, args.by)
     if (cells := map_of(args.source)) is not None:
         data.attrs["map"] = "\n".join(map("".join, cells))
     return data
@@ -100,6 +105,8 @@ def _from_log(args: argparse.Namespace) -> "xarray.Dataset":
     path, delta, (low, high) = options.path(args.source), args.delta, args.reward_range or (0, 1)
     states, actions, counts = load_log(path, args.reward_range, args.exact_labels, args.encoding)
     pairs, visits = pair_balls(counts, delta), np.asarray(counts.visits)
+    if args.by == TRANSITIONS:
+        pairs = pairs._replace(reward=np.zeros_like(pairs.reward))
     labels = supported_classes(pairs, args.alpha)
     found = class_balls(pairs, labels)
     found = found._replace(
@@ -109,12 +116,13 @@ def _from_log(args: argparse.Namespace) -> "xarray.Dataset":
     study = {"log": options.title(args.source), "delta": delta, "alpha": args.alpha}
     study["log_sha256"] = results.digest(counts, json.dumps([states, actions]).encode())
     data = _dataset(
-        labels.reshape(visits.shape), by_pair, {"state": states, "action": actions}, study
+        labels.reshape(visits.shape), by_pair, {"state": states, "action": actions}, study, args.by
     )
     data["visits"] = ("state", "action"), visits
+    if args.by == BOTH:
+        data.attrs["reward_gap"] = 4 * (high - low) * float(pairs.reward_radius[labels >= 0].max())
     return data.assign_attrs(
         profile_gap=4 * float(pairs.radius[labels >= 0].max()),
-        reward_gap=4 * (high - low) * float(pairs.reward_radius[labels >= 0].max()),
         reward_span=float(high - low),
         confidence=1 - delta,
     )

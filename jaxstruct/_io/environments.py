@@ -42,7 +42,7 @@ def environment(name: str, folder: Path = Path()) -> Callable[..., MDP]:
 
 
 _REQUIRED = ("transitions", "rewards")
-_OPTIONAL = ("start", "reward_range", "bernoulli", "available")
+_OPTIONAL = ("start", "reward_range", "bernoulli", "available", "coordinates")
 _LARGEST_ARRAY = 8 * limits.DENSE_ENTRIES + 2**16  # float64 entries and a header
 
 
@@ -61,6 +61,7 @@ def load_mdp(path: Path, reward_range: list[float] | None = None, layout: str = 
             reward_range=bounds,
             bernoulli=bool(flag.item()),
             available=arrays.get("available"),
+            coordinates=arrays.get("coordinates"),
             layout=layout,
         )
     except InputError as error:

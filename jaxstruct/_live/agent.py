@@ -23,6 +23,7 @@ from jaxstruct._live.drivers import Planning, Stepping
 from jaxstruct._live.tally import Tally, as_counts
 from jaxstruct._mdp import limits
 from jaxstruct._mdp.availability import checked_mask
+from jaxstruct._mdp.coordinates import checked_coordinates
 from jaxstruct._mdp.counts import Counts, checked_counts
 from jaxstruct._mdp.engine.decisions import BRIEFING
 from jaxstruct._mdp.engine.truth import find_truth, make_briefing
@@ -43,6 +44,8 @@ class Agent:
         available: [S, A] the actions that can be taken; by default those of `counts`, or all.
         episode_length: Plan for episodes of this many steps, and only between them.
         told: An MDP from which to tell the learner what it asks for, such as the true classes.
+        coordinates: [S] or [S, d] integers, for a learner that asks; by default those of `told`, or
+            the states' numbers.
 
     >>> import jax, jaxstruct as js
     >>> agent = Agent(jax.random.key(0), js.frontier(), n_states=2, n_actions=2)
@@ -63,6 +66,7 @@ class Agent:
         available: ArrayLike | None = None,
         episode_length: int | None = None,
         told: MDP | None = None,
+        coordinates: ArrayLike | None = None,
     ) -> None:
         key = random.as_key(key)
         states = checks.whole_number("n_states", n_states, 1, limits.STATES)
@@ -85,6 +89,9 @@ class Agent:
         )
         self._available = np.asarray(checked_mask(available, (states, actions)))
         briefing = _briefing(key, learner, self._available, episode_length, told)
+        places = checked_coordinates(coordinates, states)
+        if "coordinates" in learner.told() and (told is None or coordinates is not None):
+            briefing = dataclasses.replace(briefing, coordinates=places)
         zero = zero_reward(np.array([self._low, self._high]))
         briefing = dataclasses.replace(briefing, zero_reward=zero)
         self._arguments = _Arguments(key, learner, briefing, (self._low, self._high))
@@ -250,11 +257,9 @@ def _briefing(
     briefing = Briefing(
         n_states=available.shape[0], n_actions=available.shape[1], available=jnp.asarray(available)
     )
-    if learner.told():
-        if told is None:
-            raise InputError(
-                f"this learner must be told the {' and '.join(learner.told())}; pass told=mdp"
-            )
+    if told is None and (wanted := [x for x in learner.told() if x != "coordinates"]):
+        raise InputError(f"this learner must be told the {' and '.join(wanted)}; pass told=mdp")
+    if told is not None and learner.told():
         checks.expect_shape(
             "the rewards of told", checked_mdp(told).rewards, available.shape, "[S, A]"
         )

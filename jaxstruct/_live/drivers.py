@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxstruct._core import checks, devices, floats, random
+from jaxstruct._core import devices, floats, random
 from jaxstruct._live.tally import Tally, as_counts
-from jaxstruct._mdp import limits
 from jaxstruct._mdp.engine import decisions
 from jaxstruct._mdp.engine.decisions import INIT, PLANNING, STEPPING
+from jaxstruct._mdp.engine.logged import Steps, replay
 from jaxstruct._mdp.episode_rule import Budget, could_overspend
 from jaxstruct._mdp.protocol import Briefing, Learner, Memory, StepLearner
 from jaxstruct._runtime.status import Status, raise_for
@@ -138,13 +138,6 @@ def _observe_then_act(
     return decisions.act(learner, random.bits(key, time, 0), memory, state), memory
 
 
-@jax.jit
-def _replay(learner: StepLearner, memory: Memory, steps: tuple[Array, ...]) -> Memory:
-    return lax.scan(
-        lambda memory, step: (decisions.observe(learner, memory, *step), None), memory, steps
-    )[0]
-
-
 class Stepping:
     """Calls JAX once a step. An observation waits, and goes with the next request for an action."""
 
@@ -153,7 +146,8 @@ class Stepping:
         self._key = random.child(key, STEPPING)
         memory = decisions.with_fixed_types(learner.init(random.child(key, INIT), briefing))
         if tally.tables["transitions"].any():
-            memory = _replay(learner, memory, _shuffled_steps(key, tally))
+            steps = Steps.shuffled(as_counts(tally.arrays(), None), jax.random.key_data(key))
+            memory = replay(learner, memory, steps, briefing.available)
         self._device = devices.local_devices()[0]
         self.state: _SteppingState = {
             "memory": jax.tree.map(jnp.copy, memory),
@@ -182,16 +176,3 @@ class Stepping:
         if self.state["waiting"][0]:
             self._flush(step[0], time)
         self.state["waiting"][:5] = 1, step[0], step[1], np.float32(step[2]).view(np.int32), step[3]
-
-
-def _shuffled_steps(key: Array, tally: Tally) -> tuple[Array, ...]:
-    """Return logged steps in a random order, each with its pair's mean reward."""
-    successors, transitions, sums, _ = tally.arrays()
-    checks.within_limit(
-        "the number of logged steps for a StepLearner", int(transitions.sum()), limits.ENTRIES
-    )
-    entries = np.repeat(np.arange(transitions.size), transitions.ravel())
-    np.random.default_rng(np.asarray(jax.random.key_data(key))).shuffle(entries)
-    state, action, _ = (x.astype(np.int32) for x in np.unravel_index(entries, transitions.shape))
-    means = floats(sums[state, action] / transitions.sum(-1)[state, action])
-    return jnp.asarray(state), jnp.asarray(action), means, jnp.asarray(successors.ravel()[entries])

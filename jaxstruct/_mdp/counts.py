@@ -57,6 +57,19 @@ class Counts(SparseRows):
         """The [S, A, S] transition counts."""
         return rows.densify(self.successors, self.transitions, self.n_states)
 
+    def __add__(self, other: "Counts") -> "Counts":
+        """The samples of both tables, which must have the same sizes and `reward_range`.
+
+        An action is available if it is in either, and `state` is the second's. Tables with
+        different traced ranges give NaN rewards.
+        """
+        if not isinstance(other, Counts):
+            return NotImplemented
+        return _checked_sum(checked_counts(self), checked_counts(other))
+
+    def __radd__(self, other: int) -> "Counts":  # so that `sum` works
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
     @staticmethod
     def from_arrays(
         transitions: ArrayLike,
@@ -138,6 +151,59 @@ def observed(
         reward_sums=reward_sums,
         reward_range=reward_range,
         reward_variances=reward_variances,
+    )
+
+
+def has_range(counts: Counts, reward_range: Array) -> checks.Numbers:
+    """Return whether counts are on this scale of rewards. If they are known not to be, raise."""
+    own, wanted = checks.in_numpy_if_known((counts.reward_range, reward_range))
+    agree = (abs(own - wanted) <= 1e-6 * (wanted[1] - wanted[0])).all()
+    if not is_traced(agree) and not agree:
+        found = own.reshape(-1, 2)[0].tolist()
+        raise InputError(f"the counts have the reward_range {found}, not {wanted.tolist()}")
+    return agree
+
+
+def _checked_sum(first: Counts, second: Counts) -> Counts:
+    checks.expect_shape("the second counts", second.reward_sums, first.reward_sums.shape, "[S, A]")
+    total = _sum(first, second, has_range(second, first.reward_range))
+    if is_traced(total):
+        return total
+    both = (np.asarray(x.transitions).sum(dtype=np.int64) for x in (first, second))
+    checks.within_limit("the total count", int(sum(both)), HORIZON)
+    successors, transitions = np.asarray(total.successors), np.asarray(total.transitions)
+    width = max(1, np.count_nonzero(transitions, axis=-1).max())
+    return dataclasses.replace(
+        total,
+        successors=jax.device_put(successors[..., :width]),
+        transitions=jax.device_put(transitions[..., :width]),
+    )
+
+
+@jax.jit
+def _sum(first: Counts, second: Counts, is_valid: Array) -> Counts:
+    shared = rows.lookup(second.successors, second.transitions, first.successors)
+    is_listed = rows.lookup(first.successors, first.transitions, second.successors) > 0
+    tables = [
+        jnp.where(first.transitions > 0, first.transitions + shared, 0),
+        jnp.where(is_listed, 0, second.transitions),
+    ]
+    successors, transitions = seen_first(
+        jnp.dstack([first.successors, second.successors]), jnp.dstack(tables)
+    )
+    share = floats(second.visits) / jnp.maximum(first.visits + second.visits, 1)
+    gap, (low, high) = unit_means(second) - unit_means(first), first.reward_range
+    variances = (1 - share) * (unit_variances(first) + share * gap**2)
+    variances += share * unit_variances(second)
+    return Counts(
+        successors=successors[..., : first.n_states],
+        transitions=transitions[..., : first.n_states],
+        reward_sums=jnp.where(is_valid, first.reward_sums + second.reward_sums, jnp.nan),
+        reward_range=first.reward_range,
+        reward_variances=variances * (high - low) ** 2,
+        mask=None if first.mask is None or second.mask is None else first.mask | second.mask,
+        state=second.state,
+        precise_means=unit_means(first) + share * gap,
     )
 
 

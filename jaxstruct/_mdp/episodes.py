@@ -99,7 +99,7 @@ def _absorbing(mdp: MDP, terminal: Numbers) -> MDP:
         bernoulli=mdp.bernoulli,
         available=mdp.available | stays[..., 0],
     )
-    return dataclasses.replace(absorbing, initial=mdp.initial)
+    return dataclasses.replace(absorbing, initial=mdp.initial, coordinates=mdp.coordinates)
 
 
 def refuse_episodic(mdp: MDP, what: str) -> None:

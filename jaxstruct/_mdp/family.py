@@ -22,6 +22,7 @@ from jaxstruct._mdp.learners import (
     c_ucrl,
     frontier,
     imed,
+    moves,
     posterior,
     q_learning,
     ucbvi,
@@ -60,6 +61,7 @@ LEARNERS: dict[str, Callable[..., Learner]] = {
     "frontier": frontier.frontier,
     "c-frontier-known": frontier.c_frontier_known,
     "c-frontier": frontier.c_frontier,
+    "c-frontier-moves": frontier.c_frontier_moves,
     "ucbvi": ucbvi.ucbvi,
     "optimistic-q": q_learning.optimistic_q,
     "q-learning": q_learning.q_learning,
@@ -297,6 +299,7 @@ MDPS = family.Family(
             ALPHA: "c-ucrl merges classes only if their samples per member are within this factor",
             GROWTH: "an episode ends once a count has grown by this share; for frontier 0.25",
             frontier.LEAN: "a frontier learner's weight on what it has not seen",
+            moves.BORROW: "c-frontier-moves borrows at most this share of a count per classmate",
         },
     ),
     studies=family.ForStudies(

@@ -9,6 +9,7 @@ CLUSTERED_PAIRS = 16_384  # ApproxEquivalence holds a [pair, pair] table of byte
 SOFT_PAIRS = 4_096  # its smooth version holds several of floats
 DIAMETER_STATES = 4_096  # the diameter takes one planning problem per state
 GAP_CLASSES = 4_096  # Theorem 8's sample size compares every two classes
+DIMENSIONS = 32  # of a state's coordinates
 POLICY_STATES = 1_024  # a policy's gain comes from powers of its [S, S] matrix
 
 

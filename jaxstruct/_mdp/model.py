@@ -24,6 +24,7 @@ from jaxstruct._core.devices import on_host
 from jaxstruct._core.offsets import Offset, restored
 from jaxstruct._mdp import limits, tables
 from jaxstruct._mdp.availability import available_pairs, replace_rows
+from jaxstruct._mdp.coordinates import checked_coordinates
 from jaxstruct._mdp.rewards import FIELDS, Centred, checked_rewards, to_unit, within_own_range
 from jaxstruct._mdp.tables import SparseRows, refuse_pairs
 
@@ -45,6 +46,8 @@ class MDP(SparseRows):
         initial: [S] the distribution that such a restart draws from, or None for `start`.
         attempt_length: If each try for the largest reward takes this many steps, as in DeepSea,
             runs report their `time_to_solve`. Static.
+        coordinates: [S, d] distinct integers, such as a position or the lengths of queues. If it
+            is None, each state's number serves. `learned_moves` reads them.
         with_endings: Private. A Gymnasium task with its real endings, which `episodic` uses.
         centred: Private. It keeps the digits of rewards that lie far from 0.
     """
@@ -60,6 +63,7 @@ class MDP(SparseRows):
     attempt_length: int | None = static(None)
     with_endings: "MDP | None" = None
     centred: Centred | None = None
+    coordinates: Array | None = None
 
     @property
     def available(self) -> Array:
@@ -79,6 +83,7 @@ class MDP(SparseRows):
         reward_range: ArrayLike = (0.0, 1.0),
         bernoulli: bool = False,
         available: ArrayLike | None = None,
+        coordinates: ArrayLike | None = None,
         width: int | None = None,
         layout: str = "SAS",
     ) -> "MDP":
@@ -90,6 +95,7 @@ class MDP(SparseRows):
 
         `available` is an [S, A] mask of the actions that can be taken, in either layout. A reward
         of −∞ rules an action out too. The row of such an action may hold anything.
+        `coordinates` are [S] or [S, d] integers, which no two states share.
 
         >>> MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]]).successors.shape
         (2, 1, 1)
@@ -107,7 +113,8 @@ class MDP(SparseRows):
         lists, chances = tables.sparsify(table, width)
         if paid.ndim == 3:
             paid = checks.array_module(paid, lists).take_along_axis(paid, lists, axis=-1)
-        return _assemble(lists, chances, paid, mask, start, reward_range, bernoulli, merges=False)
+        mdp = _assemble(lists, chances, paid, mask, start, reward_range, bernoulli, merges=False)
+        return with_coordinates(mdp, coordinates)
 
     @staticmethod
     def from_sparse(
@@ -118,6 +125,7 @@ class MDP(SparseRows):
         reward_range: ArrayLike = (0.0, 1.0),
         bernoulli: bool = False,
         available: ArrayLike | None = None,
+        coordinates: ArrayLike | None = None,
     ) -> "MDP":
         """Build an MDP from SciPy sparse matrices, without ever forming [S, A, S].
 
@@ -133,6 +141,7 @@ class MDP(SparseRows):
             reward_range=reward_range,
             bernoulli=bernoulli,
             available=available,
+            coordinates=coordinates,
         )
 
     @staticmethod
@@ -145,6 +154,7 @@ class MDP(SparseRows):
         reward_range: ArrayLike = (0.0, 1.0),
         bernoulli: bool = False,
         available: ArrayLike | None = None,
+        coordinates: ArrayLike | None = None,
     ) -> "MDP":
         """Build an MDP from [S, A, W] successor lists, without ever forming [S, A, S].
 
@@ -161,7 +171,8 @@ class MDP(SparseRows):
         expect_shape("rewards", paid, lists.shape[: 3 if paid.ndim == 3 else 2], axes)
         mask = available_pairs(available, chances, paid)
         _check_rows(chances, mask)
-        return _assemble(lists, chances, paid, mask, start, reward_range, bernoulli, merges=True)
+        mdp = _assemble(lists, chances, paid, mask, start, reward_range, bernoulli, merges=True)
+        return with_coordinates(mdp, coordinates)
 
     @staticmethod
     def stack(mdps: Iterable["MDP"]) -> "MDP":
@@ -170,7 +181,7 @@ class MDP(SparseRows):
             raise InputError(f"mdps must be a list of MDPs, not a {type(mdps).__name__}")
         mdps = [checks.expect_type("each of mdps", mdp, MDP, "an MDP") for mdp in mdps]
         twins = [mdp.with_endings for mdp in mdps if mdp.with_endings]
-        mdps = [dataclasses.replace(mdp, with_endings=None) for mdp in mdps]
+        mdps = with_equal_dimensions([dataclasses.replace(x, with_endings=None) for x in mdps])
         if len({(mdp.rewards.shape, jax.tree.structure(rounded(mdp))) for mdp in mdps}) != 1:
             raise InputError("stack needs one or more MDPs with the same S, A and kind of reward")
         width = max(x.successors.shape[-1] for x in mdps)
@@ -192,6 +203,29 @@ class MDP(SparseRows):
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(padded, mdps))
         with_endings = MDP.stack(twins) if len(twins) == len(mdps) else None
         return dataclasses.replace(stacked, with_endings=with_endings)
+
+
+def with_coordinates(mdp: MDP, coordinates: object) -> MDP:
+    if coordinates is None:
+        return mdp
+    return dataclasses.replace(mdp, coordinates=checked_coordinates(coordinates, mdp.n_states))
+
+
+def coordinates_of(mdp: MDP) -> Array:
+    """Return [S, d] the MDP's coordinates, or else its states' numbers."""
+    return checked_coordinates(mdp.coordinates, mdp.n_states)
+
+
+def with_equal_dimensions(mdps: list[MDP]) -> list[MDP]:
+    """If any of these MDPs has coordinates, give all of them as many."""
+    if len({None if x.coordinates is None else jnp.shape(x.coordinates) for x in mdps}) <= 1:
+        return mdps
+    tables = [coordinates_of(mdp) for mdp in mdps]
+    most = max(table.shape[1] for table in tables)
+    return [
+        dataclasses.replace(mdp, coordinates=jnp.pad(table, [(0, 0), (0, most - table.shape[1])]))
+        for mdp, table in zip(mdps, tables, strict=True)
+    ]
 
 
 def _check_rows(table: Numbers, available: Numbers) -> None:
@@ -295,6 +329,7 @@ def checked_mdp(mdp: object) -> MDP:
     mdp = checks.expect_type("mdp", mdp, MDP, "an MDP, as from MDP.from_arrays")
     if mdp.successors.ndim != 3:
         raise InputError("mdp is a stack of MDPs; use jax.vmap")
+    mdp = with_coordinates(mdp, mdp.coordinates)  # a user may have replaced them
     names = ("probabilities", *FIELDS, "initial", "centred")
     return dataclasses.replace(mdp, **{x: jax.tree.map(floats, getattr(mdp, x)) for x in names})
 
@@ -358,8 +393,11 @@ def mask_of(mdp: MDP) -> Array | None:
 
 
 def identity(mdp: MDP) -> MDP:
-    """Return what to hash: the public fields alone, unless rounding has really changed them."""
-    mdp = dataclasses.replace(mdp, with_endings=None)
+    """Return what to hash: the public fields alone, unless rounding has really changed them.
+
+    The coordinates are left out, as they change neither the dynamics nor the rewards.
+    """
+    mdp = dataclasses.replace(mdp, with_endings=None, coordinates=None)
     if mdp.centred is None:
         return mdp
     offset, *stored = mdp.centred

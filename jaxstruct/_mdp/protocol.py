@@ -28,6 +28,8 @@ class Briefing(PyTree):
         profiles: [S, A, W] the true profile mapping, its ties broken at random.
         rewards: [S, A] the true mean rewards, rescaled to [0, 1].
         policy: [S] an optimal policy; [stage, S] if there are restarts.
+        transition_classes: [S, A] the true classes by transitions alone.
+        coordinates: [S, d] those of the MDP, or else each state's number.
     """
 
     n_states: int = static(0)
@@ -39,6 +41,8 @@ class Briefing(PyTree):
     profiles: Array | None = None
     rewards: Array | None = None
     policy: Array | None = None
+    transition_classes: Array | None = None
+    coordinates: Array | None = None
 
 
 class Plan(PyTree):
@@ -75,7 +79,7 @@ class Learner(PyTree):
     scales: ClassVar[dict[str, str]] = {}
 
     def told(self) -> tuple[str, ...]:
-        """Name which of "classes", "profiles", "rewards" and "policy" it is to be told."""
+        """Name the optional fields of the `Briefing` that it is to be told, such as "classes"."""
         return ()
 
     def is_valid(self) -> ArrayLike:

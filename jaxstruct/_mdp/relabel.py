@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxstruct._core import PyTree, random
-from jaxstruct._mdp.model import MDP, centred, checked_mdp, offset_of, shifted
+from jaxstruct._mdp.model import MDP, centred, checked_mdp, coordinates_of, offset_of, shifted
 
 
 class Relabelling(PyTree):
@@ -61,6 +61,7 @@ class Relabelling(PyTree):
             start=self.rename(mdp.start),
             transition_rewards=jax.tree.map(self.pairs, mdp.transition_rewards),
             initial=None if mdp.initial is None else mdp.initial[self.states],
+            coordinates=coordinates_of(mdp)[self.states],
             with_endings=mdp.with_endings and self._with_one_more_state().mdp(mdp.with_endings),
         )
         return shifted(renumbered, offset)
@@ -71,7 +72,10 @@ def _argsort(x: Array) -> Array:
 
 
 def relabel(key: Array, mdp: MDP) -> MDP:
-    """The same MDP with its states, and each state's actions, numbered at random."""
+    """The same MDP with its states, and each state's actions, numbered at random.
+
+    Each state keeps its coordinates. If it had none, its old number becomes its coordinate.
+    """
     return _relabel(random.as_key(key), checked_mdp(mdp))
 
 

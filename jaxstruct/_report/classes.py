@@ -29,7 +29,8 @@ def _members(data: Dataset) -> list[list[tuple[object, object]]]:
 
 
 def _summary(data: Dataset, most: int | None = None) -> DataFrame:
-    table = data[[name for name in data if data[name].dims == ("class",)]].to_dataframe()
+    columns = [name for name in data if data[name].dims == ("class",)]
+    table = data[["class", *columns]].to_dataframe()
     members = _members(data)
     table.insert(0, "pairs", list(map(len, members)))
     profiles = ([f"{p:.3g}" for p in row if p > 0] for row in data["profile"].values)
@@ -79,7 +80,7 @@ def _guarantee(data: Dataset) -> str:
     visits, gaps = data["visits"].values, []
     if data.profile_gap < 2:
         gaps.append(f"more than {data.profile_gap:.3g} in L1 between sorted profiles")
-    if data.reward_gap < data.reward_span:
+    if data.attrs.get("reward_gap", np.inf) < data.reward_span:
         gaps.append(f"more than {data.reward_gap:.3g} in mean reward")
     claims = ["each radius covers the true figure of its class's members, averaged by their counts"]
     if study_of(data)["alpha"] == np.inf:

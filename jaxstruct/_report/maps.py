@@ -11,12 +11,14 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxstruct._core import InputError, checks
+from jaxstruct._core import InputError, checks, names
 from jaxstruct._io.environments import map_of
 from jaxstruct._mdp.engine.results import Run
 from jaxstruct._mdp.envs import grid
+from jaxstruct._mdp.model import MDP, checked_mdp
 from jaxstruct._mdp.solvers.average import solve
-from jaxstruct._mdp.structure.profiles import exact_classes
+from jaxstruct._mdp.structure.moves import exact_move_classes
+from jaxstruct._mdp.structure.profiles import BOTH, TRANSITIONS, exact_classes
 from jaxstruct._report.report import new_figure
 
 if TYPE_CHECKING:
@@ -58,7 +60,22 @@ def _places(cells: np.ndarray) -> np.ndarray:
 
 
 class _World:
-    def __init__(self, world: str | os.PathLike[str], slip: float) -> None:
+    """An MDP, and its map if it has one."""
+
+    def __init__(self, mdp: MDP, cells: np.ndarray | None = None) -> None:
+        self.mdp, self.cells = mdp, cells
+
+    def draw(self, panel: Axes, colours: np.ndarray | None = None) -> None:
+        """Draw [S, A, 4] colours on the map, or else as a table."""
+        if self.cells is not None:
+            draw_grid(panel, self.cells, colours)
+        elif colours is not None:
+            panel.imshow(colours.swapaxes(0, 1), aspect="auto", interpolation="nearest")
+            panel.set(xlabel="state", ylabel="action")
+            panel.locator_params(integer=True)
+
+    @staticmethod
+    def read(world: str | os.PathLike[str], slip: float) -> _World:
         text = checks.expect_type(
             "world",
             os.fspath(world) if isinstance(world, os.PathLike) else world,
@@ -68,7 +85,7 @@ class _World:
         cells = grid.read_map(text) if "\n" in text or set(text) <= set("#.SGsg ") else map_of(text)
         if cells is None:
             raise InputError(f"{text} is not a grid world; name a room, or give a map or its file")
-        self.cells, self.mdp = cells, grid.grid_mdp(cells, slip=slip)
+        return _World(grid.grid_mdp(cells, slip=slip), cells)
 
     def table(self, name: str, learned: object, ndim: int) -> np.ndarray:
         """Return one run's table for this world, without the padding of a study's."""
@@ -86,7 +103,8 @@ class _World:
         from matplotlib.axes import Axes
 
         if axes is None:
-            width = 3.4 * min(max(self.cells.shape[1] / self.cells.shape[0], 0.5), 2)
+            aspect = 1.5 if self.cells is None else self.cells.shape[1] / self.cells.shape[0]
+            width = 3.4 * min(max(aspect, 0.5), 2)
             columns = min(len(titles), 4)
             rows = -(-len(titles) // columns)
             figure = new_figure(0.8 + width * columns, 3.7 * rows)
@@ -115,7 +133,7 @@ def policy(
         slip: That of the world.
         axes: Panels to draw in, one for each map; by default those of a new figure.
     """
-    own = _World(world, slip)
+    own = _World.read(world, slip)
     chosen = learned.policy if isinstance(learned, Run) else learned
     if (chances := np.asarray(chosen)).ndim == 2 and chances.dtype.kind == "f":
         chosen = chances.argmax(-1)
@@ -125,9 +143,9 @@ def policy(
         [f"learned: {(taken & ~is_best).sum()} not optimal", "optimal"], axes
     )
     for panel, mask in zip(panels, (taken, is_best), strict=True):
-        draw_grid(panel, own.cells)
+        own.draw(panel)
         state, action = np.nonzero(mask)
-        x, y = _places(own.cells)[state].T
+        x, y = np.asarray(own.mdp.coordinates)[state, ::-1].T
         down, right = grid.MOVES[action].T
         colours = np.where(is_best[mask], "C0", "C3")
         panel.quiver(
@@ -158,7 +176,7 @@ def visits(
     """
     from matplotlib import cm, colors
 
-    own = _World(world, slip)
+    own = _World.read(world, slip)
     seen = own.table("visits", learned.counts.visits if isinstance(learned, Run) else learned, 2)
     # The gain's derivative in a pair's reward is that pair's share of the steps.
     shares = jax.grad(lambda x: solve(dataclasses.replace(own.mdp, rewards=x)).gain)(
@@ -168,15 +186,16 @@ def visits(
     scale = cm.ScalarMappable(colors.LogNorm(1, max(np.max(tables), 10)), "YlGnBu")
     figure, panels = own.panels(["learned", "optimal"], axes)
     for panel, table in zip(panels, tables, strict=True):
-        draw_grid(panel, own.cells, np.where(table[..., None] > 0, scale.to_rgba(table.clip(1)), 1))
+        own.draw(panel, np.where(table[..., None] > 0, scale.to_rgba(table.clip(1)), 1))
     figure.colorbar(scale, ax=panels, label="visits", shrink=0.8)
     return figure
 
 
 def classes(
-    world: str | os.PathLike[str],
+    world: str | os.PathLike[str] | MDP,
     learned: Run | ArrayLike | None = None,
     *,
+    by: str = BOTH,
     slip: float = grid.SLIP,
     axes: Axes | Sequence[Axes] | None = None,
 ) -> Figure:
@@ -184,11 +203,16 @@ def classes(
 
     `learned` is one `Run`, or [S, A] labels. A learned class has the colour of the true class that
     most of it is in, paler if a larger one has that colour. A pair that is alone is white.
+
+    Args:
+        world: As for `policy`, or any MDP, whose pairs are then drawn as a table.
+        by: Which classes are the true ones: as for `exact_classes`, or "moves" for those that
+            `learned_moves` looks for.
     """
-    own = _World(world, slip)
+    own = _World(checked_mdp(world)) if isinstance(world, MDP) else _World.read(world, slip)
     labels = learned.classes if isinstance(learned, Run) else learned
     return _class_maps(
-        own, {} if learned is None else {"learned": own.table("classes", labels, 2)}, axes
+        own, {} if learned is None else {"learned": own.table("classes", labels, 2)}, by, axes
     )
 
 
@@ -197,6 +221,7 @@ def merging(
     run: Run,
     *,
     maps: int = 7,
+    by: str = BOTH,
     slip: float = grid.SLIP,
     axes: Axes | Sequence[Axes] | None = None,
 ) -> Figure:
@@ -204,7 +229,7 @@ def merging(
 
     The run needs `trace=True`.
     """
-    trace, own = getattr(run, "trace", None), _World(world, slip)
+    trace, own = getattr(run, "trace", None), _World.read(world, slip)
     if trace is None or trace.start.ndim != 1 or run.episodes > len(trace.start):
         raise InputError("merging needs one run with a whole trace: use simulate(..., trace=True)")
     starts, count = (
@@ -216,19 +241,24 @@ def merging(
     return _class_maps(
         own,
         {f"step {starts[x]:,}": own.table("classes", trace.classes[x], 2) for x in episodes},
+        by,
         axes,
     )
 
 
-def _class_maps(own: _World, learned: dict[str, np.ndarray], axes: object) -> Figure:
-    true = np.asarray(exact_classes(own.mdp))
+def _class_maps(own: _World, learned: dict[str, np.ndarray], by: str, axes: object) -> Figure:
+    by = names.look_up("word for by", by, (BOTH, TRANSITIONS, "moves"))
+    true = np.asarray(
+        exact_move_classes(own.mdp) if by == "moves" else exact_classes(own.mdp, by=by)
+    )
     titles = [
-        f"{name}: {np.unique(x).size} classes" for name, x in (learned | {"true": true}).items()
+        f"{name}: {np.unique(x[x >= 0]).size} classes"
+        for name, x in (learned | {"true": true}).items()
     ]
     figure, panels = own.panels(titles, axes)
     for panel, labels in zip(panels, learned.values(), strict=False):
-        draw_grid(panel, own.cells, _matched_colours(labels, true))
-    draw_grid(panels[-1], own.cells, class_colours(true))
+        own.draw(panel, _matched_colours(labels, true))
+    own.draw(panels[-1], class_colours(true))
     return figure
 
 

@@ -19,6 +19,7 @@ class Status(enum.IntEnum):
     INVALID_PLAN = 5
     INVALID_SAMPLES = 6
     INVALID_RESUME = 7
+    INVALID_COUNTS = 8
 
 
 _REASONS = {
@@ -40,7 +41,8 @@ _REASONS = {
         "a sample is infinite, or is too far from the others for the precision in use at this "
         "sigma; enable jax_enable_x64"
     ),
-    Status.INVALID_RESUME: "resume is from a run with another key, MDP, learner or options",
+    Status.INVALID_RESUME: "resume is from a run with another key, MDP, learner, counts or options",
+    Status.INVALID_COUNTS: "the counts hold NaN, or have another reward_range than the MDP",
 }
 
 

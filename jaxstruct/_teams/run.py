@@ -20,7 +20,7 @@ from jaxstruct._mdp.engine.policy_tables import PolicyTable
 from jaxstruct._mdp.engine.sampler import Sampler
 from jaxstruct._mdp.engine.state import Progress, Setting, State
 from jaxstruct._mdp.engine.trajectory import Trajectory
-from jaxstruct._mdp.episode_rule import Budget, doubling
+from jaxstruct._mdp.episode_rule import Budget
 from jaxstruct._mdp.learners.planner import Planner
 from jaxstruct._mdp.model import unit_rewards
 from jaxstruct._mdp.protocol import Memory
@@ -248,8 +248,7 @@ class _Runner:
         def by_own_counts(budget: Budget, pooled: Counts, transitions: Array) -> Budget:
             alone = dataclasses.replace(pooled, transitions=transitions)
             if isinstance(learner, Planner):
-                per_pair = learner.grouping.per_pair
-                return doubling(alone, budget.classes, per_pair=per_pair, growth=learner.growth)
+                return learner.grouping.budget(alone, budget.classes, learner.growth)
             labels = jnp.maximum(budget.classes, 0)
             part, whole = (partitions.by_label(x.visits, labels) for x in (alone, pooled))
             return dataclasses.replace(

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jaxstruct._core import checks, floats, random
 from jaxstruct._core.limits import HORIZON
 from jaxstruct._mdp import limits
+from jaxstruct._mdp.engine.truth import needs_classes
 from jaxstruct._mdp.protocol import Learner
 from jaxstruct._mdp.simulation.jobs import check_learner
 from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, Simulator, checkpoint_times
@@ -69,7 +70,7 @@ def make_job(
 ) -> Job:
     key, times, agents = random.as_key(key), checkpoint_times(checkpoints, horizon), env.agents
     checks.within_limit("agents × horizon", agents * int(horizon), HORIZON)
-    types = once(types_of, env.draw or env.mdps, "classes" in members.learner.told())
+    types = once(types_of, env.draw or env.mdps, needs_classes(members.learner))
     check_learner(mdp := types.mdp, members.learner, relabel=False)
     entries = agents * mdp.rewards.size * max(types.width, mdp.episode_length or 1)
     checks.within_limit("agents × S × A × successors or stages", entries, limits.ENTRIES)

@@ -13,7 +13,14 @@ from jax.typing import ArrayLike
 from jaxstruct._core import InputError, PyTree, checks, random, rows, static
 from jaxstruct._mdp.engine.sampler import distinct_thresholds
 from jaxstruct._mdp.engine.truth import GroundTruth, find_truth, relabelled, solved
-from jaxstruct._mdp.model import MDP, centred, checked_mdp, mask_of, offset_of
+from jaxstruct._mdp.model import (
+    MDP,
+    centred,
+    checked_mdp,
+    mask_of,
+    offset_of,
+    with_equal_dimensions,
+)
 from jaxstruct._mdp.relabel import Relabelling
 from jaxstruct._runtime import Status
 
@@ -153,8 +160,8 @@ def unstacked(mdps: object) -> list[MDP]:
 def _stacked(truths: list[GroundTruth]) -> GroundTruth:
     """Stack solutions. Types on different reward scales cannot pool, and are flagged."""
     masks, scales, plain = [mask_of(x.mdp) for x in truths], [], []
-    for truth in truths:
-        mdp = dataclasses.replace(centred(truth.mdp), with_endings=None)
+    for truth, own in zip(truths, with_equal_dimensions([x.mdp for x in truths]), strict=True):
+        mdp = dataclasses.replace(centred(own), with_endings=None)
         mask = None if all(x is None for x in masks) else mdp.available
         plain.append(dataclasses.replace(truth, mdp=mdp, mask=mask, levels=None, row_sizes=None))
         scales.append(jnp.stack([*mdp.reward_range, *(offset_of(truth.mdp) or ())]))

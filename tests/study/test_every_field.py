@@ -47,6 +47,7 @@ def altered(value):
 
 def public_objects():
     yield from (RIVER, js.episodic(RIVER, 5, start=np.full(4, 0.25)), js.envs.deep_sea(3))
+    yield from (js.envs.tandem_queues(2), js.c_ucrl_known(by="transitions"), js.learned_moves())
     yield js.MDP.from_arrays([[[1.0]]], [[[1e6 + 0.5]]], reward_range=(1e6, 1e6 + 1))
     for family in FAMILIES:
         yield from (names.call(x, sigma=0.5) for x in family.algorithms.values())

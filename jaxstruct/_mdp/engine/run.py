@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxstruct._core import floats, random, schedule
+from jaxstruct._core.offsets import restored
 from jaxstruct._core.rows import at
-from jaxstruct._mdp.counts import Counts
+from jaxstruct._mdp.counts import Counts, has_range
 from jaxstruct._mdp.engine import blocks, decisions, policy_tables, single_steps
 from jaxstruct._mdp.engine.decisions import (
     BRIEFING,
@@ -21,6 +22,7 @@ from jaxstruct._mdp.engine.decisions import (
     STEPPING,
     Decision,
 )
+from jaxstruct._mdp.engine.logged import Logged, Steps, replay
 from jaxstruct._mdp.engine.loop import run_until
 from jaxstruct._mdp.engine.policy_tables import PolicyTable
 from jaxstruct._mdp.engine.sampler import Sampler
@@ -48,8 +50,9 @@ def decider() -> Decide:
     ) -> tuple[Decision, Memory, Counts]:
         truth, sampler, totals = setting.truth, setting.sampler, seen.totals(setting.sampler)
         counts = totals.counts(sampler, unit_rewards(truth.mdp), floats([0, 1]))
+        counts = counts if setting.logged is None else setting.logged + counts
         counts = dataclasses.replace(counts, mask=truth.mask, state=seen.state.astype(jnp.int32))
-        if sampler.split is not None:
+        if sampler.split is not None and setting.logged is None:
             offer_ragged(counts, totals.ragged(sampler, sampler.split, counts))
         decision, memory = decisions.decide(
             setting.learner, key, number, random.with_keys(memory), counts, truth.mdp.episode_length
@@ -69,11 +72,14 @@ def start(
     relabel: bool,
     observers: dict[str, Observer],
     decide: Decide,
+    logged: Logged | None = None,
 ) -> State:
     """Return the state of a run before its first step."""
     setting = make_setting(key, truth, learner, relabel)
     keys = random.children(key, 4)
-    progress = first_progress(setting, keys)
+    if logged is not None:
+        setting, logged = _with_logged(setting, logged)
+    progress = first_progress(setting, keys, None if logged is None else logged.steps)
     if not isinstance(learner, StepLearner):
         arguments = keys[PLANNING], progress.episodes, progress.memory, progress.trajectory
         form, memory, _ = jax.eval_shape(decide, setting, *arguments)
@@ -118,7 +124,17 @@ def make_setting(
     )
 
 
-def first_progress(setting: Setting, keys: Array) -> Progress:
+def _with_logged(setting: Setting, given: Logged) -> tuple[Setting, Logged]:
+    truth = setting.truth
+    is_valid = has_range(given.counts, restored(setting.offset, truth.mdp.reward_range))
+    is_valid &= ~jnp.isnan(given.counts.reward_sums).any()
+    status = jnp.where(is_valid, truth.status, int(Status.INVALID_COUNTS))
+    logged = given.as_seen(truth.mdp.available, setting.back)
+    truth = dataclasses.replace(truth, status=status)
+    return dataclasses.replace(setting, truth=truth, logged=logged.counts), logged
+
+
+def first_progress(setting: Setting, keys: Array, steps: Steps | None = None) -> Progress:
     """Brief the learner. One that plans has no policy yet: see `ready_for`."""
     truth, learner, zero = setting.truth, setting.learner, jnp.int32(0)
     environment = Environment(keys[STEPPING], truth.mdp, setting.sampler)
@@ -126,6 +142,8 @@ def first_progress(setting: Setting, keys: Array) -> Progress:
     memory = learner.init(keys[INIT], make_briefing(keys[BRIEFING], truth, learner))
     if isinstance(learner, StepLearner):
         memory = decisions.with_fixed_types(memory)
+        if steps is not None:
+            memory = replay(learner, memory, steps, truth.mdp.available)
         words = environment.chances(jnp.int32(-1), 1).of_step(zero).choice
         action = decisions.act(learner, words, memory, trajectory.state)
     status = jnp.where(learner.is_valid(), truth.status, int(Status.INVALID_PARAMETER))

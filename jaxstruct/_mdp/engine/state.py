@@ -54,6 +54,7 @@ class Setting(PyTree):
     offset: Offset | None  # that was taken from the rewards
     back: Relabelling | None  # to the user's numbering
     observers: dict[str, Observer]
+    logged: Counts | None = None  # what the learner started from, as it sees that
     limits_pairs: bool = static(True)  # whether steps count down the pairs' budgets
 
     def masked(self, table: Array) -> Array:
@@ -107,7 +108,7 @@ class State(PyTree):
 
     Attributes:
         time: The number of steps taken.
-        counts: All that has been observed. `counts.state` is the current state.
+        counts: What the run itself has observed. `counts.state` is the current state.
         policy: That of the episode which took the last step, and −1 before the first step or for a
             plan that always acts uniformly. None for a `StepLearner`.
         classes: [S, A] that episode's partition, numbered by first appearance. None likewise.

@@ -18,6 +18,7 @@ from jaxstruct._mdp.model import (
     MDP,
     centred,
     checked_mdp,
+    coordinates_of,
     is_valid,
     mask_of,
     offset_of,
@@ -30,10 +31,11 @@ from jaxstruct._mdp.rewards import zero_reward
 from jaxstruct._mdp.solvers.average import solve_with
 from jaxstruct._mdp.solvers.discounted import solve_exactly
 from jaxstruct._mdp.solvers.episodic import backward_induction
-from jaxstruct._mdp.structure.profiles import exact_classes, sort_profiles
+from jaxstruct._mdp.structure.profiles import TRANSITIONS, exact_classes, sort_profiles
 from jaxstruct._runtime.status import Status, raise_for
 
-_ORACLE_FIELDS = ("classes", "profiles", "rewards", "policy")
+_CLASSES = ("classes", "transition_classes")
+_ORACLE_FIELDS = (*_CLASSES, "profiles", "rewards", "policy", "coordinates")
 
 
 class GroundTruth(PyTree):
@@ -49,6 +51,7 @@ class GroundTruth(PyTree):
     zero_reward: Array  # as in a `Briefing`
     relative_values: Array | None = None  # [stage, S] less the gain for each step that is left
     discounted_gaps: Array | None = None
+    transition_classes: Array | None = None
     levels: Array | None = None  # the sampler's distinct thresholds
     row_sizes: RowSizes | None = static(None)
 
@@ -106,19 +109,31 @@ def solved(mdp: MDP, with_classes: bool, allows_several_gains: bool) -> GroundTr
         gaps = jnp.where(
             solution.constant_gain, gaps, gain + solution.bias[:, None] - own.rewards - ahead
         )
-    return GroundTruth(
+    truth = GroundTruth(
         mdp=mdp,
         gain=Compensated(gain, error),
         gaps=gaps,
         policy=policy,
         mask=mask_of(mdp),
-        classes=exact_classes(mdp) if with_classes else None,
+        classes=None,
         status=status,
         zero_reward=zero_reward(mdp.reward_range),
         relative_values=relative,
         levels=distinct_thresholds(mdp),
         row_sizes=row_sizes(mdp),
     )
+    return with_true_classes(truth) if with_classes else truth
+
+
+def with_true_classes(truth: GroundTruth) -> GroundTruth:
+    by_transitions = exact_classes(truth.mdp, by=TRANSITIONS)
+    return dataclasses.replace(
+        truth, classes=exact_classes(truth.mdp), transition_classes=by_transitions
+    )
+
+
+def needs_classes(learner: Learner) -> bool:
+    return not set(_CLASSES).isdisjoint(learner.told())
 
 
 def with_discount(truth: GroundTruth, discount: Offset | None) -> GroundTruth:
@@ -184,19 +199,23 @@ def make_briefing(key: Array, truth: GroundTruth, learner: Learner) -> Briefing:
         profiles=sort_profiles(key, mdp).states if "profiles" in told else None,
         rewards=unit_rewards(mdp) if "rewards" in told else None,
         policy=truth.policy if "policy" in told else None,
+        transition_classes=truth.transition_classes if "transition_classes" in told else None,
+        coordinates=coordinates_of(mdp) if "coordinates" in told else None,
     )
 
 
 def check_briefing(mdp: MDP, learner: Learner) -> None:
     """Trace a learner's `init` on an MDP's shapes, so that it can refuse them at once."""
-    _trace_init.eval_shape(learner, mdp.successors.shape, mdp.episode_length)
+    dimensions = 1 if mdp.coordinates is None else mdp.coordinates.shape[-1]
+    _trace_init.eval_shape(learner, (*mdp.successors.shape, dimensions), mdp.episode_length)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _trace_init(learner: Learner, shape: tuple[int, int, int], length: int | None) -> None:
-    states, actions, width = shape
+def _trace_init(learner: Learner, shape: tuple[int, ...], length: int | None) -> None:
+    states, actions, width, dimensions = shape
     tables = {
-        "classes": jnp.zeros((states, actions), jnp.int32),
+        **dict.fromkeys(_CLASSES, jnp.zeros((states, actions), jnp.int32)),
+        "coordinates": jnp.zeros((states, dimensions), jnp.int32),
         "profiles": jnp.zeros((states, actions, min(width, states)), jnp.int32),
         "rewards": jnp.zeros((states, actions)),
         "policy": jnp.zeros(states if length is None else (length, states), jnp.int32),
@@ -212,10 +231,11 @@ def _trace_init(learner: Learner, shape: tuple[int, int, int], length: int | Non
 
 
 def relabelled(truth: GroundTruth, forth: Relabelling) -> GroundTruth:
-    by_pair = {x: getattr(truth, x) for x in ("gaps", "discounted_gaps", "mask", "classes")}
+    by_pair = {x: getattr(truth, x) for x in ("gaps", "discounted_gaps", "mask", *_CLASSES)}
     fields = jax.tree.map(forth.stages, by_pair)
-    if truth.classes is not None:
-        fields["classes"] = partitions.renumber(fields["classes"], fields["mask"])
+    for name in _CLASSES:
+        if fields[name] is not None:
+            fields[name] = partitions.renumber(fields[name], fields["mask"])
     if truth.relative_values is not None:
         fields["relative_values"] = truth.relative_values[:, forth.states]
     return dataclasses.replace(

@@ -37,7 +37,11 @@ def deep_sea(n: int, key: Array | None = None, *, bernoulli: bool = False) -> MD
     swapped = random.table_bits(key, (depth.size, 1)) % 2 == 1
     moves, paid = (jnp.where(swapped, x[:, ::-1], x) for x in (successors, rewards))
     mdp = MDP.from_successors(
-        moves[..., None], np.ones((*paid.shape, 1)), paid, bernoulli=bernoulli
+        moves[..., None],
+        np.ones((*paid.shape, 1)),
+        paid,
+        bernoulli=bernoulli,
+        coordinates=np.c_[depth, column],
     )
     return dataclasses.replace(mdp, attempt_length=n)
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxstruct._core import checks, limits, names
-from jaxstruct._mdp.envs import benchmarks, grid, gym, standard
+from jaxstruct._mdp.envs import benchmarks, grid, gym, operations, standard
 from jaxstruct._mdp.model import MDP
 
 
@@ -63,6 +63,9 @@ ENVIRONMENTS: dict[str, Callable[..., MDP]] = {
     "hard-N": standard.hard_mdp,
     "deep-sea-N": with_env_seed(benchmarks.deep_sea),
     "six-arms": benchmarks.six_arms,
+    "queue-N": operations.queue,
+    "tandem-N": operations.tandem_queues,
+    "inventory-N": operations.inventory,
 }
 OTHERS = (
     "gym:NAME, an .npz file, a map in a .txt or .map file, or MODULE:NAME for your own function"

@@ -80,4 +80,6 @@ def grid_mdp(cells: np.ndarray, bernoulli: bool = False, slip: ArrayLike = SLIP)
         xp.stack([1 - slip, slip / 2, slip / 4, slip / 4]), successors.shape
     )
     rewards = np.broadcast_to(is_goal[:, None], arrival.shape)
-    return MDP.from_successors(successors, probabilities, rewards, start, bernoulli=bernoulli)
+    return MDP.from_successors(
+        successors, probabilities, rewards, start, bernoulli=bernoulli, coordinates=places - 1
+    )

@@ -8,7 +8,7 @@ import numpy as np
 from jaxstruct._core import InputError, floats
 from jaxstruct._mdp.envs.gym_tables import ENDED, Outcome, ToyText, check_against_steps, read_table
 from jaxstruct._mdp.envs.gym_wrappers import Wrapping, wrapping_of
-from jaxstruct._mdp.model import MDP
+from jaxstruct._mdp.model import MDP, with_coordinates
 from jaxstruct._mdp.tables import padded
 
 
@@ -44,7 +44,8 @@ def from_gymnasium(
 
     An action that a state's row leaves out is unavailable. Actions are counted from the start of
     their space. Wrappers that map rewards, actions or observations are applied. Any other that
-    could change a step is refused.
+    could change a step is refused. The states of FrozenLake and CliffWalking have their row and
+    column as coordinates.
 
     Args:
         reachable_only: Drop the states that are then never occupied, such as FrozenLake's holes,
@@ -92,10 +93,24 @@ def from_gymnasium(
     moves += [_Move(end, action, end, 1, 0) for action in range(actions)]
     task = _mdp(moves, np.append(kept, end), actions, start)
     task = dataclasses.replace(task, initial=floats(np.append(initial[kept], 0)))
-    mdp = dataclasses.replace(_mdp(endless, kept, actions, start), with_endings=task)
+    cells = _cells(model, order[kept], len(order))
+    mdp = dataclasses.replace(
+        with_coordinates(
+            _mdp(endless, kept, actions, start), None if cells is None else cells[:-1]
+        ),
+        with_endings=with_coordinates(task, cells),
+    )
     observations = [seen.observations[own] for own in order[kept]]
     states = {int(np.asarray(x)): state for state, x in enumerate(observations) if _is_number(x)}
     return (mdp, StateMap(observations, states)) if return_states else mdp
+
+
+def _cells(model: ToyText, states: np.ndarray, size: int) -> np.ndarray | None:
+    """Return the rows and columns of a grid's states, and then a place for the ending, far off."""
+    shape = getattr(model, "shape", (getattr(model, "nrow", 0), getattr(model, "ncol", 0)))
+    if np.shape(shape) != (2,) or np.prod(shape) != size:
+        return None
+    return np.vstack([np.transpose(np.unravel_index(states, shape)), [-size, -size]])
 
 
 def _reachable(moves: list[_Move], starts: list[int], size: int) -> np.ndarray:

@@ -45,9 +45,10 @@ def river_swim(
 def grid_world(text: str, *, bernoulli: bool = False, slip: ArrayLike = grid.SLIP) -> MDP:
     """A grid world from a map of # (wall), . (floor), S (start) and G (goal).
 
-    States are the free cells in reading order. Actions 0 to 3 are up, down, left and right: 1 −
-    `slip` as intended, a quarter of `slip` to each side, and half of it in place; a move into a
-    wall or off the map stays put. Any action in a goal pays 1 and returns to the start.
+    States are the free cells in reading order, and their coordinates are the row and the column.
+    Actions 0 to 3 are up, down, left and right: 1 − `slip` as intended, a quarter of `slip` to each
+    side, and half of it in place; a move into a wall or off the map stays put. Any action in a goal
+    pays 1 and returns to the start.
 
     >>> grid_world('''
     ...     S.#

@@ -153,7 +153,7 @@ def _around(
         upper=jnp.where(seen, upper[..., :-1], 0),
         unseen=jnp.where(empty, 1, upper[..., -1]),
         rewards=estimate.rewards,
-        reward_radius=jnp.where(empty, 1, scale * reward_radius),
+        reward_radius=jnp.where(estimate.reward_visits == 0, 1, scale * reward_radius),
         slack=slack,
     )
 
@@ -161,9 +161,10 @@ def _around(
 def _ucrl3_set(estimate: Estimate, delta: Array, scale: Array, printed: bool) -> BoxSet:
     n = estimate.visits
     log_risk = laplace.log_risk(delta, floats(estimate.n_classes) * (3 + 3 * len(n)))
-    level = intervals.peeling_level(n, log_risk)
+    reward_risk = laplace.log_risk(delta, floats(estimate.n_rewards) * (3 + 3 * len(n)))
+    level = intervals.peeling_level(estimate.reward_visits, reward_risk)
     reward_radius = jnp.minimum(
-        laplace.radius(n, laplace.REWARD_FACTOR, log_risk),
+        laplace.radius(estimate.reward_visits, laplace.REWARD_FACTOR, reward_risk),
         jnp.sqrt(2 * estimate.reward_variances * level) + 7 * level / 3,
     )
     support = rows.total(floats(estimate.probabilities > 0))
@@ -198,7 +199,8 @@ UCRL3_SETS = {  # by whether the support is minimal, and whether the interval is
 
 def ucrl2b_set(estimate: Estimate, time: Array, delta: Array, scale: Array) -> BoxSet:
     log_risk = laplace.log_risk(delta, 6 * floats(estimate.n_classes))
+    reward_risk = laplace.log_risk(delta, 6 * floats(estimate.n_rewards))
     reward_radius = intervals.empirical_bernstein_radius(
-        estimate.reward_variances, estimate.visits, log_risk
+        estimate.reward_variances, estimate.reward_visits, reward_risk
     )
     return _around(estimate, intervals.empirical_bernstein, log_risk, reward_radius, scale)

@@ -22,7 +22,6 @@ from jax.typing import ArrayLike
 from jaxstruct._core import checks, random, static
 from jaxstruct._mdp.bellman import ConfidenceSet, with_rewards
 from jaxstruct._mdp.counts import Counts
-from jaxstruct._mdp.episode_rule import doubling
 from jaxstruct._mdp.learners.grouping import Grouping, NoPooling, Told, numbered
 from jaxstruct._mdp.learners.l1_sets import (
     completed,
@@ -43,7 +42,7 @@ from jaxstruct._mdp.structure.approx_equivalence import (
     cluster,
 )
 from jaxstruct._mdp.structure.pooling import Estimate, pool, ranked_states
-from jaxstruct._mdp.structure.profiles import Profiles, sort_profiles
+from jaxstruct._mdp.structure.profiles import BOTH, Profiles, checked_by, sort_profiles
 
 # Builds a confidence set from the estimate, the time, δ and the scale of the radii.
 SetRule = Callable[[Estimate, Array, Array, Array], ConfidenceSet]
@@ -66,8 +65,7 @@ class UCRL(Planner):
         plausible = self._plausible(estimate, memory, counts)
         best = solve(self, keys[1], plausible, memory, counts)
         # Line 14: play it until the count of a class, or in Algorithm 8 of a pair, has doubled.
-        per_pair = self.grouping.per_pair
-        budget = doubling(counts, estimate.classes, per_pair=per_pair, growth=self.growth)
+        budget = self.grouping.budget(counts, estimate.classes, self.growth)
         plan = Plan(
             policy=best.policy,
             budget=budget,
@@ -109,8 +107,10 @@ class LearnedClasses(Grouping):
     ) -> tuple[Estimate, None]:
         keys = random.children(key, 2)
         profiles = sort_profiles(keys[1], counts, highest_index_first=self.highest_index_first)
-        classes = cluster(keys[0], counts, delta, self.alpha, self.rule)  # ApproxEquivalence
-        return pool(counts, classes, profiles), memory
+        classes = cluster(
+            keys[0], counts, delta, self.alpha, self.rule, self.by
+        )  # ApproxEquivalence
+        return pool(counts, classes, profiles, by=self.by), memory
 
     def init(self, key: Array, briefing: Briefing) -> None:
         check_size(briefing.n_states, briefing.n_actions)
@@ -131,7 +131,7 @@ class KnownProfiles(Told):
     def estimate(
         self, key: Array, told: Briefing, counts: Counts, delta: ArrayLike
     ) -> tuple[Estimate, Briefing]:
-        return pool(counts, told.classes, told.profiles), told
+        return pool(counts, told.classes, told.profiles, by=self.by), told
 
 
 class KnownClasses(Told):
@@ -146,22 +146,27 @@ class KnownClasses(Told):
         self, key: Array, told: Briefing, counts: Counts, delta: ArrayLike
     ) -> tuple[Estimate, Briefing]:
         profiles = sort_profiles(key, counts, highest_index_first=self.highest_index_first)
-        return pool(counts, told.classes, profiles), told
+        return pool(counts, told.classes, profiles, by=self.by), told
 
 
 def known_profiles(
-    classes: ArrayLike | None = None, profiles: Profiles | ArrayLike | None = None
+    classes: ArrayLike | None = None,
+    profiles: Profiles | ArrayLike | None = None,
+    *,
+    by: str = BOTH,
 ) -> Grouping:
     """The grouping of `c_ucrl_known`. It is told the true classes and profiles, unless given."""
     states = None if profiles is None else ranked_states(profiles)
-    return KnownProfiles(classes=numbered(classes), profiles=states)
+    return KnownProfiles(classes=numbered(classes), profiles=states, by=checked_by(by))
 
 
 def known_classes(
-    classes: ArrayLike | None = None, *, highest_index_first: bool = False
+    classes: ArrayLike | None = None, *, highest_index_first: bool = False, by: str = BOTH
 ) -> Grouping:
     """The grouping of `c_ucrl_classes`. It takes the true or given classes, and learns profiles."""
-    return KnownClasses(classes=numbered(classes), highest_index_first=highest_index_first)
+    return KnownClasses(
+        classes=numbered(classes), highest_index_first=highest_index_first, by=checked_by(by)
+    )
 
 
 def learned_classes(
@@ -171,12 +176,14 @@ def learned_classes(
     nearest_first: bool = False,
     check_members: bool = True,
     highest_index_first: bool = False,
+    by: str = BOTH,
 ) -> Grouping:
     """The grouping of `c_ucrl`, which runs `approx_equivalence` before each episode."""
     return LearnedClasses(
         alpha=ALPHA.scalar(alpha),
         rule=MergeRule(weighted, nearest_first, check_members),
         highest_index_first=highest_index_first,
+        by=checked_by(by),
     )
 
 
@@ -202,6 +209,7 @@ def c_ucrl_known(
     *,
     classes: ArrayLike | None = None,
     profiles: Profiles | ArrayLike | None = None,
+    by: str = BOTH,
     radius_scale: ArrayLike = 1.0,
     known_rewards: bool = False,
     growth: ArrayLike = 1.0,
@@ -213,11 +221,12 @@ def c_ucrl_known(
     Args:
         classes: [S, A] labels to use in place of the true classes; they may be wrong.
         profiles: [S, A, k] each pair's likeliest successors in order, in place of the true ones.
+        by: "transitions" takes classes of transitions alone, and leaves each pair its own reward.
     """
     learner = ucrl_with(
         laplace_set, delta, radius_scale, known_rewards, growth, max_sweeps, discount
     )
-    return learner.with_grouping(known_profiles(classes, profiles))
+    return learner.with_grouping(known_profiles(classes, profiles, by=by))
 
 
 def c_ucrl_classes(
@@ -226,6 +235,7 @@ def c_ucrl_classes(
     classes: ArrayLike | None = None,
     weighted: bool = True,
     highest_index_first: bool = False,
+    by: str = BOTH,
     radius_scale: ArrayLike = 1.0,
     known_rewards: bool = False,
     growth: ArrayLike = 1.0,
@@ -241,8 +251,9 @@ def c_ucrl_classes(
         classes: [S, A] labels to use in place of the true classes; they may be wrong.
         weighted: False uses β at the class's count, which has no coverage guarantee.
         highest_index_first: See `sort_profiles`.
+        by: See `c_ucrl_known`.
     """
-    grouping = known_classes(classes, highest_index_first=highest_index_first)
+    grouping = known_classes(classes, highest_index_first=highest_index_first, by=by)
     rule = weighted_laplace_set if weighted else laplace_set
     learner = ucrl_with(rule, delta, radius_scale, known_rewards, growth, max_sweeps, discount)
     return learner.with_grouping(grouping)
@@ -257,6 +268,7 @@ def c_ucrl(
     nearest_first: bool = False,
     check_members: bool = True,
     highest_index_first: bool = False,
+    by: str = BOTH,
     radius_scale: ArrayLike = 1.0,
     known_rewards: bool = False,
     growth: ArrayLike = 1.0,
@@ -277,6 +289,7 @@ def c_ucrl(
         nearest_first: See `approx_equivalence`.
         check_members: See `approx_equivalence`.
         highest_index_first: See `sort_profiles`.
+        by: See `c_ucrl_known`.
         radius_scale: Multiplies both planning radii; below 1 it voids any guarantee. Traced.
         known_rewards: Tell the learner the mean rewards (Remark 3).
         growth: An episode ends once a count has grown by this share; 1 is doubling. Traced.
@@ -289,6 +302,7 @@ def c_ucrl(
         nearest_first=nearest_first,
         check_members=check_members,
         highest_index_first=highest_index_first,
+        by=by,
     )
     rule = weighted_laplace_set if weighted else laplace_set
     learner = ucrl_with(rule, delta, radius_scale, known_rewards, growth, max_sweeps, discount)

@@ -8,14 +8,16 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks, floats, materialize, random, rows, schedule
+from jaxstruct._mdp import partitions
 from jaxstruct._mdp.bellman import Backup
 from jaxstruct._mdp.learners.c_ucrl import known_profiles, learned_classes
+from jaxstruct._mdp.learners.moves import DEFAULT_BORROW, learned_moves
 from jaxstruct._mdp.learners.planner import Planner, planner_fields
 from jaxstruct._mdp.learners.posterior import reward_shapes
 from jaxstruct._mdp.solvers.evi import FEW_SWEEPS
 from jaxstruct._mdp.structure.approx_equivalence import DEFAULT_ALPHA
 from jaxstruct._mdp.structure.pooling import Estimate
-from jaxstruct._mdp.structure.profiles import Profiles
+from jaxstruct._mdp.structure.profiles import BOTH, Profiles
 
 LEAN = checks.non_negative("lean")
 _GROWTH = 0.25
@@ -50,6 +52,7 @@ def c_frontier_known(
     *,
     classes: ArrayLike | None = None,
     profiles: Profiles | ArrayLike | None = None,
+    by: str = BOTH,
     lean: ArrayLike = 1.0,
     known_rewards: bool = False,
     growth: ArrayLike = _GROWTH,
@@ -58,12 +61,15 @@ def c_frontier_known(
 ) -> Planner:
     """`frontier` with one draw for each class, from counts pooled as in `c_ucrl_known`."""
     fields = planner_fields(known_rewards, growth, max_sweeps, discount)
-    return Frontier(lean=LEAN.scalar(lean), grouping=known_profiles(classes, profiles), **fields)
+    return Frontier(
+        lean=LEAN.scalar(lean), grouping=known_profiles(classes, profiles, by=by), **fields
+    )
 
 
 def c_frontier(
     alpha: ArrayLike = DEFAULT_ALPHA,
     *,
+    by: str = BOTH,
     lean: ArrayLike = 1.0,
     known_rewards: bool = False,
     growth: ArrayLike = _GROWTH,
@@ -72,7 +78,25 @@ def c_frontier(
 ) -> Planner:
     """`frontier` on the classes that `approx_equivalence` finds before each episode."""
     fields = planner_fields(known_rewards, growth, max_sweeps, discount)
-    return Frontier(lean=LEAN.scalar(lean), grouping=learned_classes(alpha), **fields)
+    return Frontier(lean=LEAN.scalar(lean), grouping=learned_classes(alpha, by=by), **fields)
+
+
+def c_frontier_moves(
+    borrow: ArrayLike = DEFAULT_BORROW,
+    *,
+    lean: ArrayLike = 1.0,
+    known_rewards: bool = False,
+    growth: ArrayLike = _GROWTH,
+    max_sweeps: int = FEW_SWEEPS,
+    discount: ArrayLike = 1.0,
+) -> Planner:
+    """`frontier` on `learned_moves`: pairs that move alike in the MDP's coordinates share counts.
+
+    It gains most where an action does the same in many states, as in a queue, and loses a little
+    where the coordinates mean nothing. It has no proof.
+    """
+    fields = planner_fields(known_rewards, growth, max_sweeps, discount)
+    return Frontier(lean=LEAN.scalar(lean), grouping=learned_moves(borrow), **fields)
 
 
 class LeaningMDP(PyTree):
@@ -112,28 +136,35 @@ class Frontier(Planner):
         return LEAN.holds(self.lean) & super().is_valid()
 
     def model(self, key: Array, estimate: Estimate, fixed: None, time: Array) -> LeaningMDP:
-        n, mean = floats(estimate.visits)[..., None], estimate.rewards[..., None]
-        is_seen, width = estimate.probabilities > 0, estimate.successors.shape[-1]
-        shapes = jnp.dstack(
-            [*reward_shapes(estimate, n, mean), jnp.maximum(n * estimate.probabilities, 1)]
-        )
-        # The members of a class have equal shapes and positions, and so share one draw.
-        positions = estimate.classes[..., None] * (width + 2) + jnp.arange(
-            width + 2, dtype=jnp.int32
-        )
-        draws = random.gamma(key, shapes, positions, any_small=estimate.prior_reward is not None)
+        n, is_seen = floats(estimate.visits)[..., None], estimate.probabilities > 0
+        draws = _gamma_draws(key, estimate)
+        rewards = draws[..., 0] / (draws[..., 0] + draws[..., 1])
         weights = jnp.where(is_seen, draws[..., 2:], 0)
         kept = n / (jnp.maximum(n, 1) + self.lean) * rows.total(estimate.probabilities)[..., None]
         is_met = rows.total(estimate.own_visits) > 0
         if estimate.state is not None:
             is_met |= jnp.arange(is_met.size) == estimate.state
-        is_met = is_met.at[estimate.successors].max(is_seen, mode="promise_in_bounds")
+        was_reached = is_seen if estimate.is_borrowed is None else is_seen & ~estimate.is_borrowed
+        is_met = is_met.at[estimate.successors].max(was_reached, mode="promise_in_bounds")
         return LeaningMDP(
             successors=estimate.successors,
             probabilities=kept * weights / jnp.maximum(rows.total(weights)[..., None], 1e-30),
-            rewards=jnp.where(n > 0, draws[..., :1] / (draws[..., :1] + draws[..., 1:2]), 1)[
-                ..., 0
-            ],
+            rewards=jnp.where(estimate.reward_visits > 0, rewards, 1),
             is_met=is_met,
             hope=jnp.where(is_met.all(), 0, self.planning_discount * jnp.sqrt(time)),
         )
+
+
+def _gamma_draws(key: Array, estimate: Estimate) -> Array:
+    """Draw [S, A, 2 + W] Gamma variables: two for each mean reward, and one for each successor."""
+    seen = floats(estimate.visits)[..., None] * estimate.probabilities
+    pairs, borrows = partitions.singletons(estimate.visits.shape), estimate.is_borrowed is not None
+    by_successor = jnp.where(seen > 0, seen, 1) if borrows else jnp.maximum(seen, 1)
+    shapes = jnp.dstack([*reward_shapes(estimate), by_successor])
+    # The members of a class have equal shapes and positions, and so share one draw.
+    slots = jnp.arange(shapes.shape[-1], dtype=jnp.int32)
+    owners = (pairs if borrows else estimate.classes)[..., None]
+    if estimate.by != BOTH:
+        owners = jnp.where(slots < 2, pairs[..., None], owners)
+    any_small = borrows or estimate.prior_reward is not None
+    return random.gamma(key, shapes, owners * slots.size + slots, any_small=any_small)

@@ -8,10 +8,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxstruct._core import PyTree, checks
+from jaxstruct._core import PyTree, checks, static
 from jaxstruct._mdp.counts import Counts
+from jaxstruct._mdp.episode_rule import Budget, doubling
 from jaxstruct._mdp.protocol import Briefing, Memory
 from jaxstruct._mdp.structure.pooling import Estimate, pool
+from jaxstruct._mdp.structure.profiles import BOTH
 
 
 class Grouping(PyTree):
@@ -20,7 +22,12 @@ class Grouping(PyTree):
     Like a `Learner`, a subclass is a frozen dataclass with traced fields, and has `told` and
     `is_valid`. An episode ends when the count of a class has grown enough. Unless the class
     attribute `per_pair` is False, it also ends when the count of one pair has.
+
+    Attributes:
+        by: "transitions" if it pools no rewards. The counts of pairs then always end episodes.
     """
+
+    by: str = static(BOTH)
 
     per_pair: ClassVar[bool] = True
 
@@ -39,6 +46,10 @@ class Grouping(PyTree):
     ) -> tuple[Estimate, Memory]:
         """Return the result of `pool` and the new memory. `delta` is the learner's, or 0.05."""
         raise NotImplementedError(f"{type(self).__name__} must define estimate")
+
+    def budget(self, counts: Counts, classes: Array, growth: ArrayLike) -> Budget:
+        """Return the episode rule for the estimate's classes."""
+        return doubling(counts, classes, per_pair=self.per_pair or self.by != BOTH, growth=growth)
 
 
 class NoPooling(Grouping):
@@ -59,7 +70,12 @@ class Told(Grouping):
         return {name: own for name in self.tables if (own := getattr(self, name)) is not None}
 
     def told(self) -> tuple[str, ...]:
-        return tuple(name for name in self.tables if name not in self._given())
+        wanted = (name for name in self.tables if name not in self._given())
+        return tuple(self._true_classes if name == "classes" else name for name in wanted)
+
+    @property
+    def _true_classes(self) -> str:
+        return "classes" if self.by == BOTH else "transition_classes"
 
     def is_valid(self) -> ArrayLike:
         if (profiles := self._given().get("profiles")) is None:
@@ -72,7 +88,8 @@ class Told(Grouping):
         for name, table in self._given().items():
             shape = (briefing.n_states, briefing.n_actions, *table.shape[2:])
             checks.expect_shape(name, table, shape, self.tables[name])
-        tables = {"classes": briefing.classes, "profiles": briefing.profiles} | self._given()
+        true = {"classes": getattr(briefing, self._true_classes), "profiles": briefing.profiles}
+        tables = true | self._given()
         return dataclasses.replace(briefing, classes=tables["classes"], profiles=tables["profiles"])
 
 

@@ -67,11 +67,12 @@ def kl_set(estimate: Estimate, time: Array, delta: Array, scale: Array) -> KLSet
     clock = jnp.log(jnp.maximum(time, 2))
     b = laplace.log_risk(delta, 2 * jnp.e * states * estimate.n_classes * clock)
     d = b + 1 / clock
-    reward_radius = jnp.sqrt(laplace.log_risk(delta, 4 * estimate.n_classes * clock) / (1.99 * n))
+    reward_risk = laplace.log_risk(delta, 4 * estimate.n_rewards * clock)
+    reward_radius = jnp.sqrt(reward_risk / (1.99 * laplace.samples(estimate.reward_visits)))
     return KLSet(
         successors=estimate.successors,
         probabilities=estimate.probabilities,
         radius=scale * states * (b + (1 + 1 / d) * jnp.log(d)) / n,
         rewards=estimate.rewards,
-        reward_radius=jnp.where(estimate.visits == 0, 1, scale * reward_radius),
+        reward_radius=jnp.where(estimate.reward_visits == 0, 1, scale * reward_radius),
     )

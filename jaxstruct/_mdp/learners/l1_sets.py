@@ -41,13 +41,12 @@ class L1Set(PyTree):
     @staticmethod
     def around(estimate: Estimate, radius: ArrayLike, reward_radius: ArrayLike) -> "L1Set":
         """Centre a set on an estimate. A class with no sample may go anywhere and pay anything."""
-        unseen = estimate.visits == 0
         return L1Set(
             successors=estimate.successors,
             probabilities=estimate.probabilities,
-            radius=jnp.where(unseen, 2.0, radius),
+            radius=jnp.where(estimate.visits == 0, 2.0, radius),
             rewards=estimate.rewards,
-            reward_radius=jnp.where(unseen, 1.0, reward_radius),
+            reward_radius=jnp.where(estimate.reward_visits == 0, 1.0, reward_radius),
             available_actions=estimate.mask,
         )
 
@@ -180,7 +179,7 @@ def confidence_set(
         radius = radii.weighted_transition(own, labels, states, delta, classes)
     else:
         radius = radii.transition(estimate.visits, states, delta, classes)
-    reward_radius = radii.reward(estimate.visits, delta, classes)
+    reward_radius = radii.reward(estimate.reward_visits, delta, estimate.n_rewards)
     return L1Set.around(estimate, scale * radius, scale * reward_radius)
 
 
@@ -197,5 +196,5 @@ def jaksch_set(estimate: Estimate, time: Array, delta: Array, scale: Array) -> L
     return L1Set.around(
         estimate,
         scale * radii.jaksch_transition(estimate.visits, time, states, actions, delta),
-        scale * radii.jaksch_reward(estimate.visits, time, states, actions, delta),
+        scale * radii.jaksch_reward(estimate.reward_visits, time, states, actions, delta),
     )

@@ -56,7 +56,7 @@ class Episodic(PyTree):
         In a task with an ending, most steps cost little beside its worst penalty. A prior that is
         uniform on the range makes every untried step look ruinous, and the ending is never found.
         """
-        median = jnp.nanmedian(jnp.where(estimate.visits > 0, estimate.rewards, jnp.nan))
+        median = jnp.nanmedian(jnp.where(estimate.reward_visits > 0, estimate.rewards, jnp.nan))
         return dataclasses.replace(
             estimate, prior_reward=jnp.clip(jnp.nan_to_num(median), 0.5, _HIGHEST_PRIOR)
         )

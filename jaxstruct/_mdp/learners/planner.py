@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxstruct._core import checks, random, static
 from jaxstruct._mdp.bellman import ConfidenceSet, Discounted, Model, with_rewards
 from jaxstruct._mdp.counts import Counts
-from jaxstruct._mdp.episode_rule import GROWTH, doubling
+from jaxstruct._mdp.episode_rule import GROWTH
 from jaxstruct._mdp.learners.grouping import Grouping, NoPooling
 from jaxstruct._mdp.learners.objectives import Endless, Episodic, Solved
 from jaxstruct._mdp.protocol import Briefing, Learner, Memory, Plan
@@ -114,9 +114,7 @@ class Planner(Learner):
         best = solve(self, keys[1], model, memory, counts)
         plan = Plan(
             policy=best.policy,
-            budget=doubling(
-                counts, estimate.classes, per_pair=self.grouping.per_pair, growth=self.growth
-            ),
+            budget=self.grouping.budget(counts, estimate.classes, self.growth),
             gain=best.gain,
             converged=best.converged,
             confidence=model if isinstance(model, ConfidenceSet) else None,

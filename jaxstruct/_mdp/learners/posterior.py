@@ -16,7 +16,7 @@ from jaxstruct._mdp.learners.planner import Planner, planner_fields
 from jaxstruct._mdp.protocol import Briefing
 from jaxstruct._mdp.solvers.evi import FEW_SWEEPS
 from jaxstruct._mdp.structure.pooling import Estimate
-from jaxstruct._mdp.structure.profiles import Profiles
+from jaxstruct._mdp.structure.profiles import BOTH, Profiles
 
 _BLOCK = 8  # classes drawn at once; their number is traced, and mostly far below S·A
 _PRIOR = checks.Domain("prior", "between 1e-30 and 1e30", lambda x: (x >= 1e-30) & (x <= 1e30))
@@ -49,6 +49,7 @@ def c_psrl_known(
     *,
     classes: ArrayLike | None = None,
     profiles: Profiles | ArrayLike | None = None,
+    by: str = BOTH,
     prior: ArrayLike | None = None,
     known_rewards: bool = False,
     growth: ArrayLike = 1.0,
@@ -63,11 +64,12 @@ def c_psrl_known(
         max_sweeps=max_sweeps,
         discount=discount,
     )
-    return learner.with_grouping(known_profiles(classes, profiles))
+    return learner.with_grouping(known_profiles(classes, profiles, by=by))
 
 
-def reward_shapes(estimate: Estimate, n: Array, mean: Array) -> tuple[Array, Array]:
-    """Return the two shapes of the Beta posterior, whose prior is worth two samples."""
+def reward_shapes(estimate: Estimate) -> tuple[Array, Array]:
+    """Return the two [S, A] shapes of the Beta posterior, whose prior is worth two samples."""
+    n, mean = checks.floats(estimate.reward_visits), estimate.rewards
     prior = 0.5 if estimate.prior_reward is None else estimate.prior_reward
     return 2 * prior + n * mean, 2 * (1 - prior) + n * (1 - mean)
 
@@ -121,12 +123,12 @@ class PosteriorSampling(Planner):
     ) -> SampledMDP:
         states, pairs = len(estimate.visits), estimate.visits.size
         prior = 1 / states if self.prior is None else self.prior
-        visits, rewards = checks.floats(estimate.visits).ravel(), estimate.rewards.ravel()
+        visits = checks.floats(estimate.visits).ravel()
+        betas = jnp.dstack(reward_shapes(estimate)).reshape(pairs, 2)
 
         def draw(chosen: Array, frequencies: Array) -> Array:
             """Draw [pair, S + 1] a row and a mean reward for each chosen pair."""
-            n, mean = visits[chosen, None], rewards[chosen, None]
-            shapes = jnp.hstack([prior + n * frequencies, *reward_shapes(estimate, n, mean)])
+            shapes = jnp.hstack([prior + visits[chosen, None] * frequencies, betas[chosen]])
             positions = chosen[:, None] * (states + 2) + jnp.arange(states + 2, dtype=jnp.int32)
             logs = random.log_gamma(key, shapes, positions)
             reward = jax.nn.sigmoid(logs[:, -2:-1] - logs[:, -1:])
@@ -148,7 +150,15 @@ class PosteriorSampling(Planner):
             seen = rows.densify(estimate.successors, estimate.probabilities, states)
             drawn = draw(partitions.singletons((pairs,)), seen.reshape(pairs, states))
             drawn = drawn.reshape(states, -1, states + 1)
-        return materialize(SampledMDP(probabilities=drawn[..., :-1], rewards=drawn[..., -1]))
+        rewards = drawn[..., -1] if estimate.by == BOTH else _own_rewards(key, estimate)
+        return materialize(SampledMDP(probabilities=drawn[..., :-1], rewards=rewards))
+
+
+def _own_rewards(key: Array, estimate: Estimate) -> Array:
+    """Draw each pair's mean reward. An untried pair pays 1, as nothing else would get it tried."""
+    shapes = jnp.dstack(reward_shapes(estimate))
+    logs = random.log_gamma(random.child(key, 1), shapes, partitions.singletons(shapes.shape))
+    return jnp.where(estimate.own_visits > 0, jax.nn.sigmoid(logs[..., 0] - logs[..., 1]), 1)
 
 
 def _all_ranks(key: Array, profiles: Array) -> Array:

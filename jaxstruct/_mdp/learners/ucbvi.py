@@ -13,6 +13,7 @@ from jaxstruct._mdp.learners.planner import Planner, PlannerMemory, planner_fiel
 from jaxstruct._mdp.protocol import Briefing
 from jaxstruct._mdp.radii import DEFAULT_DELTA
 from jaxstruct._mdp.structure.pooling import Estimate
+from jaxstruct._mdp.structure.profiles import BOTH
 from jaxstruct._stats import laplace
 
 
@@ -90,17 +91,20 @@ class Ucbvi(Planner):
         length, n, pairs = fixed, laplace.samples(estimate.visits), floats(estimate.n_classes)
         level = laplace.log_risk(self.delta, 5 * pairs * time)
         bonus, spread = 7 * length * level / jnp.sqrt(n), None
+        rewarded = laplace.samples(estimate.reward_visits)
+        reward_bonus = 0 if self.known_rewards else jnp.sqrt(level / (2 * rewarded))
         if self.bernstein:
             arrivals = laplace.samples(rows.total(estimate.own_visits))
             errors = jnp.minimum(1e4 * length**3 * len(n) * pairs * level**2 / arrivals, length**2)
             error = rows.total(estimate.probabilities * rows.take(errors, estimate.successors))
             bonus = 14 * length * level / (3 * n) + jnp.sqrt(8 * error / n)
-            bonus += 0 if self.known_rewards else jnp.sqrt(level / (2 * n))
             spread = self.radius_scale * jnp.sqrt(8 * level / n)
+        if self.bernstein or estimate.by != BOTH:  # otherwise Hoeffding's bonus covers it
+            bonus += reward_bonus
         return BonusMDP(
             successors=estimate.successors,
             probabilities=estimate.probabilities,
             rewards=estimate.rewards,
-            bonus=jnp.where(estimate.visits > 0, self.radius_scale * bonus, length),
+            bonus=jnp.where(estimate.reward_visits > 0, self.radius_scale * bonus, length),
             spread=spread,
         )

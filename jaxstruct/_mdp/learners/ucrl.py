@@ -12,7 +12,7 @@ from jaxstruct._mdp.learners.l1_sets import jaksch_set, laplace_set
 from jaxstruct._mdp.learners.planner import Planner
 from jaxstruct._mdp.radii import DEFAULT_DELTA
 from jaxstruct._mdp.solvers.evi import FEW_SWEEPS, MAX_SWEEPS
-from jaxstruct._mdp.structure.profiles import Profiles
+from jaxstruct._mdp.structure.profiles import BOTH, Profiles
 
 
 def ucrl2(
@@ -71,6 +71,7 @@ def c_ucrl3_known(
     *,
     classes: ArrayLike | None = None,
     profiles: Profiles | ArrayLike | None = None,
+    by: str = BOTH,
     printed_interval: bool = False,
     radius_scale: ArrayLike = 1.0,
     known_rewards: bool = False,
@@ -81,7 +82,7 @@ def c_ucrl3_known(
     """UCRL3 on counts pooled as in `c_ucrl_known`, whose arguments it takes."""
     rule = UCRL3_SETS[False, bool(printed_interval)]
     learner = ucrl_with(rule, delta, radius_scale, known_rewards, growth, max_sweeps, discount)
-    return learner.with_grouping(known_profiles(classes, profiles))
+    return learner.with_grouping(known_profiles(classes, profiles, by=by))
 
 
 def kl_ucrl(

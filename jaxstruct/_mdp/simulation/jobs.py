@@ -12,6 +12,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks, limits, random, static
+from jaxstruct._mdp.counts import Counts, has_range
+from jaxstruct._mdp.engine.logged import Logged, Steps
 from jaxstruct._mdp.engine.results import Run, Snapshot
 from jaxstruct._mdp.engine.state import Observer, State
 from jaxstruct._mdp.engine.truth import (
@@ -19,7 +21,9 @@ from jaxstruct._mdp.engine.truth import (
     GroundTruth,
     check_briefing,
     find_truth,
+    needs_classes,
     with_discount,
+    with_true_classes,
 )
 from jaxstruct._mdp.learners.planner import Planner
 from jaxstruct._mdp.learners.q_learning import OptimisticQ, QLearning
@@ -28,7 +32,6 @@ from jaxstruct._mdp.protocol import Learner, StepLearner
 from jaxstruct._mdp.simulation.observers import Coverage, Curves, Misclustering, Solving, Tracing
 from jaxstruct._mdp.simulation.resuming import Start, checked_start
 from jaxstruct._mdp.solvers.discounted import exact_discount
-from jaxstruct._mdp.structure.profiles import exact_classes
 from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, checkpoint_times
 from jaxstruct._runtime.family import Once
 from jaxstruct._runtime.measures import Record, checked_measures
@@ -46,13 +49,18 @@ class Request(PyTree):
     relabel: bool = static(False)
     until: Array | np.int32 | None = None  # if so, the run stops then, and returns its state
     start: Start | None = None
+    logged: Logged | None = None
 
     @property
     def times(self) -> Array:
         return self.curves.times
 
     def of_run(self, number: Array) -> "Request":
-        return dataclasses.replace(self, start=self.start and self.start.of_run(number))
+        return dataclasses.replace(
+            self,
+            start=self.start and self.start.of_run(number),
+            logged=self.logged and self.logged.of_run(number),
+        )
 
 
 def make_job(
@@ -70,6 +78,7 @@ def make_job(
     discount: ArrayLike | None = None,
     epsilon: ArrayLike = DEFAULT_EPSILON,
     relabel: bool = False,
+    counts: Counts | None = None,
     resumable: bool = False,
     resume: Run | State | Snapshot | None = None,
 ) -> Job:
@@ -97,6 +106,9 @@ def make_job(
         epsilon: The gap, in the MDP's units, above which `large_gaps` counts a step.
         relabel: Give the run its own random numbering of states and actions, so that a learner
             cannot gain from a lucky one. Results come back in the original numbering.
+        counts: Logged or earlier `Counts` for the learner to start from, with the MDP's sizes and
+            `reward_range`. The results count only the run's own steps. `simulate_many` also takes
+            a table for each run. A `StepLearner` observes their steps, in one shuffled order.
         resumable: Return the run's `state` too.
         resume: Such a run, or a state, to go on with up to `horizon` steps in all. The key, the
             MDP, the learner and the options must be the same. The result is exactly that of one
@@ -127,8 +139,30 @@ def make_job(
         curves=dataclasses.replace(job.request.curves, measures=measures),
         until=np.int32(horizon) if resumable or start else None,
         start=start,
+        logged=checked_logged(counts, form, learner, int(horizon)),
     )
     return job._replace(request=request)
+
+
+def checked_logged(
+    counts: Counts | None, form: MDP, learner: Learner, horizon: int = 0
+) -> Logged | None:
+    """Check `counts=`."""
+    if counts is None:
+        return None
+    checks.expect_type("counts", counts, Counts, "Counts, as from Counts.from_arrays")
+    runs = counts.reward_sums.shape[:-2][:1]
+    checks.expect_shape("the counts", counts.reward_sums, runs + form.rewards.shape, "[S, A]")
+    if isinstance(form.reward_range, jax.Array):  # a drawn MDP has none yet
+        has_range(counts, form.reward_range)
+    if not checks.is_traced(counts):
+        most = np.asarray(counts.transitions).sum((-3, -2, -1), dtype=np.int64).max()
+        checks.within_limit("the number of logged and new steps", most + horizon, limits.HORIZON)
+    if not isinstance(learner, StepLearner):
+        return Logged(counts=counts, steps=None)
+    if runs or checks.is_traced(counts):
+        raise checks.InputError("a StepLearner takes one table of counts, and not a traced one")
+    return Logged(counts=counts, steps=Steps.shuffled(counts, seed=np.zeros(2, np.uint32)))
 
 
 def assemble(
@@ -169,7 +203,7 @@ def truth_for(
     once: Once = operator.call,
 ) -> GroundTruth | DrawnMDPs:
     """Solve an MDP, as far as a run of this learner needs."""
-    with_classes = with_classes or "classes" in learner.told()
+    with_classes = with_classes or needs_classes(learner)
     is_discounted = checks.is_traced(discount) or np.any(np.asarray(discount) != 1)
     if callable(mdp):
         parts = exact_discount(discount) if is_discounted else None
@@ -178,7 +212,7 @@ def truth_for(
     if is_discounted:
         truth = once(_with_discount, truth, discount)
     if with_classes:
-        truth = dataclasses.replace(truth, classes=once(exact_classes, mdp))
+        truth = once(with_true_classes, truth)
     return truth
 
 

@@ -13,7 +13,9 @@ from jaxstruct._mdp.counts import Counts
 from jaxstruct._mdp.engine.decisions import Decision
 from jaxstruct._mdp.engine.results import Trace
 from jaxstruct._mdp.engine.state import Observer, Setting, State, totals, visits
+from jaxstruct._mdp.learners.planner import Planner
 from jaxstruct._mdp.simulation.certificates import certify
+from jaxstruct._mdp.structure.profiles import TRANSITIONS
 from jaxstruct._mdp.structure.quality import misclustering
 from jaxstruct._runtime.measures import Measures, blank_rows, measured
 
@@ -78,8 +80,11 @@ class Misclustering(Observer[tuple[Array, Array]]):
     def after_plan(
         self, note: tuple[Array, Array], state: State, decision: Decision, counts: Counts
     ) -> tuple[Array, Array]:
-        assert state.setting.truth.classes is not None
-        ratio, bias = misclustering(counts, decision.budget.classes, state.setting.truth.classes)
+        truth, learner = state.setting.truth, state.setting.learner
+        by_transitions = isinstance(learner, Planner) and learner.grouping.by == TRANSITIONS
+        true = truth.transition_classes if by_transitions else truth.classes
+        assert true is not None
+        ratio, bias = misclustering(counts, decision.budget.classes, true)
         return ratio, bias
 
 

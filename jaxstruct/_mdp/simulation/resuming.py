@@ -17,7 +17,7 @@ from jaxstruct._mdp.simulation import snapshots
 from jaxstruct._mdp.simulation.observers import Curves, Rows
 from jaxstruct._runtime import Status
 
-_OTHER_RUN = "resume is from a run with another MDP, learner, precision or options"
+_OTHER_RUN = "resume is from a run with another MDP, learner, counts, precision or options"
 
 
 class Start(PyTree):
@@ -62,7 +62,8 @@ def _inputs(setting: Setting, with_curves: bool) -> tuple[list[Array], str]:
 
     The horizon and the checkpoints are left out, as those may change.
     """
-    inputs, measures = [setting.key, setting.truth.mdp, setting.offset, setting.back], None
+    inputs = [setting.key, setting.truth.mdp, setting.offset, setting.back, setting.logged]
+    measures = None
     if with_curves and isinstance(curves := setting.observers["curves"], Curves):
         inputs, measures = [*inputs, curves.discount, curves.epsilon], curves.measures
     given = random.without_keys((inputs, setting.learner))
@@ -96,6 +97,7 @@ def resumed(fresh: State, start: Start, times: Array) -> State:
     elif isinstance(stored, Snapshot):
         key = random.child(random.from_words(fresh.setting.key), STEPPING)
         is_same = stored.stamp == snapshots.stamp(key, fresh.setting.truth.mdp)
+        is_same &= fresh.setting.logged is None
         if (upgraded := snapshots.upgraded(stored, new)) is None:
             raise InputError(_OTHER_RUN)
         stored = upgraded

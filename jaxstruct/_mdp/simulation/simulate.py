@@ -13,7 +13,9 @@ from jax.typing import ArrayLike
 
 from jaxstruct._core import checks, floats, limits, random
 from jaxstruct._core.devices import on_host_unless_chosen
+from jaxstruct._mdp.counts import Counts
 from jaxstruct._mdp.engine import run as engine
+from jaxstruct._mdp.engine.logged import Logged
 from jaxstruct._mdp.engine.results import Run, Trace
 from jaxstruct._mdp.engine.state import Observer, Progress, State
 from jaxstruct._mdp.engine.truth import DrawnMDPs, GroundTruth
@@ -33,7 +35,14 @@ _REFUSAL = (
 )
 
 
-def init(key: Array, mdp: jobs.Source, learner: Learner, *, relabel: bool = False) -> State:
+def init(
+    key: Array,
+    mdp: jobs.Source,
+    learner: Learner,
+    *,
+    relabel: bool = False,
+    counts: Counts | None = None,
+) -> State:
     """Return the `State` of a run before its first step. The arguments are those of `simulate`.
 
     >>> import jax, jaxstruct as js
@@ -43,9 +52,11 @@ def init(key: Array, mdp: jobs.Source, learner: Learner, *, relabel: bool = Fals
     """
     key, form = random.as_key(key), jobs.form_of(mdp)
     jobs.check_learner(form, learner, relabel)
+    logged = jobs.checked_logged(counts, form, learner)
+    _check_tables(logged, None)
     truth = jobs.truth_for(mdp, learner)
-    with on_host_unless_chosen(key, truth, learner):
-        state = _init(bool(relabel))(key, truth, learner, jobs.observers_of(form))
+    with on_host_unless_chosen(key, truth, learner, logged):
+        state = _init(bool(relabel))(key, truth, learner, jobs.observers_of(form), logged)
     raise_for(state.status)
     return state
 
@@ -72,9 +83,13 @@ def advance(state: State, until: ArrayLike) -> State:
 @functools.cache
 def _init(relabel: bool) -> Callable[..., State]:
     def start(
-        key: Array, truth: GroundTruth | DrawnMDPs, learner: Learner, observers: dict[str, Observer]
+        key: Array,
+        truth: GroundTruth | DrawnMDPs,
+        learner: Learner,
+        observers: dict[str, Observer],
+        logged: Logged | None,
     ) -> State:
-        return engine.start(key, truth, learner, relabel, observers, engine.decider())
+        return engine.start(key, truth, learner, relabel, observers, engine.decider(), logged)
 
     return lanewise(start, _REFUSAL)
 
@@ -86,7 +101,7 @@ def _advance(state: State, until: Array) -> Progress:
 
 def _run(key: Array, truth: GroundTruth | DrawnMDPs, learner: Learner, request: Request) -> Run:
     decide, observers = engine.decider(), request.observers | {"curves": request.curves}
-    state = engine.start(key, truth, learner, request.relabel, observers, decide)
+    state = engine.start(key, truth, learner, request.relabel, observers, decide, request.logged)
     if request.start is not None:
         state = resuming.resumed(state, request.start, request.times)
     until = request.times[-1] if request.until is None else jnp.asarray(request.until)
@@ -124,7 +139,16 @@ def _results(state: State, request: Request) -> Run:
     )
 
 
+def _check_tables(logged: Logged | None, runs: int | None) -> None:
+    if logged and (tables := logged.counts.reward_sums.shape[:-2]) not in ((), (runs,)):
+        raise checks.InputError(
+            f"counts holds the tables of {tables[0]:,} runs; pass one, or use simulate_many with "
+            "as many runs"
+        )
+
+
 def _check_runs(job: Job, runs: int | None) -> None:
+    _check_tables(job.request.logged, runs)
     if (start := job.request.start) and start.stored.time.shape != (
         () if runs is None else (runs,)
     ):

@@ -24,6 +24,7 @@ from jaxstruct._mdp.counts import Counts, checked_counts
 from jaxstruct._mdp.radii import DEFAULT_DELTA
 from jaxstruct._mdp.structure.clusters import Balls, Clusters, Pairs, distance
 from jaxstruct._mdp.structure.matching import Rules, match
+from jaxstruct._mdp.structure.profiles import BOTH, checked_by
 from jaxstruct._runtime.lanes import on_own_schedule
 
 DEFAULT_ALPHA, DEFAULT_SPLIT = 4.0, 3.0
@@ -47,10 +48,11 @@ def cluster(
     delta: ArrayLike,
     alpha: Array,
     rule: MergeRule,
+    by: str = BOTH,
     split: ArrayLike = DEFAULT_SPLIT,
 ) -> Array:
     """Return [S, A] labels, each the flat index of its cluster's first pair."""
-    pairs = Pairs(counts, delta, split, rule.weighted)
+    pairs = Pairs(counts, delta, split, rule.weighted, by)
 
     def next_round(now: Clusters) -> Clusters:
         return merge_round(key, pairs, alpha, rule, now)
@@ -90,6 +92,7 @@ def approx_equivalence(
     nearest_first: bool = False,
     check_members: bool = True,
     delta_split: ArrayLike = DEFAULT_SPLIT,
+    by: str = BOTH,
 ) -> Array:
     """Cluster the pairs that the counts cannot tell apart; return [S, A] labels 0..C−1.
 
@@ -110,6 +113,7 @@ def approx_equivalence(
         check_members: Also require every member to be close to every other, and to the merged
             cluster (Remark 9).
         delta_split: Radii are taken at δ / (`delta_split`·S·A).
+        by: "transitions" compares the profiles alone, and not the rewards.
 
     >>> counts = Counts.from_arrays([[[900, 100], [500, 500]], [[95, 905], [490, 510]]])
     >>> approx_equivalence(jax.random.key(0), counts).tolist()
@@ -119,7 +123,7 @@ def approx_equivalence(
     check_size(counts.n_states, counts.n_actions)
     rule = MergeRule(weighted, nearest_first, check_members)
     numbers = checks.DELTA.scalar(delta), ALPHA.scalar(alpha), DELTA_SPLIT.scalar(delta_split)
-    return _approx_equivalence(random.as_key(key), counts, *numbers, rule)
+    return _approx_equivalence(random.as_key(key), counts, *numbers, rule, checked_by(by))
 
 
 def check_size(n_states: int, n_actions: int) -> None:
@@ -128,15 +132,15 @@ def check_size(n_states: int, n_actions: int) -> None:
     )
 
 
-@functools.partial(jax.jit, static_argnums=5)
+@functools.partial(jax.jit, static_argnums=(5, 6))
 def _approx_equivalence(
-    key: Array, counts: Counts, delta: Array, alpha: Array, split: Array, rule: MergeRule
+    key: Array, counts: Counts, delta: Array, alpha: Array, split: Array, rule: MergeRule, by: str
 ) -> Array:
     valid = checks.DELTA.holds(delta) & ALPHA.holds(alpha) & DELTA_SPLIT.holds(split)
     valid &= ~jnp.isnan(counts.reward_sums).any()
 
     def labelled(key: Array, counts: Counts, delta: Array, alpha: Array, split: Array) -> Array:
-        return cluster(key, counts, delta, alpha, rule, split)
+        return cluster(key, counts, delta, alpha, rule, by, split)
 
     labels = on_own_schedule(labelled)(key, *lax.stop_gradient((counts, delta, alpha, split)))
     return jnp.where(valid, partitions.renumber(labels, counts.mask), -1)

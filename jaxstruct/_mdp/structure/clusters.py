@@ -13,6 +13,7 @@ from jaxstruct._core import floats, rows, schedule
 from jaxstruct._core.fusion import any_of
 from jaxstruct._mdp import partitions
 from jaxstruct._mdp.counts import Counts, unit_means
+from jaxstruct._mdp.structure.profiles import BOTH
 from jaxstruct._stats import laplace
 
 # The rows of a table. Those of the sorted profile follow them.
@@ -95,7 +96,9 @@ class Clusters(NamedTuple):
 class Pairs:
     """The state-action pairs to cluster, with radii at δ / (`split`·S·A)."""
 
-    def __init__(self, counts: Counts, delta: ArrayLike, split: ArrayLike, weighted: bool) -> None:
+    def __init__(
+        self, counts: Counts, delta: ArrayLike, split: ArrayLike, weighted: bool, by: str = BOTH
+    ) -> None:
         visits, self._weighted = floats(counts.visits.ravel()), weighted
         self._risk = laplace.log_risk(delta, split * visits.size)
         self._factor, self._log_subsets = laplace.l1_terms(counts.n_states)
@@ -103,7 +106,7 @@ class Pairs:
         if counts.n_states == 1:  # the radius is 0, and rounding alone would separate profiles
             profiles = jnp.zeros_like(profiles)
         radii = visits * (self._radius(visits) if weighted else 0)
-        rewards = visits * unit_means(counts).ravel()
+        rewards = visits * (unit_means(counts).ravel() if by == BOTH else 0)
         self._sums = jnp.vstack(
             [jnp.ones_like(visits), visits, radii, 0 * radii, rewards, profiles]
         )

@@ -5,10 +5,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxstruct._core import PyTree, checks, rows
+from jaxstruct._core import PyTree, checks, rows, static
 from jaxstruct._mdp import limits, partitions
 from jaxstruct._mdp.counts import Counts, checked_counts, frequencies, unit_means, unit_variances
-from jaxstruct._mdp.structure.profiles import Profiles
+from jaxstruct._mdp.structure.profiles import BOTH, Profiles, checked_by
 from jaxstruct._mdp.tables import refuse_pairs
 
 
@@ -28,6 +28,9 @@ class Estimate(PyTree):
         state: That of the counts.
         prior_reward: The mean of the prior on rewards, if the objective sets one; otherwise it is
             ½.
+        by: "transitions" if the rewards and their variances are each pair's own. Static.
+        is_borrowed: None if the members of a class have one estimate. If each has borrowed counts
+            for one of its own, [S, A, W] the successors that only others' samples suggest.
     """
 
     successors: Array
@@ -41,10 +44,30 @@ class Estimate(PyTree):
     mask: Array | None = None
     state: Array | None = None
     prior_reward: Array | None = None
+    by: str = static(BOTH)
+    is_borrowed: Array | None = None
+
+    @property
+    def reward_visits(self) -> Array:
+        """[S, A] the number of samples behind each of the `rewards`."""
+        return self.visits if self.by == BOTH else self.own_visits
+
+    @property
+    def n_rewards(self) -> Array:
+        """The number of mean rewards that are estimated: one for each class, or for each pair."""
+        return self.n_classes if self.by == BOTH else _n_pairs(self.visits, self.mask)
+
+
+def _n_pairs(visits: Array, mask: Array | None) -> Array:
+    return jnp.int32(visits.size if mask is None else mask.sum())
 
 
 def pool(
-    counts: Counts, classes: ArrayLike | None = None, profiles: Profiles | ArrayLike | None = None
+    counts: Counts,
+    classes: ArrayLike | None = None,
+    profiles: Profiles | ArrayLike | None = None,
+    *,
+    by: str = BOTH,
 ) -> Estimate:
     """Add up each class's counts rank by rank, and hand the result back to its members.
 
@@ -55,8 +78,9 @@ def pool(
         classes: [S, A] labels below S·A.
         profiles: A result of `sort_profiles`, or [S, A, k] distinct states by rank. Samples of a
             state that is not listed leave that class's probabilities short of 1.
+        by: "transitions" leaves each pair its own rewards.
     """
-    counts = checked_counts(counts)
+    counts, by = checked_counts(counts), checked_by(by)
     visits, rewards, variances = counts.visits, unit_means(counts), unit_variances(counts)
     if (classes is None) != (profiles is None):
         raise checks.InputError("pool needs both classes and profiles, or neither")
@@ -69,7 +93,7 @@ def pool(
             visits=visits,
             own_visits=visits,
             classes=partitions.singletons(visits.shape),
-            n_classes=jnp.int32(visits.size if counts.mask is None else counts.mask.sum()),
+            n_classes=_n_pairs(visits, counts.mask),
             mask=counts.mask,
             state=counts.state,
         )
@@ -82,19 +106,22 @@ def pool(
     )
     pooled = rows.take(sums, labels)
     class_visits = pooled[..., -2]
-    means = partitions.class_mean(rewards, visits, class_visits, labels)
-    scatter = variances + (rewards - means) ** 2
+    if by == BOTH:
+        means = partitions.class_mean(rewards, visits, class_visits, labels)
+        scatter = variances + (rewards - means) ** 2
+        rewards, variances = means, partitions.class_mean(scatter, visits, class_visits, labels)
     return Estimate(
         successors=states,
         probabilities=jnp.where(valid, frequencies(pooled[..., :-2], class_visits), jnp.nan),
-        rewards=means,
-        reward_variances=partitions.class_mean(scatter, visits, class_visits, labels),
+        rewards=rewards,
+        reward_variances=variances,
         visits=class_visits,
         own_visits=visits,
         classes=labels,
         n_classes=(sums[:, -1] > 0).sum(dtype=jnp.int32),
         mask=counts.mask,
         state=counts.state,
+        by=by,
     )
 
 

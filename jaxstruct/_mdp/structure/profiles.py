@@ -16,6 +16,13 @@ from jaxstruct._mdp.model import MDP, centred, checked_mdp, is_valid, unit_rewar
 from jaxstruct._mdp.rewards import to_unit
 
 TOLERANCE = 1e-6
+BOTH, TRANSITIONS = "both", "transitions"  # what the members of a class have in common
+
+
+def checked_by(by: object) -> str:
+    if not (isinstance(by, str) and by in (BOTH, TRANSITIONS)):
+        raise checks.InputError(f'by must be "{BOTH}" or "{TRANSITIONS}", not {by!r}')
+    return by
 
 
 class Profiles(PyTree):
@@ -108,7 +115,7 @@ def similar(
     return close & mdp.available[u] & mdp.available[v]
 
 
-def exact_classes(mdp: MDP, *, tolerance: ArrayLike = TOLERANCE) -> Array:
+def exact_classes(mdp: MDP, *, tolerance: ArrayLike = TOLERANCE, by: str = BOTH) -> Array:
     """[S, A] labels 0..C−1 of the pairs with equal sorted profiles and mean rewards.
 
     This is Definition 17 of Asadi (2022). Any two members of a class are within `tolerance` in
@@ -116,13 +123,19 @@ def exact_classes(mdp: MDP, *, tolerance: ArrayLike = TOLERANCE) -> Array:
     by first appearance. Unavailable pairs get −1, as do all those of an invalid traced MDP. The
     work is done on the host, as in `solve`.
 
+    Args:
+        by: "transitions" compares the profiles alone, and not the rewards.
+
     >>> from jaxstruct import envs
     >>> int(exact_classes(envs.river_swim(25, ergodic=True)).max()) + 1
     6
     """
     mdp = centred(checked_mdp(mdp))
     tolerance = checks.non_negative("tolerance").scalar(tolerance)
-    arrays = is_valid(mdp), tolerance, mdp.probabilities, mdp.rewards, mdp.reward_range
+    rewards = checks.in_numpy_if_known(mdp.rewards)
+    if checked_by(by) == TRANSITIONS:
+        rewards = checks.array_module(rewards).where(rewards == -np.inf, rewards, 0)
+    arrays = is_valid(mdp), tolerance, mdp.probabilities, rewards, mdp.reward_range
     arrays = lax.stop_gradient(arrays) if checks.is_traced(arrays) else arrays
     return call_on_host(_exact_classes, (("labels", mdp.rewards.shape, int),), *arrays)["labels"]
 

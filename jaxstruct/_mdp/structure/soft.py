@@ -121,7 +121,10 @@ def soft_pool(counts: Counts, weights: ArrayLike, profiles: Profiles | ArrayLike
     )
     sums = jnp.matmul(weights, own.reshape(visits.size, -1), precision="highest").reshape(own.shape)
     means = sums / jnp.maximum(sums[..., -1:], 1)
-    pooled = {"probabilities": means[..., :-2], "rewards": means[..., -2], "visits": sums[..., -1]}
     return dataclasses.replace(
-        alone, n_classes=(counts.available.ravel() / weights.sum(1)).sum(), **pooled
+        alone,
+        n_classes=(counts.available.ravel() / weights.sum(1)).sum(),
+        probabilities=means[..., :-2],
+        rewards=means[..., -2],
+        visits=sums[..., -1],
     )

@@ -29,6 +29,7 @@ TRACE = 400  # episodes, whatever the growth
 RECORD = {"checkpoints": 4, "trace": TRACE}
 POOLED = ("c-ucrl-known", "c-ucrl3-known", "c-psrl-known", "c-frontier-known")
 ORACLE_LEVELS = {"c-ucrl-classes": ("classes",), "optimal": ("policy",)}
+ORACLE_LEVELS |= {"c-frontier-moves": ("coordinates",)}
 ORACLE_LEVELS |= dict.fromkeys(POOLED, ("classes", "profiles"))
 PLANNERS = [name for name in LEARNERS if name not in ("random", "optimal", *STEPWISE)]
 OPTIMISTS = [name for name in PLANNERS if "ucrl" in name]

@@ -1,0 +1,158 @@
+"""Problems of operations research: a queue, two queues in tandem, and an inventory."""
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxstruct._core import checks
+from jaxstruct._core.checks import Domain, Numbers, in_unit_interval, non_negative
+from jaxstruct._mdp import limits
+from jaxstruct._mdp.model import MDP, ROW_TOLERANCE
+
+Several = ArrayLike | tuple[float, ...] | list[float]
+_LONGEST_TANDEM = 316  # keeps the two queues under the limit on states
+
+
+def queue(
+    n_states: int = 30,
+    *,
+    arrival: ArrayLike = 0.35,
+    services: Several = (0.2, 0.4, 0.6),
+    service_costs: Several = (0.0, 0.1, 0.3),
+    holding_cost: ArrayLike = 0.7,
+    bernoulli: bool = False,
+) -> MDP:
+    """A queue of 0 to `n_states` − 1 jobs. Each action is a speed of service.
+
+    In a step, a job arrives and another is served, independently. The step pays 1 less its costs.
+    The reward range is (0, 1), or starts lower if the costs can exceed 1. All numbers are traced.
+
+    Args:
+        arrival: The chance that a job arrives.
+        services: For each action, the chance that a job is served.
+        service_costs: The cost of each action.
+        holding_cost: The cost of a full queue. A shorter one costs in proportion.
+
+    >>> queue().rewards.shape
+    (30, 3)
+    """
+    size = checks.whole_number("n_states", n_states, 2, limits.STATES)
+    arrives = _number(in_unit_interval("arrival"), arrival)
+    leaves = _list(in_unit_interval("services"), services)
+    costs = _list(non_negative("service_costs"), service_costs)
+    holding = _number(non_negative("holding_cost"), holding_cost)
+    checks.expect_shape("service_costs", costs, leaves.shape, "[A]")
+    limits.check_table(size, leaves.size, 3)
+    xp, jobs = checks.array_module(arrives, leaves, costs, holding), np.arange(size)
+    shorter, longer = leaves * (1 - arrives), arrives * (1 - leaves)
+    chances = xp.stack([shorter, leaves * arrives + (1 - leaves) * (1 - arrives), longer], -1)
+    shape = size, leaves.size, 3
+    rewards = 1 - (costs + holding * (jobs[:, None] / (size - 1)))
+    return MDP.from_successors(
+        np.broadcast_to((jobs[:, None, None] + [-1, 0, 1]).clip(0, size - 1), shape),
+        xp.broadcast_to(chances, shape),
+        rewards,
+        reward_range=xp.stack([xp.minimum(rewards.min(), 0), 1]),
+        bernoulli=bernoulli,
+    )
+
+
+def tandem_queues(
+    n: int = 8,
+    *,
+    arrival: ArrayLike = 0.2,
+    service: ArrayLike = 0.5,
+    first_cost: ArrayLike = 1.0,
+    second_cost: ArrayLike = 2.0,
+    bernoulli: bool = False,
+) -> MDP:
+    """Two queues in series, each of 0 to `n` − 1 jobs. The action is where the one server works.
+
+    In a step, at most one thing happens: a job joins the first queue, or the server passes one on.
+    A full queue takes no job. State y·`n` + x has the coordinates (y, x), which are the two
+    lengths. Rewards fall from 1, if both queues are empty, to 0. All numbers are traced.
+
+    Args:
+        arrival: The chance of an arrival.
+        service: The chance of a service. The two chances add up to at most 1.
+        first_cost: The cost of a job in the first queue, relative to `second_cost`.
+    """
+    size = checks.whole_number("n", n, 2, _LONGEST_TANDEM)
+    arrives = _number(in_unit_interval("arrival"), arrival)
+    serves = _number(in_unit_interval("service"), service)
+    in_unit_interval("arrival + service").check(arrives + serves)
+    first = _number(non_negative("first_cost"), first_cost)
+    second = _number(non_negative("second_cost"), second_cost)
+    checks.positive("first_cost + second_cost").check(first + second)
+    xp, state = checks.array_module(arrives, serves, first, second), np.arange(size * size)
+    y, x = np.divmod(state, size)
+    joined = state + size * (y < size - 1)
+    served = state + (1 - size) * ((y > 0) & (x < size - 1)), state - (x > 0)
+    successors = np.stack([np.c_[joined, after, state] for after in served], 1)
+    chances = xp.stack([arrives, serves, 1 - (arrives + serves)])
+    costs = (first * y + second * x) / ((first + second) * (size - 1))
+    return MDP.from_successors(
+        successors,
+        xp.broadcast_to(chances, successors.shape),
+        xp.broadcast_to(xp.maximum(1 - costs, 0)[:, None], successors.shape[:2]),
+        bernoulli=bernoulli,
+        coordinates=np.c_[y, x],
+    )
+
+
+def inventory(
+    n_states: int = 20,
+    *,
+    largest_order: int = 3,
+    demand: Several = (0.2, 0.4, 0.3, 0.1),
+    price: ArrayLike = 4.0,
+    order_cost: ArrayLike = 1.0,
+    item_cost: ArrayLike = 2.0,
+    holding_cost: ArrayLike = 0.1,
+    bernoulli: bool = False,
+) -> MDP:
+    """A stock of 0 to `n_states` − 1 items. Action a orders a items, which arrive at once.
+
+    Items that do not fit are paid for and lost, and so is demand that cannot be met. A pair pays
+    its mean profit, rescaled so that the worst pays 0 and the best 1. All but the sizes are traced.
+
+    Args:
+        demand: The chances that 0, 1, 2, ... items are wanted in a step.
+        price: What a sale brings.
+        order_cost: The cost of ordering at all, beside `item_cost` for each item.
+        holding_cost: The cost of each item in stock, once the order has arrived.
+    """
+    size = checks.whole_number("n_states", n_states, 2, limits.STATES)
+    largest = checks.whole_number("largest_order", largest_order, 1, limits.ENTRIES)
+    chances = _list(in_unit_interval("demand"), demand)
+    limits.check_table(size, largest + 1, chances.size)
+    if not checks.is_traced(chances) and abs(chances.sum() - 1) > ROW_TOLERANCE:
+        raise checks.InputError(f"demand must sum to 1, not to {chances.sum():.7g}")
+    ordered = np.arange(largest + 1)
+    stock = np.minimum(np.arange(size)[:, None] + ordered, size - 1)
+    sold = np.minimum(stock[..., None], np.arange(chances.size))
+    profit = (
+        _number(non_negative("price"), price) * (chances * sold).sum(-1)
+        - _number(non_negative("order_cost"), order_cost) * (ordered > 0)
+        - _number(non_negative("item_cost"), item_cost) * ordered
+        - _number(non_negative("holding_cost"), holding_cost) * stock
+    )
+    xp, above_worst = checks.array_module(profit), profit - profit.min()
+    span = above_worst.max()
+    return MDP.from_successors(
+        stock[..., None] - sold,
+        xp.broadcast_to(chances, sold.shape),
+        xp.minimum(above_worst / xp.where(span > 0, span, 1), 1),
+        bernoulli=bernoulli,
+    )
+
+
+def _number(domain: Domain, value: ArrayLike) -> Numbers:
+    """Check a number. It keeps its double precision unless it is traced."""
+    checked = domain.or_nan(domain.scalar(value))
+    return checked if checks.is_traced(value) else np.asarray(value, float)
+
+
+def _list(domain: Domain, values: Several) -> Numbers:
+    listed = checks.vector(domain.name, values, domain.name, limits.ENTRIES)
+    checked = domain.or_nan(listed)
+    return checked if checks.is_traced(listed) else listed.astype(float)
