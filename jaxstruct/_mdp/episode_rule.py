@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxstruct._core import PyTree, checks
+from jaxstruct._core import PyTree, checks, rows
 from jaxstruct._core.limits import HORIZON
 from jaxstruct._mdp import partitions
 from jaxstruct._mdp.counts import Counts, checked_counts
@@ -41,16 +41,23 @@ class Budget(PyTree):
 
 def could_overspend(
     policy: Table, state: Array | int, classes: Table, per_class: Table, per_pair: Table
-) -> Array | np.bool_:
+) -> Table | np.bool_:
     """Return whether a step from `state` could overspend, if so many steps are left.
 
     This is the test of the inner loop of Algorithms 7 and 8 of Asadi (2022). `policy` is [S]
     actions or [S, A] probabilities, and the other tables are those of a `Budget`.
     """
-    is_random = policy.ndim == 2
-    pairs = state if is_random else (state, policy[state])
-    is_spent = (per_pair[pairs] <= 0) | (per_class[classes[pairs]] <= 0)
-    return (is_spent & (policy[state] > 0)).any() if is_random else is_spent
+
+    def read(table: Table, index: Table | int) -> Table:
+        return (
+            table[index] if isinstance(table, np.ndarray) else rows.take(table, jnp.asarray(index))
+        )
+
+    is_random, actions, played = policy.ndim == 2, classes.shape[1], read(policy, state)
+    pairs = state * actions + (np.arange(actions, dtype=np.int32) if is_random else played)
+    is_spent = read(per_pair.ravel(), pairs) <= 0
+    is_spent |= read(per_class, read(classes.ravel(), pairs)) <= 0
+    return (is_spent & (played > 0)).any() if is_random else is_spent
 
 
 def unlimited(shape: tuple[int, ...]) -> Array:

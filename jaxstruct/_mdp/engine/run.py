@@ -30,6 +30,7 @@ from jaxstruct._mdp.engine.single_steps import Chance, Environment, Walk
 from jaxstruct._mdp.engine.state import Observer, Progress, Setting, State
 from jaxstruct._mdp.engine.trajectory import Trajectory
 from jaxstruct._mdp.engine.truth import DrawnMDPs, GroundTruth, make_briefing, relabelled
+from jaxstruct._mdp.episode_rule import UNLIMITED
 from jaxstruct._mdp.model import centred, offset_of, unit_rewards
 from jaxstruct._mdp.protocol import Learner, Memory, StepLearner
 from jaxstruct._mdp.ragged import offer_ragged
@@ -95,9 +96,9 @@ def start(
     return State(setting=setting, progress=progress)
 
 
-def advance(state: State, until: Array, decide: Decide) -> State:
-    """Return the state at time `until`."""
-    progress = run_until(Runner(state.setting, decide), state.progress, until)
+def advance(state: State, until: Array, decide: Decide, is_fresh: bool = False) -> State:
+    """Return the state at time `until`. `is_fresh` says that every run of a batch is at time 0."""
+    progress = run_until(Runner(state.setting, decide, is_fresh), state.progress, until)
     return dataclasses.replace(state, progress=progress)
 
 
@@ -213,8 +214,8 @@ def follow(
 class Runner:
     """One learner's run, as the loop over episodes needs it."""
 
-    def __init__(self, setting: Setting, decide: Decide) -> None:
-        self._setting, self._decide = setting, decide
+    def __init__(self, setting: Setting, decide: Decide, is_fresh: bool) -> None:
+        self._setting, self._decide, self._is_fresh = setting, decide, is_fresh
         self._keys = list(random.children(random.from_words(setting.key), 2))
         self.plans = not isinstance(setting.learner, StepLearner)
 
@@ -248,11 +249,14 @@ class Runner:
         def take_steps(now: Progress) -> Progress:
             stops = [observer.next_stop(now.notes[name]) for name, observer in observers]
             stop = functools.reduce(jnp.minimum, [x for x in stops if x is not None], until)
-            stop = jnp.where(now.status == Status.OK, stop, 0)
-            if isinstance(setting.learner, StepLearner):
+            is_running = self.is_running(now, until)
+            if not isinstance(setting.learner, StepLearner):
+                now = now._replace(trajectory=play(now.trajectory, jnp.where(is_running, stop, 0)))
+            elif self._is_fresh or not schedule.is_parallel():
                 now = self._learn(setting.learner, now, stop)
-            else:
-                now = now._replace(trajectory=play(now.trajectory, stop))
+            else:  # all runs take the same number of steps, so those that have ended are put back
+                after = self._learn(setting.learner, now, jnp.where(is_running, stop, UNLIMITED))
+                now = schedule.where(is_running, after, now)
             state = State(setting=setting, progress=now)
             notes = {name: x.after_steps(now.notes[name], state) for name, x in observers}
             return now._replace(notes=notes)
@@ -286,5 +290,7 @@ class Runner:
             trajectory=after,
             policy=action,
             memory=random.without_keys(memory),
-            status=jnp.where(is_valid, start.status, int(Status.INVALID_PLAN)),
+            status=jnp.where(
+                is_valid | (start.status != Status.OK), start.status, int(Status.INVALID_PLAN)
+            ),
         )

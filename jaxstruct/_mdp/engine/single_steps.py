@@ -142,14 +142,12 @@ class Environment:
         if must_stop:
             return block(start)
         # All runs take the same number of steps, so that no step needs a select for each run.
-        left = stop - start.trajectory.time
-        count = schedule.least(jnp.where(left > 0, left, jnp.iinfo(jnp.int32).max))
+        count = schedule.least(stop - start.trajectory.time)
         now = lax.fori_loop(jnp.int32(0), count // _BLOCK, lambda _, now: block(now), start)
         last = self.chances(now.trajectory.time, _BLOCK)
-        now = lax.fori_loop(
+        return lax.fori_loop(
             jnp.int32(0), count % _BLOCK, lambda i, now: step(now, last.of_step(i), 1), now
         )
-        return schedule.where(left > 0, now, start)
 
 
 def follow(

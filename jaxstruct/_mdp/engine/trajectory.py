@@ -55,8 +55,9 @@ class Trajectory(NamedTuple):
         if episode_length is not None:
             return (self.counters[-1] > 0) & (lax.rem(self.time, jnp.int32(episode_length)) == 0)
         per_class = self.counters[class_budgets(sampler) : pair_budgets(sampler)]
-        per_pair = self.counters[pair_budgets(sampler) : -1].reshape(classes.shape)
-        return jnp.asarray(could_overspend(policy, self.state, classes, per_class, per_pair))
+        per_pair = self.counters[pair_budgets(sampler) : -1]
+        state = self.state.astype(jnp.int32)
+        return jnp.asarray(could_overspend(policy, state, classes, per_class, per_pair))
 
 
 def class_budgets(sampler: Sampler) -> int:

@@ -60,6 +60,9 @@ class NoPooling(Grouping):
     ) -> tuple[Estimate, Memory]:
         return pool(counts), memory
 
+    def budget(self, counts: Counts, classes: Array, growth: ArrayLike) -> Budget:
+        return doubling(counts, growth=growth)
+
 
 class Told(Grouping):
     """Each field named in `tables` is the user's own table, or None to ask for the true one."""

@@ -105,7 +105,7 @@ def _run(key: Array, truth: GroundTruth | DrawnMDPs, learner: Learner, request: 
     if request.start is not None:
         state = resuming.resumed(state, request.start, request.times)
     until = request.times[-1] if request.until is None else jnp.asarray(request.until)
-    return _results(engine.advance(state, until, decide), request)
+    return _results(engine.advance(state, until, decide, is_fresh=request.start is None), request)
 
 
 def _results(state: State, request: Request) -> Run:

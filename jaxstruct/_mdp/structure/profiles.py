@@ -130,12 +130,13 @@ def exact_classes(mdp: MDP, *, tolerance: ArrayLike = TOLERANCE, by: str = BOTH)
     >>> int(exact_classes(envs.river_swim(25, ergodic=True)).max()) + 1
     6
     """
-    mdp = centred(checked_mdp(mdp))
-    tolerance = checks.non_negative("tolerance").scalar(tolerance)
-    rewards = checks.in_numpy_if_known(mdp.rewards)
-    if checked_by(by) == TRANSITIONS:
-        rewards = checks.array_module(rewards).where(rewards == -np.inf, rewards, 0)
-    arrays = is_valid(mdp), tolerance, mdp.probabilities, rewards, mdp.reward_range
+    with checks.at_once_if_known(mdp, tolerance):  # or each call under `jit` would need the host
+        mdp = centred(checked_mdp(mdp))
+        tolerance = checks.non_negative("tolerance").scalar(tolerance)
+        rewards = checks.in_numpy_if_known(mdp.rewards)
+        if checked_by(by) == TRANSITIONS:
+            rewards = checks.array_module(rewards).where(rewards == -np.inf, rewards, 0)
+        arrays = is_valid(mdp), tolerance, mdp.probabilities, rewards, mdp.reward_range
     arrays = lax.stop_gradient(arrays) if checks.is_traced(arrays) else arrays
     return call_on_host(_exact_classes, (("labels", mdp.rewards.shape, int),), *arrays)["labels"]
 
