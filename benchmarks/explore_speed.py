@@ -16,8 +16,6 @@ ENVIRONMENTS = {  # by our name: the arguments of the yardstick's mdps.py, and t
     "ergodic-riverswim-25": ("ergodic 25", 200_000),
     "four-room": ("four-room", 500_000),
     "deep-sea-10": ("deep-sea 10", 200_000),
-    "queue-30": ("queue 30", 100_000),
-    "tandem-8": ("tandem 8", 100_000),
 }
 LEARNERS = {  # with the C program's name for each, and its options
     "frontier": (js.frontier(), "frontier", {}),

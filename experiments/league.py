@@ -1,5 +1,6 @@
 """The league of league.toml: its figure for the manual, and the shorter one for the README."""
 
+import dataclasses
 import tomllib
 from pathlib import Path
 
@@ -71,7 +72,7 @@ def readme_figure(data: xarray.Dataset) -> Figure:
         heights[index] = median[-1]
     height = 0.0
     for index in sorted(heights, key=heights.__getitem__):  # from the bottom, without overlap
-        height = max(heights[index], 1.35 * height)
+        height = max(heights[index], 1.5 * height)
         label = "told the classes of transitions" if is_told(FEW[index]) else FEW[index]
         place = {"transform": axes.get_yaxis_transform(), "va": "center"}
         axes.text(1.01, height, label, color=f"C{index}", **place)
@@ -82,12 +83,28 @@ def readme_figure(data: xarray.Dataset) -> Figure:
     return figure
 
 
+def meaningless_coordinates(out: Path) -> xarray.Dataset:
+    """Compare learned moves with no pooling, where the coordinates say nothing of the dynamics."""
+    places = np.random.default_rng(0).permutation(25)
+    river = dataclasses.replace(js.envs.river_swim(25, ergodic=True), coordinates=places)
+    envs = ["garnet-20x3", {"name": river, "label": "ergodic-riverswim-25, shuffled coordinates"}]
+    settings = {"learner": ["frontier", "c-frontier-moves"], "horizon": 100_000, "runs": 200}
+    return js.sweep({"env": envs, **settings}, out / "league-coordinates")
+
+
 def main() -> None:
     out = arguments(__doc__).out
     data = study("league", out)
     # IMED-RL solves an MDP at every step, so it gets a tenth of the runs, and is not drawn.
     settings = tomllib.loads(Path(__file__).with_name("league.toml").read_text("utf-8"))
     js.sweep(settings | {"learner": "imed-rl", "runs": 20}, out / "league-imed")
+    in_order = {"learner": "c-frontier-moves", "relabel": False}
+    moves = js.sweep(settings | in_order, out / "league-moves")
+    meaningless_coordinates(out)
+    order = data["learner"].values.tolist()
+    order.insert(order.index("c-frontier") + 1, "c-frontier-moves")
+    both = [x[["pseudo_regret"]] for x in (data, moves)]
+    data = xarray.concat(both, "learner", coords="minimal", compat="override").sel(learner=order)
     league_figure(final_regrets(data)).savefig(out / "league.png", dpi=100)
     readme_figure(data).savefig(out / "readme.png", dpi=100)
 

@@ -127,8 +127,8 @@ def _drawn(
 ) -> Array:
     """Draw [S, A] classes. The tables here have all pairs on their last axis, which vectorises."""
     pair, label = jnp.arange(labels.size), jnp.arange(CLASSES + 1)[:, None]
-    action, (numbers, own) = pair % len(sizes), (x.reshape(pair.size, -1).T for x in (numbers, own))
-    action, numbers, own, current = materialize((action, numbers, own, labels.ravel()))
+    numbers, own = (x.reshape(pair.size, -1).T for x in (numbers, own))
+    action, numbers, own, current = materialize((pair % len(sizes), numbers, own, labels.ravel()))
     is_own = (current == label) & (label != _NONE)  # to leave each pair out of its class
 
     def of_pairs(table: Array, index: Array) -> Array:
