@@ -137,14 +137,16 @@ def test_a_set_holds_the_truth_and_not_its_neighbours(rule):
 def drawing(pooled):
     mdp = js.envs.river_swim(6)
     classes, profiles = js.exact_classes(mdp), js.sort_profiles(KEY, mdp).states
-    told = js.Briefing(n_states=6, n_actions=2, classes=classes, profiles=profiles)
+    told = js.Briefing(
+        n_states=6, n_actions=2, available=np.ones((6, 2), bool), classes=classes, profiles=profiles
+    )
     table = np.round(20 * np.asarray(mdp.dense())) * (np.arange(6) > 0)[:, None, None]
     counts = js.Counts.from_arrays(table, table.sum(-1) * mdp.rewards)
 
     @jax.jit
     def draw(prior):
         learner = (js.c_psrl_known if pooled else js.psrl)(prior=prior)
-        memory = learner.init(KEY, told if pooled else js.Briefing(n_states=6, n_actions=2))
+        memory = learner.init(KEY, told)
         estimate, _ = learner.grouping.estimate(KEY, memory.grouping, counts, None)
         return jax.lax.map(
             lambda key: learner.model(key, estimate, memory.model, 1.0), jax.random.split(KEY, 2000)
