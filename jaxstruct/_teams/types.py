@@ -82,7 +82,7 @@ def _has_a_choice(mdp: MDP) -> Array:
 def _swaps(key: Array, mdp: MDP, count: int, share: Array) -> Relabelling:
     states, actions = mdp.rewards.shape
     turns = random.bernoulli(random.table_bits(random.child(key, 1), (count, states)), share)
-    turns = (turns > 0).at[0].set(False)
+    turns = (turns > 0) & (jnp.arange(count) > 0)[:, None]  # the first type is the MDP itself
     turns = _made_distinct(random.child(key, 2), turns, _has_a_choice(mdp) & (share > 0))
     return Relabelling(
         states=jnp.tile(jnp.arange(states, dtype=jnp.int32), (count, 1)),
