@@ -17,10 +17,12 @@ KEY = jax.random.key(0)
 ENVIRONMENTS = {  # with the horizon, and the steps in one timing
     "ergodic-riverswim-25": (js.envs.river_swim, {"n_states": 25, "ergodic": True}, 200_000, 1e7),
     "ergodic-riverswim-50": (js.envs.river_swim, {"n_states": 50, "ergodic": True}, 500_000, 1e7),
+    "riverswim-25": (js.envs.river_swim, {"n_states": 25}, 500_000, 1e7),
     "four-room": (js.envs.four_room, {}, 500_000, 1e7),
     "garnet, 20 × 3": (partial(js.envs.garnet, KEY, 20, 3, 3), {}, 200_000, 1e7),
     "four-room-13": (partial(js.envs.four_room, 13), {}, 500_000, 2e6),
 }
+CLUSTERED = [name for name in ENVIRONMENTS if name != "riverswim-25"]
 LEARNERS = {"ucrl2-l": js.ucrl2_l, "c-ucrl-known": js.c_ucrl_known, "c-ucrl": js.c_ucrl}
 
 
@@ -72,7 +74,7 @@ def main() -> None:
         programs["cucrl"] = compile_c(args.yardstick / "cucrl.c", "-ffast-math")
     for name in args.only:
         rows, ratios = [], []
-        for env in ENVIRONMENTS:
+        for env in CLUSTERED if name == "c-ucrl" else list(ENVIRONMENTS)[:4]:
             ours, *theirs = speeds(env, name, programs, args)
             ratios.append([ours / speed for speed in theirs])
             rows.append([env, f"{ours:.3g}", *(f"{x:.2f}" for x in ratios[-1])])

@@ -18,7 +18,6 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxstruct._core import checks, materialize, random
-from jaxstruct._core.native import native
 from jaxstruct._mdp import limits, partitions
 from jaxstruct._mdp.counts import Counts, checked_counts
 from jaxstruct._mdp.radii import DEFAULT_DELTA
@@ -57,10 +56,8 @@ def cluster(
     def next_round(now: Clusters) -> Clusters:
         return merge_round(key, pairs, alpha, rule, now)
 
-    def until_settled(start: Clusters) -> Clusters:  # lines 2 to 15
-        return lax.while_loop(lambda now: now.have_changed, next_round, start)
-
-    clusters = native(until_settled, pairs.singletons())  # line 1
+    start = pairs.singletons()  # line 1
+    clusters = lax.while_loop(lambda now: now.have_changed, next_round, start)  # lines 2 to 15
     return clusters.labels.reshape(counts.reward_sums.shape)
 
 

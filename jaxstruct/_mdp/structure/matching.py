@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxstruct._core import rows, schedule
 from jaxstruct._core.fusion import any_of, reduced
+from jaxstruct._core.native import native
 from jaxstruct._core.rows import at, updated
 from jaxstruct._mdp.structure.clusters import Balls
 
@@ -36,7 +37,9 @@ def match(balls: Balls, ties: Array, rules: Rules) -> Array:
 
     Equal counts go by rising `ties`, and equal distances by that same order.
     """
-    return (_all_at_once if schedule.is_parallel() else _one_by_one)(balls, ties, rules)
+    if schedule.is_parallel():
+        return _all_at_once(balls, ties, rules)
+    return native(lambda ties: _one_by_one(balls, ties, rules), ties)
 
 
 def _one_by_one(balls: Balls, ties: Array, rules: Rules) -> Array:
