@@ -38,7 +38,7 @@ def test_json_is_the_librarys_result(cli):
     np.testing.assert_allclose(list(entry.values())[:3], expected, rtol=1e-6)
 
 
-def test_table_and_files(cli, refusal, tmp_path):
+def test_table_and_files(cli, tmp_path):
     (tmp_path / "ring.csv").write_text("".join(f"{a},{(a + 1) % 12}\n" for a in range(12)))
     words = ["colme", "local", "c-colme", *SMALL[2:], "--out", tmp_path]
     printed = cli(*words, "--edges", tmp_path / "ring.csv")
@@ -47,7 +47,9 @@ def test_table_and_files(cli, refusal, tmp_path):
     assert f"{float(data['conv'].sel(variant='local', epsilon=0.1).mean()):.1f} ±" in printed.out
     assert "12 agents" in printed.out
     assert imread(tmp_path / "colme.png").std() > 0
-    assert "the graph has changed" in refusal(*words, "--agents", 12)
+    cli(*words, "--agents", 12)  # on a random graph, so the ring's runs must not come back
+    again = js.load_results(tmp_path)["class_error"].sel(variant="c-colme")
+    assert not again.equals(data["class_error"].sel(variant="c-colme"))
 
 
 def test_format_1_opens():
