@@ -119,7 +119,7 @@ def test_format_1_opens_and_a_later_one_is_refused(tmp_path):
         ("fourroom ucrl2", "did you mean four-room?"),
         ("riverswim-N ucrl2", "unknown environment"),
         ("riverswim-999999999 ucrl2", "n_states must be between 1 and 100,000"),
-        ("riverswim-3000 ucrl2 c-ucrl", "pairs to cluster is 6,000"),
+        ("riverswim-9000 ucrl2 c-ucrl", "pairs to cluster is 18,000"),
         ("absent.npz ucrl2", "No such file"),
         ("riverswim-4", "required: LEARNER"),
     ],
