@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxstruct._core.checks import within_limit
 from jaxstruct._core.names import nearest
 from jaxstruct._io.labels import numbered, refuse_missing
 from jaxstruct._io.tables import Row, Table, column_key
 from jaxstruct._mdp import limits
 from jaxstruct._mdp.counts import Counts
+from jaxstruct._mdp.limits import DENSE_ENTRIES
 from jaxstruct._mdp.rewards import checked_range
 from jaxstruct._mdp.structure.approx_equivalence import check_size
 
@@ -74,6 +76,7 @@ def load_log(
     states, numbers = numbered(file, lines * 2, state + following, exact_labels, _MOST_LABELS)
     actions, chosen = numbered(file, lines, action, exact_labels, _MOST_LABELS)
     check_size(len(states), len(actions))
+    within_limit("S × A × S of a log", len(states) ** 2 * len(actions), DENSE_ENTRIES)
     shape, (here, there) = (len(states), len(actions), len(states)), numbers.reshape(2, -1)
     transitions, sums = np.zeros(shape, np.int32), np.zeros(shape[:2])
     np.add.at(transitions, (here, chosen, there), 1)

@@ -86,7 +86,9 @@ def test_samples_as_people_save_them(tmp_path, text):
         (LOG + '2,go,0,"2\n2,go,0,2\n', "quote"),
         ("state;action;reward;next_state\n1;a;1,000;1\n", "'1,000' under 'reward'"),
         (LOG.encode("utf-16"), "--encoding utf-16"),
-        (LOG + "".join(f"s{i},go,0,2\n" for i in range(17_000)), "pairs to cluster"),
+        pytest.param(
+            LOG + "".join(f"s{i},go,0,2\n" for i in range(9000)), "pairs to cluster", id="large"
+        ),
     ],
     ids=lambda x: str(x)[-25:],
 )
