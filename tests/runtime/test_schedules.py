@@ -108,6 +108,11 @@ def test_colme(variant):
     np.testing.assert_allclose(first.by_class.error, second.by_class.error, atol=1e-6)
 
 
+@SLOW_TO_COMPILE
+def test_an_mdp_with_one_successor_for_each_pair():
+    assert_schedules_agree(js.envs.deep_sea(3), js.ucrl2_l(), 300)
+
+
 def test_both_ways_of_matching_break_ties_alike():
     rng = np.random.default_rng(0)
     rows = rng.integers(0, 3, (100, 2, 7, 2)) * 40  # many equal counts and equal distances

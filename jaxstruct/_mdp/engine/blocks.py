@@ -40,6 +40,7 @@ def take_steps(
     # Roll the path forward as though no budget ran out, and then keep the steps before one did.
     if offset.size > _SHORTEST:
         maps = outcome(jnp.arange(states, dtype=jnp.uint32), offset[:, None]).state
+        maps = jnp.broadcast_to(maps, (block, states))  # with one successor, no draw is read
         path = _path(maps.astype(np.min_scalar_type(states - 1)), now.state).astype(jnp.uint32)
     else:
         chain = [now.state]
