@@ -43,9 +43,13 @@ def pages_with(language):
     return pytest.mark.parametrize("page", found, ids=lambda page: page.name)
 
 
-def run_python(page, count=None):
+def own_learner():
+    return next(x for x in blocks(ROOT / "docs/learners.md", "python") if "class SupportAware" in x)
+
+
+def run_python(page):
     names = {"__name__": __name__}
-    for block in blocks(page, "python")[:count]:
+    for block in blocks(page, "python"):
         run_block(block, names)
     return names
 
@@ -109,7 +113,7 @@ def _users_files(tmp_path, monkeypatch):
     (tmp_path / "flights.csv").write_text("route,delay\n" + "a,1\na,3\nb,7\n" * 9)
     (tmp_path / "maps").mkdir()
     (tmp_path / "maps" / "office.txt").write_text("S.\n.G")
-    (tmp_path / "my_learners.py").write_text(blocks(ROOT / "docs/learners.md", "python")[0])
+    (tmp_path / "my_learners.py").write_text(own_learner())
 
 
 @pytest.fixture
@@ -124,7 +128,8 @@ def small_studies(monkeypatch):
 
 
 def test_the_manuals_own_learner_learns():
-    run = run_python(ROOT / "docs/learners.md", 1)["run"]
+    run_block(own_learner(), names := {"__name__": __name__})
+    run = names["run"]
     first_half, second_half = np.diff(run.pseudo_regret[49::50], prepend=0)
     assert second_half < first_half / 10
 

@@ -11,7 +11,14 @@ import pytest
 import jaxstruct as js
 from jaxstruct._core.schedule import in_parallel
 from jaxstruct._mdp.engine import run as engine
-from tests.helpers import DATA, KEY, SLOW_TO_COMPILE, assert_same, lane
+from tests.helpers import (
+    DATA,
+    KEY,
+    SLOW_TO_COMPILE,
+    assert_same,
+    assert_same_but_for_rounding,
+    lane,
+)
 
 RIVER = js.envs.river_swim(4, bernoulli=True)
 SEA = js.episodic(js.envs.deep_sea(3), 3)
@@ -123,11 +130,12 @@ def test_a_resumed_run_equals_one_long_run(mdp, learner, options, stored):
         return js.simulate_many(KEY, mdp, learner, horizon, runs=3, **options, **more)
 
     whole = without_state(simulate(9000, checkpoints=[500, 1001, 4000]))
-    states = [pickle.loads(pickle.dumps(simulate(1001, checkpoints=[500], resumable=True).state))]
-    if stored is not None:
-        states.append(pickle.loads((DATA / "states-0.2.pickle").read_bytes())[stored])
-    for state in states:
-        assert_same(without_state(simulate(9000, checkpoints=[300, 4000], resume=state)), whole)
+    state = pickle.loads(pickle.dumps(simulate(1001, checkpoints=[500], resumable=True).state))
+    assert_same(without_state(simulate(9000, checkpoints=[300, 4000], resume=state)), whole)
+    if stored is not None:  # its floats are from jax 0.10, and other versions round otherwise
+        state = pickle.loads((DATA / "states-0.2.pickle").read_bytes())[stored]
+        resumed = simulate(9000, checkpoints=[300, 4000], resume=state)
+        assert_same_but_for_rounding(without_state(resumed), whole)
 
 
 def test_a_state_passes_through_jit_and_is_refused_for_another_run():
