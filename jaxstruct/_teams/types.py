@@ -39,9 +39,12 @@ class Swapped(PyTree):
 
     def __call__(self, key: Array) -> MDP:
         base = self.mdp if self.draw is None else self.draw(key)
-        return jax.vmap(lambda one: one.mdp(checked_mdp(base)))(
-            _swaps(key, checked_mdp(base), self.count, self.share)
-        )
+        mdp = checked_mdp(base)
+
+        def swap(one: Relabelling) -> MDP:  # no state moves, so neither do the coordinates
+            return dataclasses.replace(one.mdp(mdp), coordinates=mdp.coordinates)
+
+        return jax.vmap(swap)(_swaps(key, mdp, self.count, self.share))
 
 
 def swapped(mdp: MDP | Callable[[Array], MDP], types: int, share: ArrayLike = 0.25) -> Swapped:
