@@ -35,7 +35,7 @@ class Briefing(PyTree):
     n_states: int = static(0)
     n_actions: int = static(0)
     episode_length: int | None = static(None)
-    available: Array
+    available: Array = None  # type: ignore[assignment]  # only one built by hand lacks it
     zero_reward: ArrayLike = 0.0
     classes: Array | None = None
     profiles: Array | None = None
