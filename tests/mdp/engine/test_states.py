@@ -132,10 +132,13 @@ def test_a_resumed_run_equals_one_long_run(mdp, learner, options, stored):
     whole = without_state(simulate(9000, checkpoints=[500, 1001, 4000]))
     state = pickle.loads(pickle.dumps(simulate(1001, checkpoints=[500], resumable=True).state))
     assert_same(without_state(simulate(9000, checkpoints=[300, 4000], resume=state)), whole)
-    if stored is not None:  # its floats are from jax 0.10, and other versions round otherwise
+    if stored is not None:
         state = pickle.loads((DATA / "states-0.2.pickle").read_bytes())[stored]
         resumed = simulate(9000, checkpoints=[300, 4000], resume=state)
-        assert_same_but_for_rounding(without_state(resumed), whole)
+        np.testing.assert_array_equal(resumed.regret[:, :2], state.curves[..., 0])
+        assert (resumed.counts.visits.sum((1, 2)) == 9000).all()
+        if jax.__version_info__ < (0, 11):  # it made the state; others break near ties otherwise
+            assert_same_but_for_rounding(without_state(resumed), whole)
 
 
 def test_a_state_passes_through_jit_and_is_refused_for_another_run():
