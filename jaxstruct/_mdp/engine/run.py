@@ -201,11 +201,11 @@ def follow(
         table = PolicyTable.of(sampler, policy, classes, setting.limits_pairs)
         return policy_tables.take_steps(key, sampler, table, now, stop)
 
-    sampler = setting.sampler.unranked()
     if mdp.episode_length is not None or policy.ndim > 1:
-        environment = Environment(key, mdp, sampler)
+        environment = Environment(key, mdp, setting.sampler)
         return single_steps.follow(environment, policy, classes, setting.limits_pairs)
     if schedule.is_parallel():
+        sampler = setting.sampler.unranked()
         table = PolicyTable.of(sampler, policy, classes, setting.limits_pairs)
         return functools.partial(blocks.take_steps, key, sampler, table, block=block)
     return lambda now, stop: setting.sampler.in_fastest_form(lambda x: take_steps(x, now, stop))
@@ -266,7 +266,7 @@ class Runner:
     def _learn(self, learner: StepLearner, start: Progress, stop: Array) -> Progress:
         """Let a learner act and observe at every step."""
         truth = self._setting.truth
-        environment = Environment(self._keys[STEPPING], truth.mdp, self._setting.sampler.unranked())
+        environment = Environment(self._keys[STEPPING], truth.mdp, self._setting.sampler)
         actions, mask = truth.mdp.n_actions, jax.tree.map(jnp.ravel, truth.mask)
         Own = tuple[Memory, Array, Array]  # with the next action, and whether all were available
 

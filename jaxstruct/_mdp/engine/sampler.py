@@ -126,12 +126,7 @@ class Sampler(PyTree):
         return rows.total((words[:, None] < self.levels[:-1]).astype(jnp.uint32))
 
     def outcome(self, pair: Array, draw: Array) -> tuple[Array, Array]:
-        """Return the entry and the next state that one of the `draws` picks for a flat pair."""
-        if self.by_rank is not None:
-            row = lax.dynamic_slice(
-                self.by_rank, (pair, draw, 0 * pair), (1, 1, 2), allow_negative_indices=False
-            )
-            return row[0, 0, 0].astype(jnp.uint32), row[0, 0, 1].astype(jnp.uint32)
+        """Return the entry and the next state that an unranked draw picks for a flat pair."""
         first = entry = pair * self.slots
         if self.slots <= rows.NARROW:
             for slot in range(1, self.slots):

@@ -57,6 +57,7 @@ class Environment:
     sampler: Sampler
 
     def __post_init__(self) -> None:
+        self.sampler = self.sampler.unranked()  # only a policy's table uses ranks
         self.length, paid = self.mdp.episode_length, self.sampler.rewards
         self._rewards = (unit_rewards(self.mdp) if paid is None else paid).ravel()
 
