@@ -1,4 +1,8 @@
-"""Standard environments. With `bernoulli=True`, rewards are 0 or 1 with the same means."""
+"""Standard MDPs, and those of Gymnasium's toy-text environments.
+
+All but `hard_mdp` and `from_gymnasium` work under `jit` and `vmap`. Sizes and maps are static, and
+keys, rates and costs are traced, so a new value compiles nothing and `solve` has gradients in it.
+"""
 
 from jaxstruct._mdp.envs.benchmarks import deep_sea, garnet, six_arms
 from jaxstruct._mdp.envs.gym import from_gymnasium

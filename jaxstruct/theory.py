@@ -1,4 +1,7 @@
-"""The bounds of Asadi (2022), as printed. Arguments broadcast; a bad traced one gives NaN."""
+"""The bounds of Asadi (2022), as printed. Those for MDPs assume rewards in [0, 1].
+
+Arguments broadcast and may be traced; a bad traced one gives NaN.
+"""
 
 from jaxstruct._bandits.theory import simple_regret_bound, ucb_regret_bound
 from jaxstruct._mdp.theory import (

@@ -47,7 +47,13 @@ _LARGEST_ARRAY = 8 * limits.DENSE_ENTRIES + 2**16  # float64 entries and a heade
 
 
 def load_mdp(path: Path, reward_range: list[float] | None = None, layout: str = "SAS") -> MDP:
-    """Read an MDP from a NumPy archive. `reward_range`, if given, replaces the file's."""
+    """Read an MDP from a NumPy archive, whose arrays are the arguments of `MDP.from_arrays`.
+
+    It needs `transitions` and `rewards`, and may have `start`, `reward_range`, `bernoulli`,
+    `available` and `coordinates`. Names may have any letter case. Other arrays are ignored, unless
+    one looks like a misspelt setting. Nothing is unpickled. `reward_range`, if given, replaces the
+    file's.
+    """
     try:
         arrays = _read(path)
         flag = checks.numbers("bernoulli", arrays.get("bernoulli", False))

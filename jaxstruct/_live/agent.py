@@ -38,20 +38,31 @@ _FORMAT_VERSION = 2
 class Agent:
     """A learner that acts in your own environment loop, one step at a time.
 
+    Call `act` for an action, and `observe` with what followed. A step that breaks the reward range
+    or takes an unavailable action is refused, and changes nothing. An agent can be saved, pickled
+    or deep-copied.
+
     Args:
+        key: Decides all of the agent's random choices.
+        learner: Any `Learner` or `StepLearner`.
+        n_states: S. States are the integers from 0 to S − 1.
+        n_actions: A, likewise.
         reward_range: The least and the greatest reward; by default that of `counts`, or (0, 1).
-        counts: Logged data to start from. A `StepLearner` observes its steps in a random order.
+        counts: Logged data to start from. A `StepLearner` observes its steps, at most 2²⁴, in a
+            random order and with each pair's mean reward.
         available: [S, A] the actions that can be taken; by default those of `counts`, or all.
-        episode_length: Plan for episodes of this many steps, and only between them.
+        episode_length: Plan for episodes of this many steps, and only between them. Observe exactly
+            that many steps in each.
         told: An MDP from which to tell the learner what it asks for, such as the true classes.
         coordinates: [S] or [S, d] integers, for a learner that asks; by default those of `told`, or
             the states' numbers.
 
-    >>> import jax, jaxstruct as js
-    >>> agent = Agent(jax.random.key(0), js.frontier(), n_states=2, n_actions=2)
-    >>> agent.observe(0, agent.act(0), 1.0, 1)
-    >>> agent.time
-    1
+    Examples:
+        >>> import jax, jaxstruct as js
+        >>> agent = Agent(jax.random.key(0), js.frontier(), n_states=2, n_actions=2)
+        >>> agent.observe(0, agent.act(0), 1.0, 1)
+        >>> agent.time
+        1
     """
 
     def __init__(
@@ -128,11 +139,25 @@ class Agent:
         )
 
     def act(self, state: int) -> int:
-        """Return the action to take in a state. A plan that is due is made first."""
+        """Choose an action. A plan that is due is made first.
+
+        Args:
+            state: The current state.
+
+        Returns:
+            An action that is available there.
+        """
         return self._driver.act(_index("state", state, len(self._available)), self._time)
 
     def observe(self, state: int, action: int, reward: float, next_state: int) -> None:
-        """Learn from a step. Its action need not be the one that `act` gave."""
+        """Learn from a step.
+
+        Args:
+            state: The state in which the action was taken.
+            action: The action. It need not be the one that `act` gave.
+            reward: What the step paid, within the reward range.
+            next_state: The state that followed.
+        """
         (states, actions), reward = self._available.shape, float(reward)
         state, action = _index("state", state, states), _index("action", action, actions)
         next_state = _index("next_state", next_state, states)
@@ -172,12 +197,29 @@ class Agent:
         self._load(state["_driver"])
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write all that the agent has learned to a NumPy archive, which `restore` reads."""
+        """Write all that the agent has learned to a file, which `restore` reads.
+
+        The file is a NumPy archive with nothing pickled. It holds the agent's arrays, and a JSON
+        `header` with `format_version` 2 and a hash of the agent's arguments.
+
+        Args:
+            path: The file to write, such as "agent.npz".
+        """
         header = json.dumps(self._arguments.header())
         write_archive(Path(path).expanduser(), {"header": header, **self._arrays()})
 
     def restore(self, path: str | os.PathLike[str]) -> "Agent":
-        """Take up the state that an agent with the same arguments saved, and return this agent."""
+        """Go on exactly where a saved agent stopped.
+
+        This agent must have been built with the same arguments; any other is refused. Under other
+        versions of the libraries, the learner's classes and values are compared, but not its code.
+
+        Args:
+            path: A file that `save` wrote.
+
+        Returns:
+            This agent.
+        """
         (file := Path(path).expanduser()).stat()  # a missing file is the system's error
         if "header" not in (arrays := read_archive(file) or {}):
             raise InputError(f"{path} is damaged, or is not a saved agent")

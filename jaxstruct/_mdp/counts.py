@@ -22,7 +22,11 @@ class Counts(SparseRows):
     """Observed transitions and rewards, in sparse rows.
 
     A row lists the successors that were seen, most frequent first, and nothing else: neither its
-    order nor its padding says anything about the true MDP.
+    order nor its padding says anything about the true MDP. In a simulation its width W is that of
+    the MDP's longest successor list. That is the only fact about the transitions that a learner
+    sees without having observed it.
+
+    Get one from `run.counts`, `agent.counts` or `Counts.from_arrays`. Tables add with `+`.
 
     Attributes:
         successors: [S, A, W] next states; 0 in the padding.
@@ -79,13 +83,22 @@ class Counts(SparseRows):
         available: ArrayLike | None = None,
         width: int | None = None,
     ) -> "Counts":
-        """Build a table from [S, A, S] transition counts and [S, A] total rewards.
+        """Build a table from your own counts.
 
-        Without `reward_sums`, all pairs have the same reward, so only transitions tell them apart.
-        `available` and `width` are as in `MDP.from_arrays`.
+        Args:
+            transitions: [S, A, S] the times that each transition was seen, 2·10⁹ at most in all.
+            reward_sums: [S, A] each pair's total reward, not its mean. Without it all pairs have
+                the same reward, so only their transitions tell them apart.
+            reward_range: The least and the greatest reward that a step can pay.
+            available: [S, A] a mask of the actions that can be taken; by default all.
+            width: W. By default it is the least that holds every row, or S under `jit`.
 
-        >>> Counts.from_arrays([[[3, 1]], [[0, 2]]]).visits.tolist()
-        [[4], [2]]
+        Returns:
+            The counts, in sparse rows.
+
+        Examples:
+            >>> Counts.from_arrays([[[3, 1]], [[0, 2]]]).visits.tolist()
+            [[4], [2]]
         """
         table, bounds = (
             tables.dense_table("transitions", transitions),

@@ -17,11 +17,12 @@ Table = Array | np.ndarray
 
 
 class Budget(PyTree):
-    """An episode ends before a step that would overspend its pair's or its class's budget.
+    """The steps that an episode may take, by pair and by class. `doubling` builds the usual one.
 
-    A budget below 1 counts as 1, so that every episode takes a step. Under a policy of
-    probabilities, it ends before a step that could overspend one. In an episodic MDP, it ends at
-    the first restart after one is used up.
+    An episode ends before a step that would overspend its pair's or its class's budget. A budget
+    below 1 counts as 1, so that every episode takes a step. Under a policy of probabilities, it
+    ends before a step that could overspend one. In an episodic MDP, it ends at the first restart
+    after one is used up.
 
     Attributes:
         classes: [S, A] integer labels below S·A.
@@ -72,10 +73,22 @@ def doubling(
     per_pair: bool = False,
     growth: ArrayLike = 1.0,
 ) -> Budget:
-    """End an episode before any class's count would more than double.
+    r"""The episode rule of UCRL2 and C-UCRL: plan again once a class's count has doubled.
 
-    Without `classes`, each pair is its own. With `per_pair`, no pair's count may either. `growth`
-    is the share by which a count may grow: 1 doubles it, and 0.25 multiplies it by 1.25.
+    A class $c$ that has $N(c)$ samples when the episode starts may take
+
+    $$\max(1, \lfloor \text{growth} \cdot N(c) \rfloor)$$
+
+    more. At a `growth` of 1 this is the rule of Algorithms 7 and 8 of Asadi (2022).
+
+    Args:
+        counts: The counts at the start of the episode.
+        classes: [S, A] labels below S·A. By default each pair is its own class.
+        per_pair: Apply the same rule to each pair's own count too.
+        growth: The share by which a count may grow: 1 doubles it, and 0.25 multiplies it by 1.25.
+
+    Returns:
+        The budget for a `Plan`.
     """
     growth = GROWTH.scalar(growth)
 

@@ -16,18 +16,30 @@ from jaxstruct._mdp.model import MDP, ROW_TOLERANCE, centred, checked_mdp, offse
 def episodic(
     mdp: MDP, length: int, *, start: ArrayLike | None = None, terminal: ArrayLike | None = None
 ) -> MDP:
-    """The same MDP, restarted every `length` steps. Regret is then against the best such return.
+    """The same MDP, restarted every `length` steps.
 
-    A task from Gymnasium gets back its start distribution and its endings, which lead to one more
-    state, the last. That state is terminal.
+    `solve_episodic` solves it, and a run's regret is against the best expected return of each
+    episode. A task from Gymnasium gets back its start distribution and its endings. Those lead to
+    one more state, the last, which is terminal.
+
+    A `Planner` plans by backward induction, and only at a restart after its episode rule is met.
+    All stages share the counts. Your own `Learner` finds the length in `briefing.episode_length`,
+    and may return a policy with a leading axis of stages. A `StepLearner` sees every step but the
+    restart. It is not told the stage, and may count the steps itself.
 
     Args:
-        start: An [S] distribution to restart from, in place of the MDP's start state.
-        terminal: An [S] mask of the states that, once entered, pay 0 until the restart.
+        mdp: The MDP to restart.
+        length: The steps of an episode. `length` × S × A may be at most 2²⁴.
+        start: [S] a distribution to restart from, in place of the MDP's start state.
+        terminal: [S] a mask of the states that, once entered, absorb and pay 0 until the restart.
 
-    >>> import jaxstruct as js
-    >>> episodic(js.envs.river_swim(6), 20).episode_length
-    20
+    Returns:
+        An MDP whose `episode_length` is `length`.
+
+    Examples:
+        >>> import jaxstruct as js
+        >>> episodic(js.envs.river_swim(6), 20).episode_length
+        20
     """
     mdp = checked_mdp(mdp)
     own = with_its_endings(mdp)

@@ -1,7 +1,4 @@
-"""Confidence radii, for rewards in [0, 1]. Equation numbers are those of Asadi (2022).
-
-Arguments broadcast. A count below 1 is taken as 1. A traced δ outside (0, 1) gives NaN.
-"""
+"""Confidence radii, for rewards in [0, 1]. `jaxstruct.radii` makes them public."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,29 +12,71 @@ DEFAULT_DELTA = 0.05  # of every learner and of clustering
 
 
 def transition(n: ArrayLike, n_states: int, delta: ArrayLike, events: ArrayLike = 1) -> Array:
-    """β of (3.3) at δ / `events`: the L1 error of `n` samples, for all `n` at once.
+    r"""The Laplace radius for a row of transitions: β in (3.3) of Asadi (2022).
 
-    β = √(2 (1 + 1/n) ln(√(n + 1) (2^S − 2) / δ) / n), and 0 for a single state.
+    With probability $1 - \delta$, the L1 error of an empirical distribution over $S$ states is, for
+    all numbers of samples $n$ at once, at most
 
-    >>> round(float(transition(100, 25, 0.05)), 4)
-    0.6761
+    $$\beta_n(\delta) = \sqrt{\frac{2}{n} \Big(1 + \frac{1}{n}\Big)
+    \ln \frac{\sqrt{n + 1} \, (2^S - 2)}{\delta}}.$$
+
+    Args:
+        n: The number of samples.
+        n_states: S. Static. For a single state the radius is 0.
+        delta: The risk δ, in (0, 1).
+        events: The number of rows that share the risk, such as S·A.
+
+    Returns:
+        The radius at `delta` / `events`.
+
+    Examples:
+        >>> round(float(transition(100, 25, 0.05)), 4)
+        0.6761
     """
     factor, log_subsets = laplace.l1_terms(checks.whole_number("n_states", n_states, 1, 2**53))
     return laplace.radius(n, factor, log_subsets + laplace.log_risk(delta, events))
 
 
 def reward(n: ArrayLike, delta: ArrayLike, events: ArrayLike = 1) -> Array:
-    """β′ of (3.3) at δ / `events`: √((1 + 1/n) ln(√(n + 1) / δ) / 2n)."""
+    r"""The Laplace radius for a mean reward: β′ in (3.3) of Asadi (2022).
+
+    Like `transition`, it holds for all numbers of samples at once:
+
+    $$\beta'_n(\delta) = \sqrt{\frac{1}{2n} \Big(1 + \frac{1}{n}\Big)
+    \ln \frac{\sqrt{n + 1}}{\delta}}.$$
+
+    Args:
+        n: The number of samples.
+        delta: The risk δ, in (0, 1).
+        events: The number of means that share the risk, such as S·A.
+
+    Returns:
+        The radius at `delta` / `events`.
+    """
     return laplace.radius(n, laplace.REWARD_FACTOR, laplace.log_risk(delta, events))
 
 
 def weighted_transition(
     visits: ArrayLike, classes: ArrayLike, n_states: int, delta: ArrayLike, events: ArrayLike = 1
 ) -> Array:
-    """(3.9) and (3.13): for each pair, the count-weighted mean of β over its class.
+    r"""The count-weighted radius of a class: (3.9) and (3.13) of Asadi (2022).
 
-    `visits` and `classes` are [S, A], with labels below S·A, or −1 for an unvisited pair. It bounds
-    the error of the sorted profile, not of the order. A class with no sample gets β at one sample.
+    It is the mean of the members' own radii $\beta$, from `transition`:
+
+    $$\frac{1}{N(c)} \sum_{(s, a) \in c} N(s, a) \, \beta_{N(s, a)}(\delta).$$
+
+    It bounds the error of the class's sorted profile when each member's order is estimated. It does
+    not bound the error of that order. A class with no sample gets $\beta_1$.
+
+    Args:
+        visits: [S, A] each pair's count N(s, a).
+        classes: [S, A] labels below S·A. An unvisited pair may have −1.
+        n_states: S. Static.
+        delta: The risk δ, in (0, 1).
+        events: The number of rows that share the risk.
+
+    Returns:
+        [S, A] the radius of each pair's class, at `delta` / `events`.
     """
     visits = jnp.asarray(visits)
     classes = checks.numbers("classes", classes)
@@ -53,7 +92,20 @@ def weighted_transition(
 def jaksch_transition(
     n: ArrayLike, time: ArrayLike, n_states: int, n_actions: int, delta: ArrayLike
 ) -> Array:
-    """UCRL2's L1 radius at step `time` (Jaksch et al., 2010): √(14 S ln(2 A t / δ) / n)."""
+    r"""UCRL2's L1 radius for a row of transitions (Jaksch, Ortner and Auer, 2010).
+
+    $$\sqrt{\frac{14 S \ln(2 A t / \delta)}{n}}$$
+
+    Args:
+        n: The number of samples.
+        time: The step t at which the episode starts.
+        n_states: S.
+        n_actions: A.
+        delta: The risk δ for the whole MDP, in (0, 1).
+
+    Returns:
+        The radius.
+    """
     log_risk = laplace.log_risk(delta, 2 * n_actions * laplace.samples(time))
     return jnp.sqrt(14 * n_states * log_risk / laplace.samples(n))
 
@@ -61,6 +113,19 @@ def jaksch_transition(
 def jaksch_reward(
     n: ArrayLike, time: ArrayLike, n_states: int, n_actions: int, delta: ArrayLike
 ) -> Array:
-    """UCRL2's reward radius (Jaksch et al., 2010): √(3.5 ln(2 S A t / δ) / n)."""
+    r"""UCRL2's radius for a mean reward (Jaksch, Ortner and Auer, 2010).
+
+    $$\sqrt{\frac{7 \ln(2 S A t / \delta)}{2 n}}$$
+
+    Args:
+        n: The number of samples.
+        time: The step t at which the episode starts.
+        n_states: S.
+        n_actions: A.
+        delta: The risk δ for the whole MDP, in (0, 1).
+
+    Returns:
+        The radius.
+    """
     events = 2 * n_states * n_actions * laplace.samples(time)
     return jnp.sqrt(3.5 * laplace.log_risk(delta, events) / laplace.samples(n))

@@ -74,7 +74,15 @@ def _argsort(x: Array) -> Array:
 def relabel(key: Array, mdp: MDP) -> MDP:
     """The same MDP with its states, and each state's actions, numbered at random.
 
-    Each state keeps its coordinates. If it had none, its old number becomes its coordinate.
+    Use it to check that a learner gains nothing from the numbering.
+
+    Args:
+        key: Decides the new numbers.
+        mdp: The MDP to renumber.
+
+    Returns:
+        An MDP in which each state keeps its coordinates. If it had none, its old number becomes its
+            coordinate.
     """
     return _relabel(random.as_key(key), checked_mdp(mdp))
 

@@ -1,7 +1,4 @@
-"""The bounds of Asadi (2022), as printed. Those for MDPs assume rewards in [0, 1].
-
-Arguments broadcast and may be traced; a bad traced one gives NaN.
-"""
+"""Bounds for MDPs, which `jaxstruct.theory` and `jaxstruct.lower_bounds` make public."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -25,7 +22,20 @@ def ucrl2_regret_bound(
     diameter: ArrayLike,
     delta: ArrayLike,
 ) -> Array:
-    """Theorem 7: with probability 1 − δ, UCRL2's regret is at most 34 D S √(A T ln(T / δ))."""
+    r"""The bound on the regret of `ucrl2`: Theorem 7 of Asadi (2022), from Jaksch et al. (2010).
+
+    $$34 \, D S \sqrt{A T \ln(T / \delta)}$$
+
+    Args:
+        horizon: The number of steps T.
+        n_states: S.
+        n_actions: A.
+        diameter: D, as from `diameter`.
+        delta: The learner's δ.
+
+    Returns:
+        A bound that holds with probability 1 − δ.
+    """
     horizon = _HORIZON.or_nan(horizon)
     logarithm = jnp.log(horizon) - jnp.log(checks.DELTA.or_nan(delta))
     size = _DIAMETER.or_nan(diameter) * _STATES.or_nan(n_states)
@@ -41,12 +51,23 @@ def c_ucrl_regret_bound(
     diameter: ArrayLike,
     delta: ArrayLike,
 ) -> Array:
-    """Theorem 9: a bound on the regret of `c_ucrl_known(delta / 4)`, with probability 1 − δ.
+    r"""The bound on the regret of `c_ucrl_known(delta / 4)`: Theorem 9 of Asadi (2022).
 
-        20 D √(C T (S + ln(4 C √(T + 1) / δ))) + D C log₂(8 T / C).
+    $$20 \, D \sqrt{C T \Big(S + \ln \frac{4 C \sqrt{T + 1}}{\delta}\Big)}
+    + D C \log_2 \frac{8 T}{C}$$
 
-    The constant is the printed one. The proof uses Lemma 9, which is false as printed: its factor
-    ½ should be 2, unless b is the width of the range.
+    The constant is the printed one. The proof uses Lemma 9, which is false as printed: its factor ½
+    should be 2, unless b is the width of the range.
+
+    Args:
+        horizon: The number of steps T.
+        n_states: S.
+        n_classes: C. With C = S·A, the bound is for `ucrl2_l`.
+        diameter: D, as from `diameter`.
+        delta: The risk δ of the bound, which is four times the learner's.
+
+    Returns:
+        A bound that holds with probability 1 − δ, at all horizons at once.
     """
     horizon, classes = _HORIZON.or_nan(horizon), _CLASSES.or_nan(n_classes)
     logarithm = jnp.log(4 * classes * jnp.sqrt(horizon + 1)) - jnp.log(checks.DELTA.or_nan(delta))
@@ -56,10 +77,20 @@ def c_ucrl_regret_bound(
 
 
 def episode_bound(horizon: ArrayLike, *, n_classes: ArrayLike) -> Array:
-    """Lemma 8: doubling over C classes makes at most C log₂(8 T / C) episodes; T when T < C.
+    r"""The most episodes that doubling by class can make: Lemma 8 of Asadi (2022).
 
-    >>> float(episode_bound(64, n_classes=4))
-    28.0
+    $$C \log_2 \frac{8 T}{C}$$
+
+    Args:
+        horizon: The number of steps T.
+        n_classes: C.
+
+    Returns:
+        That bound, or T if T is below C.
+
+    Examples:
+        >>> float(episode_bound(64, n_classes=4))
+        28.0
     """
     horizon, classes = _HORIZON.or_nan(horizon), _CLASSES.or_nan(n_classes)
     return jnp.where(horizon < classes, horizon, classes * jnp.log2(8 * horizon / classes))
@@ -73,10 +104,25 @@ def samples_to_separate(
     n_actions: int,
     delta: ArrayLike,
 ) -> Array:
-    """The least count per pair at which Theorem 8 tells two classes apart; infinite if none.
+    r"""The count per pair at which Theorem 8 of Asadi (2022) tells two classes apart.
 
-    That is the least n with 4 β below `profile_gap` or 4 β′ below `reward_gap`, both at δ / SA.
-    The theorem as printed looks at the profile gap alone.
+    With the radii of `radii.transition` and `radii.reward`, it is the least $n$ such that
+
+    $$4 \beta_n\Big(\frac{\delta}{S A}\Big) < \Delta_p \quad \text{or} \quad
+    4 \beta'_n\Big(\frac{\delta}{S A}\Big) < \Delta_r.$$
+
+    The theorem as printed has the first test alone, which cannot separate classes that differ only
+    in their rewards.
+
+    Args:
+        profile_gap: The L1 distance $\Delta_p$ between the two sorted profiles.
+        reward_gap: The difference $\Delta_r$ between the two mean rewards.
+        n_states: S. Static.
+        n_actions: A. Static.
+        delta: The risk δ, in (0, 1).
+
+    Returns:
+        The count, as a float. It is infinite if none below 2⁶⁰ is enough.
     """
     n_states = checks.whole_number("n_states", n_states, 1, 2**53)
     pairs = n_states * checks.whole_number("n_actions", n_actions, 1, limits.ENTRIES)
@@ -93,10 +139,17 @@ def samples_to_separate(
 
 
 def sample_size(mdp: MDP, *, delta: ArrayLike) -> Array:
-    """Theorem 8: the count per pair from which ApproxEquivalence finds `mdp`'s exact classes.
+    """The count per pair from which `approx_equivalence` finds an MDP's exact classes.
 
-    It is the largest `samples_to_separate` over every two classes, and holds for the options
+    This is Theorem 8 of Asadi (2022). It holds with probability 1 − δ, for the options
     `weighted=True, delta_split=1, alpha=inf`.
+
+    Args:
+        mdp: An MDP with at most 4,096 classes, or at most that many pairs if it is traced.
+        delta: The risk δ, in (0, 1).
+
+    Returns:
+        The largest `samples_to_separate` over every two classes.
     """
     mdp = checked_mdp(mdp)
     labels = exact_classes(mdp).ravel()
@@ -126,9 +179,16 @@ def sample_size(mdp: MDP, *, delta: ArrayLike) -> Array:
 
 
 def sufficient_alpha(time: ArrayLike, samples: ArrayLike) -> Array:
-    """Proposition 1: after `time` steps, α = t / max(1, n) is as good as α = ∞ in Theorem 8.
+    r"""An α that is as good as α = ∞ in Theorem 8: Proposition 1 of Asadi (2022).
 
-    `samples` is that theorem's sample size n. The result is never below 1.
+    $$\alpha = \frac{t}{\max(1, n)}$$
+
+    Args:
+        time: The number of steps t so far.
+        samples: That theorem's count n, as from `sample_size`.
+
+    Returns:
+        That α, or 1 if it is less.
     """
     least = jnp.maximum(1, checks.at_least(0, "samples").or_nan(samples))
     return jnp.maximum(1, checks.at_least(1, "time").or_nan(time) / least)
@@ -137,10 +197,22 @@ def sufficient_alpha(time: ArrayLike, samples: ArrayLike) -> Array:
 def mdp_average_regret(
     horizon: ArrayLike, *, n_actions: ArrayLike, delta0: ArrayLike = 0.25, delta1: ArrayLike = 0.25
 ) -> Array:
-    """√(δ₁ θ A T) / (32 √2 δ₀): the least expected regret on `hard_mdp`, averaged over `best`.
+    r"""The least expected regret on `envs.hard_mdp`, averaged over its best action (Li, 2020).
 
-    θ is δ₀ / (δ₀ + δ₁). With δ₀ = δ₁ = 1 / D it is √(D A T) / 64, where D is the one-way diameter.
-    It rests on the slides' Lemma 4, which they call informal.
+    $$\frac{\sqrt{\delta_1 \theta A T}}{32 \sqrt{2} \, \delta_0}, \qquad
+    \theta = \frac{\delta_0}{\delta_0 + \delta_1}$$
+
+    With $\delta_0 = \delta_1 = 1 / D$ it is $\sqrt{D A T} / 64$, where $D$ is the
+    `one_way_diameter`. It rests on the slides' Lemma 4, which they call informal.
+
+    Args:
+        horizon: The number of steps T.
+        n_actions: A, at least 2.
+        delta0: The probability of leaving the state that pays 0.
+        delta1: The probability of leaving the state that pays 1.
+
+    Returns:
+        A lower bound that holds for every learner.
     """
     leave0, leave1 = (
         checks.positive(name).or_nan(x) for name, x in (("delta0", delta0), ("delta1", delta1))
@@ -152,9 +224,19 @@ def mdp_average_regret(
 def episodic_gap_regret(
     horizon: ArrayLike, *, gaps: ArrayLike, episode_length: ArrayLike, alpha: ArrayLike = 0.0
 ) -> Array:
-    """(1 − α) ln T × Σ H² / gap, over the positive `gaps` (Simchowitz and Jamieson, 2019).
+    r"""The gap-dependent lower bound on episodic regret (Simchowitz and Jamieson, 2019).
 
-    It holds as T grows and up to a constant, for episodes of length H and regret below T^α.
+    $$(1 - \alpha) \ln T \sum_{\Delta > 0} \frac{H^2}{\Delta}$$
+
+    Args:
+        horizon: T.
+        gaps: The gaps Δ, in an array of any shape. The slides of Li (2020) take those of the first
+            stage, `solve_episodic(mdp).gaps[0]`.
+        episode_length: H.
+        alpha: The bound is for learners whose regret stays below $T^\alpha$.
+
+    Returns:
+        A lower bound that holds as T grows, and up to a constant.
     """
     gaps = checks.non_negative("gaps").or_nan(gaps)
     length = checks.at_least(1, "episode_length").or_nan(episode_length)

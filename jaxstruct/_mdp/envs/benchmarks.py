@@ -18,12 +18,22 @@ _DEEPEST = 446  # keeps the triangle under the limit on states
 def deep_sea(n: int, key: Array | None = None, *, bernoulli: bool = False) -> MDP:
     """DeepSea (Osband et al., 2019): only `n` moves to the right in a row find the treasure.
 
-    The states are a triangle of `n` rows, in reading order. Each step goes down a row, and to the
-    left or the right; from the last row it returns to the top. Left pays 0.01 / `n`, and right in
-    the last state pays 1. Runs report their `time_to_solve`, also under `episodic(deep_sea(n), n)`.
+    The states are a triangle of `n` rows. Each step goes down a row, and to the left or the right;
+    from the last row it returns to the top. Left pays 0.01 / `n`, and right in the last state pays
+    1.
+
+    A run reports its `time_to_solve`, also under `episodic(deep_sea(n), n)`. As in bsuite, that is
+    the number of steps until fewer than 90% of the attempts so far have missed the treasure. It is
+    one more than the horizon if that never happens.
 
     Args:
-        key: Decides in each state which action is right; key 0 by default.
+        n: The number of rows, at most 446.
+        key: Decides in each state which action goes right; key 0 by default.
+        bernoulli: Draw each reward as 0 or 1, with the same mean.
+
+    Returns:
+        An MDP with n (n + 1) / 2 states, in reading order, and 2 actions. The coordinates are the
+            row and the column.
     """
     n = checks.whole_number("n", n, 1, _DEEPEST)
     depth, column = np.tril_indices(n)
@@ -47,10 +57,17 @@ def deep_sea(n: int, key: Array | None = None, *, bernoulli: bool = False) -> MD
 
 
 def six_arms(*, bernoulli: bool = False) -> MDP:
-    """SixArms (Strehl and Littman, 2008), with its rewards divided by 6,000.
+    """SixArms (Strehl and Littman, 2008): six rooms, of which the best is the hardest to enter.
 
-    From the hub, state 0, action i reaches room i + 1 with a chance that falls from 1 to 0.01. In
-    each room some actions stay and pay, from 50 up to 6,000, and the others return to the hub.
+    From the hub, state 0, action i reaches room i + 1 with probability 1, 0.15, 0.1, 0.05, 0.03 or
+    0.01. In each room some actions stay, and the others return to the hub. Staying pays 50, 133,
+    300, 800, 1,660 or 6,000, which are here divided by 6,000.
+
+    Args:
+        bernoulli: Draw each reward as 0 or 1, with the same mean.
+
+    Returns:
+        An MDP with 7 states and 6 actions.
     """
     transitions, rewards = np.zeros((7, 6, 7)), np.zeros((7, 6))
     arms, chances = np.arange(6), np.array([1, 0.15, 0.1, 0.05, 0.03, 0.01])
@@ -65,10 +82,20 @@ def six_arms(*, bernoulli: bool = False) -> MDP:
 def garnet(
     key: Array, n_states: int, n_actions: int, branching: int, *, bernoulli: bool = False
 ) -> MDP:
-    """A Garnet MDP (Archibald, McKinnon and Thomas, 1995). It need not be communicating.
+    """A random Garnet MDP (Archibald, McKinnon and Thomas, 1995).
 
-    Each pair has `branching` distinct uniform successors, probabilities from sorted uniform cuts of
-    the unit interval, and a uniform mean reward.
+    Each pair has distinct uniform successors, probabilities from sorted uniform cuts of the unit
+    interval, and a uniform mean reward.
+
+    Args:
+        key: Decides the MDP.
+        n_states: S.
+        n_actions: A.
+        branching: The number of successors of each pair, from 1 to S.
+        bernoulli: Draw each reward as 0 or 1, with the same mean.
+
+    Returns:
+        An MDP that starts in state 0. It need not be communicating.
     """
     states = checks.whole_number("n_states", n_states, 1, limits.STATES)
     actions = checks.whole_number("n_actions", n_actions, 1, limits.ENTRIES)

@@ -36,24 +36,42 @@ def from_gymnasium(
 def from_gymnasium(
     env: object, *, reachable_only: bool = True, return_states: bool = False, check: bool = True
 ) -> MDP | tuple[MDP, StateMap]:
-    """A toy-text environment, or its name, as one endless run.
+    """The MDP of a Gymnasium toy-text environment, as one endless run.
 
-    An outcome that terminates pays its reward and leads to a fresh draw from the initial
-    distribution. Time limits are ignored. The run starts in the first likeliest initial state.
+    An outcome that terminates pays its reward, and leads straight to a fresh draw from the initial
+    distribution. Time limits are ignored, and the run starts in the first likeliest initial state.
     `episodic` and `solve_discounted` give the task its endings back.
 
-    An action that a state's row leaves out is unavailable. Actions are counted from the start of
-    their space. Wrappers that map rewards, actions or observations are applied. Any other that
-    could change a step is refused. The states of FrozenLake and CliffWalking have their row and
-    column as coordinates.
+    An action that a state's row leaves out is unavailable. The spaces may start anywhere: our
+    action 0 is `action_space.start`. The reward range is that of the states that are kept. The
+    states of FrozenLake and CliffWalking have their row and column as coordinates.
+
+    Wrappers that map rewards, discrete actions or observations are applied. One that has memory or
+    chance, or that shows two states alike, is refused by name.
+
+    Two of Gymnasium's own tasks need care:
+
+    - Every step of CliffWalking pays −1, the last too, so in the endless run any policy that avoids
+      the cliff is optimal. Simulating a task whose optimal policy never ends an episode gives a
+      warning.
+    - Taxi's restart has 300 successors. That costs `ucrl2` and `ucrl2_l` little, but other learners
+      plan as if every row were that wide. Start them with 2 runs of 2,000 steps.
 
     Args:
-        reachable_only: Drop the states that are then never occupied, such as FrozenLake's holes,
-            and number the rest in order. False keeps them; but an optimistic learner never stops
-            looking for a way into such a state, and its regret is linear.
-        return_states: Return also a map, whose `observations[state]` and `states[observation]`
+        env: An environment with the tables `P` and `initial_state_distrib`, as FrozenLake,
+            CliffWalking and Taxi have, or its name. A name needs the extra `gym`.
+        reachable_only: Drop the states that the endless run never occupies, such as FrozenLake's
+            holes, and number the rest in order. False keeps them; but an optimistic learner never
+            stops looking for a way into such a state, so its regret is linear.
+        return_states: Also return a map, whose `observations[state]` and `states[observation]`
             convert between our numbers and Gymnasium's.
-        check: Refuse a table that seeded steps and resets of a copy of the environment contradict.
+        check: Compare the table with a copy of the environment, on 500 seeded resets and a walk of
+            2,000 to 10,000 steps that seeks the pairs least tried. An outcome that the table lacks,
+            or one that is far too frequent or too rare, is refused by name. A small error in a
+            probability can pass, and so can any error in a pair that the walk misses.
+
+    Returns:
+        The MDP, or with `return_states` a tuple of the MDP and the map.
     """
     env = _made(env) if isinstance(env, str) else env
     if not isinstance(model := getattr(env, "unwrapped", env), ToyText):

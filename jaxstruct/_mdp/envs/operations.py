@@ -21,19 +21,27 @@ def queue(
     holding_cost: ArrayLike = 0.7,
     bernoulli: bool = False,
 ) -> MDP:
-    """A queue of 0 to `n_states` − 1 jobs. Each action is a speed of service.
+    r"""A queue with one server, in which each action is a speed of service.
 
-    In a step, a job arrives and another is served, independently. The step pays 1 less its costs.
-    The reward range is (0, 1), or starts lower if the costs can exceed 1. All numbers are traced.
+    In a step, a job may arrive and another may be served, independently. With $s$ jobs in the
+    queue, the speed $a$ pays
+
+    $$r(s, a) = 1 - c_a - h \, \frac{s}{S - 1}.$$
 
     Args:
-        arrival: The chance that a job arrives.
-        services: For each action, the chance that a job is served.
-        service_costs: The cost of each action.
-        holding_cost: The cost of a full queue. A shorter one costs in proportion.
+        n_states: S. The queue holds 0 to S − 1 jobs, and starts empty.
+        arrival: The probability that a job arrives.
+        services: [A] the probability that a job is served, at each speed.
+        service_costs: [A] the cost $c_a$ of each speed.
+        holding_cost: The cost $h$ of a full queue.
+        bernoulli: Draw each reward as an end of the reward range, with the same mean.
 
-    >>> queue().rewards.shape
-    (30, 3)
+    Returns:
+        An MDP whose reward range is (0, 1), or starts lower if the costs can exceed 1.
+
+    Examples:
+        >>> queue().rewards.shape
+        (30, 3)
     """
     size = checks.whole_number("n_states", n_states, 2, limits.STATES)
     arrives = _number(in_unit_interval("arrival"), arrival)
@@ -65,16 +73,24 @@ def tandem_queues(
     second_cost: ArrayLike = 2.0,
     bernoulli: bool = False,
 ) -> MDP:
-    """Two queues in series, each of 0 to `n` − 1 jobs. The action is where the one server works.
+    r"""Two queues in series. The action, 0 or 1, is the queue at which the one server works.
 
-    In a step, at most one thing happens: a job joins the first queue, or the server passes one on.
-    A full queue takes no job. State y·`n` + x has the coordinates (y, x), which are the two
-    lengths. Rewards fall from 1, if both queues are empty, to 0. All numbers are traced.
+    In a step, at most one thing happens: a job joins the first queue, or the server passes one on,
+    from the first queue to the second or out of the second. A full queue takes no job. With $y$
+    jobs in the first queue and $x$ in the second, a step pays
+
+    $$r = 1 - \frac{c_1 y + c_2 x}{(c_1 + c_2)(n - 1)}.$$
 
     Args:
-        arrival: The chance of an arrival.
-        service: The chance of a service. The two chances add up to at most 1.
-        first_cost: The cost of a job in the first queue, relative to `second_cost`.
+        n: Each queue holds 0 to n − 1 jobs, and starts empty. From 2 to 316.
+        arrival: The probability of an arrival.
+        service: The probability of a service. The two probabilities add up to at most 1.
+        first_cost: The cost $c_1$ of a job in the first queue.
+        second_cost: The cost $c_2$ of a job in the second.
+        bernoulli: Draw each reward as 0 or 1, with the same mean.
+
+    Returns:
+        An MDP with n² states and 2 actions. State y·n + x has the coordinates (y, x).
     """
     size = checks.whole_number("n", n, 2, _LONGEST_TANDEM)
     arrives = _number(in_unit_interval("arrival"), arrival)
@@ -110,16 +126,23 @@ def inventory(
     holding_cost: ArrayLike = 0.1,
     bernoulli: bool = False,
 ) -> MDP:
-    """A stock of 0 to `n_states` − 1 items. Action a orders a items, which arrive at once.
+    """A stock of items under random demand. Action a orders a items, which arrive at once.
 
-    Items that do not fit are paid for and lost, and so is demand that cannot be met. A pair pays
-    its mean profit, rescaled so that the worst pays 0 and the best 1. All but the sizes are traced.
+    Items that do not fit are paid for and lost, and demand that cannot be met is lost too. A pair
+    pays its mean profit, rescaled so that the worst pair pays 0 and the best 1.
 
     Args:
-        demand: The chances that 0, 1, 2, ... items are wanted in a step.
+        n_states: S. The stock is 0 to S − 1 items, and starts at 0.
+        largest_order: The most items that one step can order.
+        demand: The probabilities that 0, 1, 2, ... items are wanted in a step.
         price: What a sale brings.
-        order_cost: The cost of ordering at all, beside `item_cost` for each item.
+        order_cost: The cost of ordering at all.
+        item_cost: The cost of each item ordered.
         holding_cost: The cost of each item in stock, once the order has arrived.
+        bernoulli: Draw each reward as 0 or 1, with the same mean.
+
+    Returns:
+        An MDP with S states and `largest_order` + 1 actions.
     """
     size = checks.whole_number("n_states", n_states, 2, limits.STATES)
     largest = checks.whole_number("largest_order", largest_order, 1, limits.ENTRIES)

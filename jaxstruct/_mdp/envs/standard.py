@@ -24,9 +24,19 @@ def river_swim(
 ) -> MDP:
     """RiverSwim (Strehl and Littman, 2008), as Asadi (2022) uses it.
 
-    Action 0, LEFT, always moves left; in the ergodic version it slips right one time in ten,
-    except from the last state. Action 1, RIGHT, moves right with probability 0.4, left with 0.05,
-    and otherwise stays. LEFT pays `left_reward` in the first state and RIGHT pays 1 in the last.
+    The states form a chain, and a run starts in the first. Action 0, LEFT, always moves left.
+    Action 1, RIGHT, moves right with probability 0.4, stays with 0.55 and moves left with 0.05. A
+    move off either end stays put. LEFT pays a little in the first state, and RIGHT pays 1 in the
+    last, so a learner must swim a long way against the current to find the best reward.
+
+    Args:
+        n_states: The length of the chain.
+        ergodic: Let LEFT slip to the right with probability 0.1, except from the last state.
+        left_reward: What LEFT pays in the first state, from 0 to 1.
+        bernoulli: Draw each reward as 0 or 1, with the same mean.
+
+    Returns:
+        An MDP with `n_states` states and 2 actions.
     """
     size = checks.whole_number("n_states", n_states, 1, limits.STATES)
     neighbours = np.clip(np.arange(size)[:, None, None] + [-1, 0, 1], 0, size - 1)
@@ -43,31 +53,69 @@ def river_swim(
 
 
 def grid_world(text: str, *, bernoulli: bool = False, slip: ArrayLike = grid.SLIP) -> MDP:
-    """A grid world from a map of # (wall), . (floor), S (start) and G (goal).
+    """A grid world from a map of `#` (wall), `.` (floor), `S` (start) and `G` (goal).
 
-    States are the free cells in reading order, and their coordinates are the row and the column.
-    Actions 0 to 3 are up, down, left and right: 1 − `slip` as intended, a quarter of `slip` to each
-    side, and half of it in place; a move into a wall or off the map stays put. Any action in a goal
-    pays 1 and returns to the start.
+    Actions 0 to 3 are up, down, left and right. A move goes as intended with probability 1 −
+    `slip`, stays in place with `slip` / 2, and goes to each side with `slip` / 4. A move into a
+    wall or off the map stays put. Any action in a goal pays 1 and returns to the start.
 
-    >>> grid_world('''
-    ...     S.#
-    ...     ..G
-    ... ''').n_states
-    5
+    Args:
+        text: The map, with rows of equal length, one start and at least one goal. Blank lines and a
+            common indentation are ignored.
+        bernoulli: Draw each reward as 0 or 1, with the same mean.
+        slip: The probability that a move does not go as intended.
+
+    Returns:
+        An MDP with 4 actions. Its states are the free cells in reading order, and their coordinates
+            are the row and the column.
+
+    Examples:
+        >>> grid_world('''
+        ...     S.#
+        ...     ..G
+        ... ''').n_states
+        5
     """
     return grid.grid_mdp(grid.read_map(text), bernoulli, slip)
 
 
 def two_room(size: int = ROOM_SIZE, *, bernoulli: bool = False, slip: ArrayLike = grid.SLIP) -> MDP:
-    """Two rooms and one door, in a square of `size` cells a side, outer wall included."""
+    """The `grid_world` of two rooms and one door, with the start and the goal in far corners.
+
+    Args:
+        size: The cells on each side of the square, outer wall included; from 5 to 316.
+        bernoulli: Draw each reward as 0 or 1, with the same mean.
+        slip: The probability that a move does not go as intended.
+
+    Returns:
+        An MDP with 4 actions, and 21 states at the default size.
+    """
     return grid_world(grid.room_map(size, four=False), bernoulli=bernoulli, slip=slip)
 
 
 def four_room(
     size: int = ROOM_SIZE, *, bernoulli: bool = False, slip: ArrayLike = grid.SLIP
 ) -> MDP:
-    """Four rooms and four doors, in a square of `size` cells a side, outer wall included."""
+    """The `grid_world` of four rooms and four doors.
+
+    At the default size its map is:
+
+        #######
+        #S.#..#
+        #.....#
+        #.###.#
+        #..#..#
+        #....G#
+        #######
+
+    Args:
+        size: The cells on each side of the square, outer wall included; from 5 to 316.
+        bernoulli: Draw each reward as 0 or 1, with the same mean.
+        slip: The probability that a move does not go as intended.
+
+    Returns:
+        An MDP with 4 actions, and 20 states at the default size.
+    """
     return grid_world(grid.room_map(size, four=True), bernoulli=bernoulli, slip=slip)
 
 
@@ -80,11 +128,22 @@ def random_mdp(
     width: int = RANDOM_WIDTH,
     bernoulli: bool = False,
 ) -> MDP:
-    """A random communicating MDP with `n_classes` planted classes, by default one per pair.
+    """A random communicating MDP with planted classes of equivalent pairs.
 
-    Classes have equal sizes, up to one pair. Each has a profile over min(`width`, S) successors,
-    uniform on the simplex, and a reward from its own share of [0, 1]. Each pair has its own
-    successors. Action 0's likeliest ones form a cycle through all states.
+    The classes have equal sizes, up to one pair. Each has a profile that is uniform on the simplex,
+    and a mean reward from its own share of [0, 1]. Each pair has its own successors. The likeliest
+    ones of action 0 form a cycle through all states, which makes the MDP communicate.
+
+    Args:
+        key: Decides the MDP.
+        n_states: S.
+        n_actions: A.
+        n_classes: From 1 to S·A. By default each pair is its own class.
+        width: The number of successors of each pair, or S if that is less.
+        bernoulli: Draw each reward as 0 or 1, with the same mean.
+
+    Returns:
+        An MDP that starts in state 0.
     """
     states = checks.whole_number("n_states", n_states, 1, limits.STATES)
     actions = checks.whole_number("n_actions", n_actions, 1, limits.ENTRIES)
@@ -122,14 +181,30 @@ def hard_mdp(
     delta0: float = 0.25,
     delta1: float = 0.25,
 ) -> MDP:
-    """Two states that pay 0 and 1, and one action that is slightly better at staying in the second.
+    r"""The two-state MDP behind the lower bound on regret in the slides of Li (2020).
 
-    Every action leaves state 0 with probability `delta0`, and state 1 with `delta1`, except that
-    `best` leaves it with `delta1` − ε. The gap is the one that is hardest at this horizon,
-    ε = √(δ₁ A / (8 θ T)) with θ = δ₀ / (δ₀ + δ₁). `best=None` gives the instance with no gap.
+    State 0 pays 0, and state 1 pays 1. Every action leaves state 0 with probability $\delta_0$, and
+    state 1 with $\delta_1$, except that one action leaves it with $\delta_1 - \epsilon$. The gap is
+    the one that is hardest to exploit in $T$ steps:
 
-    >>> hard_mdp(4, 1600).dense()[1, :2, 0].tolist() == [np.float32(0.2375), 0.25]
-    True
+    $$\epsilon = \sqrt{\frac{\delta_1 A}{8 \theta T}}, \qquad
+    \theta = \frac{\delta_0}{\delta_0 + \delta_1}.$$
+
+    `lower_bounds.mdp_average_regret` is the bound. No argument may be traced.
+
+    Args:
+        n_actions: A, at least 2.
+        horizon: T. It must be long enough that the gap is at most `delta1`.
+        best: The better action, or None for the instance with no gap.
+        delta0: The probability of leaving state 0.
+        delta1: The probability of leaving state 1, at most `delta0`.
+
+    Returns:
+        An MDP that starts in state 0.
+
+    Examples:
+        >>> hard_mdp(4, 1600).dense()[1, :2, 0].tolist() == [np.float32(0.2375), 0.25]
+        True
     """
     actions = checks.whole_number("n_actions", n_actions, 2, limits.ENTRIES // 4)
     steps = checks.whole_number("horizon", horizon, 1, HORIZON)

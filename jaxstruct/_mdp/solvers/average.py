@@ -18,17 +18,17 @@ from jaxstruct._runtime.lanes import not_differentiable
 
 
 class Solution(PyTree):
-    """The result of `solve`, in the MDP's reward units.
+    r"""The result of `solve`, in the MDP's reward units.
 
     Attributes:
-        gain: The best long-run average reward from the start state.
-        bias: [S] relative values, 0 at the start state.
+        gain: The best long-run average reward $g$ from the start state.
+        bias: [S] the relative values $h$, 0 at the start state.
         policy: [S] an optimal action in each state.
-        gaps: [S, A] Bellman gaps, gain + h(s) − r(s, a) − p(·|s, a)·h; never negative, and infinite
-            for an unavailable action.
+        gaps: [S, A] the Bellman gaps $g + h(s) - r(s, a) - \sum_x p(x \mid s, a) h(x)$. They are
+            never negative, and are infinite for an unavailable action.
         constant_gain: Whether every state reachable from the start has that same optimal gain.
-        converged: Whether the policy's values were found to solve the optimality equations. If not,
-            the figures are those of the last policy, or NaN.
+        converged: Whether the policy was proved optimal. If not, the figures are those of the last
+            policy, or NaN, and `simulate` refuses the MDP.
         sweeps: The number of policies that were tested for an improvement.
     """
 
@@ -42,16 +42,42 @@ class Solution(PyTree):
 
 
 def solve(mdp: MDP, *, max_sweeps: int | None = None) -> Solution:
-    """Solve an average-reward MDP, periodic and multichain ones included, by policy iteration.
+    r"""Find the best long-run average reward of an MDP, and a policy that earns it.
 
-    The work is done on the host, in double precision or more, also under `jit` and `vmap`.
-    The gain, the bias and the gaps have exact first derivatives in the transitions and rewards.
-    They are refused unless the gain is constant; those of the last two, and all in forward mode,
-    also unless the policy has one recurrent class.
+    Multichain policy iteration finds the gain $g$ and the bias $h$ that solve
 
-    >>> cycle = MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]])
-    >>> round(float(solve(cycle).gain), 6)
-    0.5
+    $$g(s) = \max_a \sum_x p(x \mid s, a) \, g(x), \qquad
+    g(s) + h(s) = \max_a \Big( r(s, a) + \sum_x p(x \mid s, a) \, h(x) \Big),$$
+
+    where the second maximum is over the actions that attain the first. So periodic chains, several
+    recurrent classes and rare transitions are all solved rightly.
+
+    **`converged` is a proof.** The returned policy is evaluated, and both equations are checked at
+    every pair, each against the size of its own terms. So the result is exact for an MDP whose
+    every probability and reward is within a relative 10⁻¹² of yours.
+
+    **It runs on the host**, in double precision. A chain that mixes too slowly for that is solved
+    again in decimal arithmetic. On an MDP too large for decimal arithmetic, terms below 10⁻²⁴ of
+    the smallest reward count as 0, which matters only to a policy that needs over 10¹⁸ steps to
+    settle. Under `jit` or `vmap`, a traced MDP costs one call back to Python for the whole batch,
+    and an MDP that the function closes over is solved once. That call needs JAX's CPU backend, so
+    if you set `JAX_PLATFORMS`, write `cuda,cpu`.
+
+    **Derivatives.** The gain, the bias and the gaps have exact first derivatives in the transitions
+    and rewards. They are refused unless the gain is constant. Those of the bias and the gaps, and
+    all in forward mode, also need the policy to have one recurrent class.
+
+    Args:
+        mdp: An MDP that never restarts. A task from Gymnasium is solved as an endless run.
+        max_sweeps: The most policies to test; 10⁷ by default.
+
+    Returns:
+        The gain, the bias, an optimal policy and the gaps.
+
+    Examples:
+        >>> cycle = MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]])
+        >>> round(float(solve(cycle).gain), 6)
+        0.5
     """
     mdp, cap = checked_mdp(mdp), host.sweep_cap(max_sweeps)
     refuse_episodic(mdp, "solve")

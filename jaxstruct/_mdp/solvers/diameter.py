@@ -11,13 +11,26 @@ from jaxstruct._runtime.lanes import not_differentiable
 
 
 def diameter(mdp: MDP, *, max_sweeps: int | None = None) -> Array:
-    """The longest expected travel time between two states, each by its best policy.
+    r"""The longest expected travel time between two states: Definition 15 of Asadi (2022).
 
-    This is Definition 15 of Asadi (2022). It is infinite when some state cannot reach another. It
-    is NaN for an invalid traced MDP, and, with a warning, if a travel time could not be found.
+    With $T(x \mid \pi, s)$ the steps that the policy $\pi$ takes from $s$ to first reach $x$,
 
-    >>> float(diameter(MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]])))
-    1.0
+    $$D = \max_{s \ne x} \min_\pi \mathbb{E} \, T(x \mid \pi, s).$$
+
+    It runs on the host, as `solve` does, and has no derivative.
+
+    Args:
+        mdp: An MDP of at most 4,096 states. A task from Gymnasium is taken as an endless run.
+        max_sweeps: The cap on policy iteration; 10⁷ by default.
+
+    Returns:
+        The diameter, which is infinite if some state cannot reach another. It is NaN for an invalid
+            traced MDP. If it overflows, or is NaN because a travel time could not be found, a
+            warning says why.
+
+    Examples:
+        >>> float(diameter(MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]])))
+        1.0
     """
     mdp = checked_mdp(mdp)
     within_limit("the number of states for a diameter", mdp.n_states, limits.DIAMETER_STATES)
@@ -25,10 +38,19 @@ def diameter(mdp: MDP, *, max_sweeps: int | None = None) -> Array:
 
 
 def one_way_diameter(mdp: MDP, *, max_sweeps: int | None = None) -> Array:
-    """The longest expected travel time to a state of highest bias (Osband and Van Roy, 2016).
+    r"""The longest expected travel time to a state of highest bias (Osband and Van Roy, 2016).
 
-    It is at most the diameter, infinite when some state cannot get there, and otherwise as
-    `diameter`. Of several such states, it takes the first.
+    With $\bar s$ the first such state, and the travel time $T$ of `diameter`, it is
+
+    $$D_\text{ow} = \max_s \min_\pi \mathbb{E} \, T(\bar s \mid \pi, s).$$
+
+    Args:
+        mdp: An MDP that never restarts.
+        max_sweeps: The cap on policy iteration; 10⁷ by default.
+
+    Returns:
+        A time that is at most the diameter. It is infinite if some state cannot get there, and NaN
+            in the same cases as `diameter`.
     """
     mdp = checked_mdp(mdp)
     refuse_episodic(mdp, "one_way_diameter")

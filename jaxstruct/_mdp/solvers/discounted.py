@@ -26,15 +26,14 @@ _ENDLESS = {
 
 
 class DiscountedSolution(PyTree):
-    """The result of `solve_discounted`, in the MDP's reward units.
+    r"""The result of `solve_discounted`, in the MDP's reward units.
 
     Attributes:
-        values: [S] the best expected sum of discounted rewards.
+        values: [S] the best expected sum $V$ of discounted rewards; NaN for bad traced input.
         policy: [S] an optimal action in each state.
-        gaps: [S, A] u(s) − r(s, a) − γ p(·|s, a)·u; never negative, and infinite for an
-            unavailable action.
-        converged: Whether the values were found to solve the optimality equation. They are NaN for
-            bad traced input.
+        gaps: [S, A] $V(s) - r(s, a) - \gamma \sum_x p(x \mid s, a) V(x)$. They are never negative,
+            and are infinite for an unavailable action.
+        converged: Whether the values were found to solve the optimality equation.
         sweeps: The number of sweeps made.
     """
 
@@ -48,20 +47,32 @@ class DiscountedSolution(PyTree):
 def solve_discounted(
     mdp: MDP, discount: ArrayLike, *, tolerance: ArrayLike = 0.0, max_sweeps: int | None = None
 ) -> DiscountedSolution:
-    """Find the best discounted values, by policy iteration on the host, as `solve` does.
+    r"""Find the best discounted values of an MDP, and a policy that earns them.
 
-    A task from Gymnasium gets its own values, in which an ending is worth 0.
+    They solve Bellman's equation,
+
+    $$V(s) = \max_a \Big( r(s, a) + \gamma \sum_x p(x \mid s, a) \, V(x) \Big).$$
+
+    By default it uses policy iteration on the host, and `converged` is a proof, as in `solve`. It
+    has no derivative.
 
     Args:
-        discount: From 0 to 1. It keeps its double precision unless it is traced. At 1 the values
-            are total rewards, and an MDP in which one is not finite is refused.
+        mdp: An MDP that never restarts. A task from Gymnasium gets its own values, in which an
+            ending is worth 0.
+        discount: γ, from 0 to 1. It keeps its double precision unless it is traced. At 1 the values
+            are total rewards; if one is not finite, the error names the state and the cause.
         tolerance: If this θ is positive, use value iteration instead (Algorithm 3 of Asadi, 2022),
-            until no value changes by more than θ. The values are then within θ / (1 − γ).
+            until no value changes by more than θ. `converged` then means that the values are within
+            θ / (1 − γ).
         max_sweeps: Begin with value iteration, and return its values if it reaches this cap.
 
-    >>> cycle = MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]])
-    >>> [round(value, 4) for value in solve_discounted(cycle, 0.5).values.tolist()]
-    [0.6667, 1.3333]
+    Returns:
+        The values, an optimal policy and the gaps.
+
+    Examples:
+        >>> cycle = MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]])
+        >>> [round(value, 4) for value in solve_discounted(cycle, 0.5).values.tolist()]
+        [0.6667, 1.3333]
     """
     mdp = checked_mdp(mdp)
     found = solve_exactly(with_its_endings(mdp), exact_discount(discount), tolerance, max_sweeps)

@@ -29,13 +29,25 @@ class EpisodicSolution(PyTree):
 
 
 def solve_episodic(mdp: MDP, length: int | None = None) -> EpisodicSolution:
-    """Solve `episodic(mdp, length)` by backward induction, in double precision on the host.
+    r"""Find the best expected return of an episode of $H$ steps, by backward induction.
 
-    `length` may be left out for an MDP that is episodic already.
+    From $V_H = 0$, each earlier stage has the values
 
-    >>> cycle = MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]])
-    >>> float(solve_episodic(cycle, 5).value)
-    2.0
+    $$V_k(s) = \max_a \Big( r(s, a) + \sum_x p(x \mid s, a) \, V_{k + 1}(x) \Big).$$
+
+    It runs on the host in double precision, as `solve` does, and has no derivative.
+
+    Args:
+        mdp: An MDP from `episodic`, or any MDP if `length` is given.
+        length: H. It solves `episodic(mdp, length)`.
+
+    Returns:
+        The best return, and by stage the values, an optimal policy and the gaps.
+
+    Examples:
+        >>> cycle = MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]])
+        >>> float(solve_episodic(cycle, 5).value)
+        2.0
     """
     mdp = checked_mdp(mdp) if length is None else episodic(mdp, length)
     if (steps := mdp.episode_length) is None:

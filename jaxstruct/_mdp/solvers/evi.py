@@ -1,11 +1,7 @@
-"""Extended value iteration: Algorithm 4 of Asadi (2022), from Jaksch, Ortner and Auer (2010).
+"""Extended value iteration: Algorithm 4 of Asadi (2022), whose line numbers these are.
 
-Each sweep takes, for every pair, the best reward μ′ and the best row p′ in a confidence set:
-
-    u′(s) = max over a of  μ′(s, a) + Σ p′(x | s, a) u(x).
-
-It stops once the span of u′ − u is below the tolerance. The set's `bellman` method makes that inner
-maximum, as `L1Set.bellman` does for L1 balls.
+The docstring of `evi` has the formula. The set's `bellman` method makes its inner maximum, as
+`L1Set.bellman` does for L1 balls.
 """
 
 from collections.abc import Callable
@@ -64,17 +60,29 @@ def evi(
     max_sweeps: ArrayLike = MAX_SWEEPS,
     available: ArrayLike | None = None,
 ) -> OptimisticSolution:
-    """Find the policy of highest gain over a set of MDPs (Jaksch et al., 2010).
+    r"""Extended value iteration: find the policy of highest gain over a set of MDPs.
 
-    The gain and the values are differentiated at the fixed point, so their derivatives in the set,
-    and through that in δ, are as exact as the tolerance allows.
+    This is Algorithm 4 of Asadi (2022), from Jaksch, Ortner and Auer (2010). Each sweep takes, for
+    every pair, the best reward $r$ and the best row $p$ in the set:
+
+    $$u'(s) = \max_a \max_{r, p} \Big( r(s, a) + \sum_x p(x \mid s, a) \, u(x) \Big).$$
+
+    It stops once the span of $u' - u$ is below the tolerance. The gain and the values are
+    differentiated at the fixed point, so their derivatives in the set, and through that in δ, are
+    as exact as the tolerance allows.
 
     Args:
         key: Breaks ties between actions whose values agree to within rounding, or 1e-9.
-        confidence: An `L1Set`, or any pytree with its `bellman` method.
+        confidence: An `L1Set`, or any pytree whose `bellman()` returns the map from [S] values to
+            [S, A] optimistic action values.
         values: [S] the values to start from: zeros, or those of the last call.
         tolerance: Stop once the span of an update is below this, or below what rounding allows.
-        available: [S, A] the actions to choose from. An `L1Set` built from counts knows them.
+        max_sweeps: Stop after this many sweeps in any case.
+        available: [S, A] the actions to choose from. An `L1Set` built from counts knows them; with
+            a set of your own, pass `counts.available`.
+
+    Returns:
+        The policy, its optimistic gain, and the values to start the next call from.
     """
     if not hasattr(confidence, "bellman"):
         raise InputError("confidence must have a bellman method, as an L1Set has")

@@ -18,20 +18,25 @@ from jaxstruct._mdp.tables import refuse_pairs
 
 
 def evaluate(mdp: MDP, policy: ArrayLike, discount: ArrayLike = 1.0) -> Array:
-    """The gain of a policy from the start state, or its [S] values at a discount below 1.
+    """Find what a given policy earns in an MDP.
 
     The chain that the policy makes is solved as in `solve` and `solve_discounted`, so it may be
-    periodic or multichain. In an episodic MDP, the result is the expected return of an episode.
-    A bad traced policy gives NaN.
+    periodic or multichain.
 
     Args:
+        mdp: Any MDP.
         policy: [S] integer actions, or [S, A] float probabilities, such as `run.policy`. In an
             episodic MDP it may have a leading axis of stages.
-        discount: From 0 to 1. A traced one always gives values.
+        discount: From 0 to 1. Unless the MDP is episodic, a traced one always gives values.
 
-    >>> from jaxstruct import envs
-    >>> round(float(evaluate(envs.river_swim(6), [0] * 6)), 6)
-    0.005
+    Returns:
+        The gain from the start state, or [S] values at a discount below 1. In an episodic MDP, it
+            is the expected return of an episode. A bad traced policy gives NaN.
+
+    Examples:
+        >>> from jaxstruct import envs
+        >>> round(float(evaluate(envs.river_swim(6), [0] * 6)), 6)
+        0.005
     """
     mdp, factor = checked_mdp(mdp), DISCOUNT.scalar(discount)
     shares = _shares(mdp, policy)

@@ -91,30 +91,44 @@ def approx_equivalence(
     delta_split: ArrayLike = DEFAULT_SPLIT,
     by: str = BOTH,
 ) -> Array:
-    """Cluster the pairs that the counts cannot tell apart; return [S, A] labels 0..C−1.
+    r"""Cluster the pairs that the counts cannot tell apart: Algorithm 6 of Asadi (2022).
 
-    This is Algorithm 6 of Asadi (2022), with rewards compared too. Two clusters are admissible if
-    their confidence balls meet, for both sorted profiles and rewards, and their samples per member
-    are within a factor `alpha`. In each round clusters go by falling count, and each that is still
-    free merges with its nearest free admissible one. Pairs never visited stay alone,
-    and unavailable ones get −1.
+    A cluster $u$ has a pooled sorted profile $\hat p_u$ and mean reward $\hat r_u$, with the
+    confidence radii $\epsilon_u$ and $\epsilon'_u$. Two clusters may merge if their samples per
+    member are within a factor α, and their optimistic distance is at most 0:
 
-    Theorem 8 is about `weighted=True, delta_split=1, alpha=inf`. Bad traced input gives −1.
+    $$\max\big( \lVert \hat p_u - \hat p_v \rVert_1 - \epsilon_u - \epsilon_v, \;
+    \lvert \hat r_u - \hat r_v \rvert - \epsilon'_u - \epsilon'_v \big) \le 0.$$
+
+    That is (3.14), with the rewards compared too. Each pair starts alone. In each round the
+    clusters go by falling count, and each that is still free merges with the nearest free one that
+    it may. It stops after a round with no merge.
+
+    Theorem 8, which `theory.sample_size` gives, is about `weighted=True, delta_split=1, alpha=inf`.
 
     Args:
         key: Breaks ties between equal counts.
-        weighted: Use the count-weighted transition radius (3.13). The default, β at the cluster's
-            count, is what the thesis's experiments use; it has no coverage guarantee.
+        counts: The samples of at most 16,384 pairs.
+        delta: The risk δ, in (0, 1).
+        alpha: α, at least 1. It keeps a pair with few samples, which is close to every other, from
+            joining a cluster with many.
+        weighted: Use `radii.weighted_transition` (3.13). The default, `radii.transition` at the
+            cluster's count, is what the thesis's experiments use; it has no coverage guarantee.
         nearest_first: Pick the nearest neighbour first, and give up if it is taken or fails the α
             test, as the algorithm is printed.
         check_members: Also require every member to be close to every other, and to the merged
             cluster (Remark 9).
-        delta_split: Radii are taken at δ / (`delta_split`·S·A).
+        delta_split: The radii are taken at δ / (`delta_split`·S·A).
         by: "transitions" compares the profiles alone, and not the rewards.
 
-    >>> counts = Counts.from_arrays([[[900, 100], [500, 500]], [[95, 905], [490, 510]]])
-    >>> approx_equivalence(jax.random.key(0), counts).tolist()
-    [[0, 1], [0, 1]]
+    Returns:
+        [S, A] labels from 0 to C − 1. A pair that was never visited stays alone. An unavailable one
+            gets −1, as do all pairs for bad traced input.
+
+    Examples:
+        >>> counts = Counts.from_arrays([[[900, 100], [500, 500]], [[95, 905], [490, 510]]])
+        >>> approx_equivalence(jax.random.key(0), counts).tolist()
+        [[0, 1], [0, 1]]
     """
     counts = checked_counts(counts)
     check_size(counts.n_states, counts.n_actions)

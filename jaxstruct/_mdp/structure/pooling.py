@@ -69,16 +69,26 @@ def pool(
     *,
     by: str = BOTH,
 ) -> Estimate:
-    """Add up each class's counts rank by rank, and hand the result back to its members.
+    r"""Add up each class's counts rank by rank, and hand the result back to its members.
+
+    Let $\sigma_{s,a}(k)$ be the state at rank $k$ of a pair's profile. A class $c$ with $N(c)$
+    samples gives that rank the probability
+
+    $$\hat p(k \mid c) = \frac{1}{N(c)} \sum_{(s, a) \in c} N(s, a, \sigma_{s,a}(k)).$$
 
     With the true profiles this is (3.5) of Asadi (2022), and with `sort_profiles(key, counts)` it
-    is (3.8). With neither classes nor profiles, each pair keeps its own samples.
+    is (3.8). Its reward is the mean of all its members' samples.
 
     Args:
-        classes: [S, A] labels below S·A.
+        counts: The samples.
+        classes: [S, A] labels below S·A. With neither classes nor profiles, each pair keeps its own
+            samples.
         profiles: A result of `sort_profiles`, or [S, A, k] distinct states by rank. Samples of a
             state that is not listed leave that class's probabilities short of 1.
         by: "transitions" leaves each pair its own rewards.
+
+    Returns:
+        Each pair's estimate, for `confidence_set` or `L1Set.around`.
     """
     counts, by = checked_counts(counts), checked_by(by)
     visits, rewards, variances = counts.visits, unit_means(counts), unit_variances(counts)

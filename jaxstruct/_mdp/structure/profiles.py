@@ -40,14 +40,19 @@ class Profiles(PyTree):
 def sort_profiles(
     key: Array, table: MDP | Counts, *, highest_index_first: bool = False
 ) -> Profiles:
-    """Sort each pair's true or observed transition probabilities.
+    """Sort each pair's successors from likeliest to least, by true or observed probability.
 
-    Ties are broken at random. States of probability zero tie over all S states, so the ranks past
-    a pair's known successors say nothing about the true MDP.
+    Ties are broken at random. States of probability zero tie over all S states, so the ranks past a
+    pair's known successors say nothing about the true MDP.
 
     Args:
+        key: Breaks the ties.
+        table: An MDP for the true profiles, or counts for the empirical ones.
         highest_index_first: Break ties by state number instead, as the C-UCRL authors' code does.
             The result then depends on how states are numbered.
+
+    Returns:
+        The [S, A, W] states by rank, and their probabilities.
     """
     table = checked_mdp(table) if isinstance(table, MDP) else checked_counts(table)
     return _sort_profiles(random.as_key(key), table, highest_index_first)
@@ -88,15 +93,29 @@ def similar(
     profile_gap: ArrayLike = 0.0,
     reward_gap: ArrayLike = 0.0,
 ) -> Array:
-    """Whether two (state, action) pairs are ε-similar: Definition 16 of Asadi (2022).
+    r"""Whether two pairs are ε-similar: Definition 16 of Asadi (2022).
 
-    Their sorted profiles must be within `profile_gap` in L1, and their mean rewards within
-    `reward_gap` in the MDP's units, each with 1e-6 to spare. States and actions may be arrays,
-    which broadcast.
+    With $\sigma$ each pair's order of successors from likeliest to least, that is
 
-    >>> from jaxstruct import envs
-    >>> bool(similar(envs.river_swim(6), (1, 1), (4, 1)))
-    True
+    $$\lVert p(\sigma_{s,a}(\cdot) \mid s, a) - p(\sigma_{s',a'}(\cdot) \mid s', a') \rVert_1
+    \le \epsilon_p \quad \text{and} \quad \lvert r(s, a) - r(s', a') \rvert \le \epsilon_r.$$
+
+    Each test has 1e-6 to spare. An unavailable pair is similar to none.
+
+    Args:
+        mdp: The MDP.
+        first: A (state, action). Both may be arrays, which broadcast.
+        second: The other (state, action).
+        profile_gap: $\epsilon_p$.
+        reward_gap: $\epsilon_r$, in the MDP's units.
+
+    Returns:
+        A boolean, or an array of them.
+
+    Examples:
+        >>> from jaxstruct import envs
+        >>> bool(similar(envs.river_swim(6), (1, 1), (4, 1)))
+        True
     """
     mdp = centred(checked_mdp(mdp))
     for name, pair in (("first", first), ("second", second)):
@@ -116,19 +135,25 @@ def similar(
 
 
 def exact_classes(mdp: MDP, *, tolerance: ArrayLike = TOLERANCE, by: str = BOTH) -> Array:
-    """[S, A] labels 0..C−1 of the pairs with equal sorted profiles and mean rewards.
+    """Find the classes of pairs that have equal sorted profiles and equal mean rewards.
 
-    This is Definition 17 of Asadi (2022). Any two members of a class are within `tolerance` in
-    their rewards, rescaled to [0, 1], and in their probabilities at each rank. Classes are numbered
-    by first appearance. Unavailable pairs get −1, as do all those of an invalid traced MDP. The
-    work is done on the host, as in `solve`.
+    This is Definition 17 of Asadi (2022). It runs on the host, as `solve` does.
 
     Args:
+        mdp: The MDP.
+        tolerance: Any two members of a class are this close in their probabilities at each rank,
+            and in their rewards, rescaled to [0, 1]. Where close values form a longer chain, it is
+            cut at wide gaps, so two pairs that are this close can fall in different classes.
         by: "transitions" compares the profiles alone, and not the rewards.
 
-    >>> from jaxstruct import envs
-    >>> int(exact_classes(envs.river_swim(25, ergodic=True)).max()) + 1
-    6
+    Returns:
+        [S, A] labels from 0 to C − 1, numbered by first appearance. Unavailable pairs get −1, as do
+            all those of an invalid traced MDP.
+
+    Examples:
+        >>> from jaxstruct import envs
+        >>> int(exact_classes(envs.river_swim(25, ergodic=True)).max()) + 1
+        6
     """
     with checks.at_once_if_known(mdp, tolerance):  # or each call under `jit` would need the host
         mdp = centred(checked_mdp(mdp))

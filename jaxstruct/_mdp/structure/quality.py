@@ -18,12 +18,25 @@ class Misclustering(NamedTuple):
 
 
 def misclustering(counts: Counts, classes: ArrayLike, true_classes: ArrayLike) -> Misclustering:
-    """The two measures of Section 3.6.3 of Asadi (2022), for [S, A] labels below S·A.
+    r"""Measure how far learned classes are from the true ones: Section 3.6.3 of Asadi (2022).
 
     A pair is mis-clustered if it is not in its cluster's largest true class; among equally large
-    ones, that with the most samples counts. The ratio is the share of such pairs. The bias sums,
-    over them, the L1 change in the cluster's pooled profile when that pair is left out. Splitting
-    a true class is not an error: singletons score 0 on both.
+    ones, that with the most samples counts. With $M$ the set of such pairs, $c_e$ the cluster of
+    the pair $e$, and $\hat p$ a pooled sorted profile,
+
+    $$\text{ratio} = \frac{\lvert M \rvert}{S A}, \qquad \text{bias} = \sum_{e \in M}
+    \lVert \hat p(\cdot \mid c_e) - \hat p(\cdot \mid c_e \setminus e) \rVert_1.$$
+
+    Only available pairs count. Splitting a true class is not an error, so singletons score 0 on
+    both.
+
+    Args:
+        counts: The samples from which the profiles are pooled.
+        classes: [S, A] the learned labels, below S·A.
+        true_classes: [S, A] the true labels, as from `exact_classes`.
+
+    Returns:
+        A named tuple of `ratio` and `bias`.
     """
     counts = checked_counts(counts)
     labels, valid = partitions.labels_in_range(classes, counts.reward_sums.shape, counts.mask)

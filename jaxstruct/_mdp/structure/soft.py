@@ -31,13 +31,28 @@ def soft_equivalence(
     delta: ArrayLike = radii.DEFAULT_DELTA,
     alpha: ArrayLike = DEFAULT_ALPHA,
 ) -> Array:
-    """A smooth `approx_equivalence`: [S·A, S·A] weights from 0 to 1 that two pairs share a class.
+    r"""A smooth `approx_equivalence`, which has gradients in δ and α.
 
     For two pairs, take their clusters in the last round in which the hard algorithm, with its
-    default options, kept them apart. Their weight is those clusters' admissibility, with each test
-    replaced by a sigmoid: σ(−distance / T) · σ((ln α − |ln ratio|) / T). As the temperature T
-    falls this tends to the hard partition, except exactly on a test's boundary. It is smooth in
-    δ, α and T between the values at which the order of merges changes.
+    default options, kept them apart. Let $d$ be those clusters' optimistic distance, and $\rho$ the
+    ratio of their samples per member. Each of the two tests becomes a sigmoid, and the pairs have
+    the weight
+
+    $$\operatorname{sigmoid}\Big(-\frac{d}{T}\Big) \,
+    \operatorname{sigmoid}\Big(\frac{\ln \alpha - \lvert \ln \rho \rvert}{T}\Big).$$
+
+    As $T$ falls this tends to the hard partition, except exactly on a test's boundary. It is smooth
+    in δ, α and T between the values at which the order of merges changes.
+
+    Args:
+        key: Breaks ties between equal counts.
+        counts: The samples of at most 4,096 pairs.
+        temperature: T, above 0.
+        delta: The risk δ, in (0, 1).
+        alpha: α, at least 1.
+
+    Returns:
+        [S·A, S·A] weights from 0 to 1 that two pairs share a class, for `soft_pool`.
     """
     counts = checked_counts(counts)
     checks.within_limit("the number of state-action pairs", counts.visits.size, limits.SOFT_PAIRS)
@@ -107,10 +122,17 @@ def _soft_equivalence(
 
 
 def soft_pool(counts: Counts, weights: ArrayLike, profiles: Profiles | ArrayLike) -> Estimate:
-    """As `pool`, but each pair takes each other's samples with a weight from `soft_equivalence`.
+    """As `pool`, but each pair takes each other's samples with a weight.
 
-    The pooled `visits` are floats, `n_classes` is the sum over pairs of one over their total
-    weight, and `classes` are singletons. Use it with the pooled radius.
+    Args:
+        counts: The samples.
+        weights: [S·A, S·A] weights, as from `soft_equivalence`.
+        profiles: A result of `sort_profiles`, or [S, A, k] distinct states by rank.
+
+    Returns:
+        An estimate for `confidence_set` with `weighted=False`. Its `visits` are floats, its
+            `n_classes` is the sum over pairs of one over their total weight, and its `classes` are
+            singletons.
     """
     counts = checked_counts(counts)
     visits, weights = checks.floats(counts.visits), checks.floats(weights)
