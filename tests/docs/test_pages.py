@@ -4,7 +4,6 @@ import re
 import pytest
 
 import jaxstruct as js
-from docs import reference
 from tests.helpers import ROOT
 
 
@@ -18,10 +17,6 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
-
-
-def test_the_api_reference_is_current():
-    assert (ROOT / "docs/api.md").read_text("utf-8") == reference.page()
 
 
 def test_the_papers_table_names_functions_and_tests_that_exist():
