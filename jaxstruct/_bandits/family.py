@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import jax
 import numpy as np
 
 from jaxstruct._bandits import arms, policies, theory
 from jaxstruct._bandits.simulate import SIMULATOR, make_job
+from jaxstruct._bandits.state import State
 from jaxstruct._core import checks
 from jaxstruct._runtime import Job, family
 from jaxstruct._runtime.family import Cell, Setting, Variable
+from jaxstruct._runtime.measures import Record
 
 EXAMPLE_MEANS = [0.5, 0.4, 0.2]  # the commands' default; a study must give its own
 _CURVES = ("regret", "pseudo_regret", "simple_regret")
@@ -26,6 +28,7 @@ class _Settings(TypedDict):
     sigma: float
     hard: int
     best: int
+    record: NotRequired[Record[State]]
 
 
 def _bandit(settings: _Settings) -> arms.Bandit:
@@ -44,8 +47,15 @@ def _bandit(settings: _Settings) -> arms.Bandit:
 
 
 def _cell(settings: _Settings, build: Callable[..., policies.Policy], once: family.Once) -> Cell:
-    key, bandit = jax.random.key(settings["seed"]), _bandit(settings)
-    job = make_job(key, bandit, build(), settings["horizon"], checkpoints=settings["checkpoints"])
+    bandit = _bandit(settings)
+    job = make_job(
+        jax.random.key(settings["seed"]),
+        bandit,
+        build(),
+        settings["horizon"],
+        checkpoints=settings["checkpoints"],
+        record=settings.get("record"),
+    )
     return Cell(job, {"arm": bandit.means.size})
 
 
@@ -74,6 +84,7 @@ BANDITS = family.Family(
         "sigma": Setting(1.0, "the standard deviation of Gaussian rewards, which UCB assumes"),
         "hard": Setting(0, "run the lower bound's hard family with this many arms"),
         "best": Setting(0),
+        "record": family.RECORD,
     },
     simulator=SIMULATOR,
     command=family.ForCommands(

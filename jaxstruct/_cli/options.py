@@ -40,6 +40,12 @@ def numbers(flag: str, text: str) -> list[float]:
         raise checks.InputError(f"{flag} must be like 0.2,0.4,0.8, not {text!r}") from None
 
 
+def named(text: str) -> object:
+    """Read [NAME=]MODULE:FUNCTION as a study would hold it."""
+    name, has_name, function = text.partition("=")
+    return {name: function} if has_name else text
+
+
 def title(env: str) -> str:
     """Return an environment's name without its folders, or any bytes that are not text."""
     return printable(Path(env).name)
@@ -51,6 +57,9 @@ def add_setting(
     """Add a flag that takes values like `default`. Its value is None unless it is given."""
     if default is False or kind is bool:
         parser.add_argument(flag(name), action="store_true", default=None, help=help)
+        return
+    if kind is dict:
+        parser.add_argument(flag(name), action="append", type=named, help=f"{help}; repeatable")
         return
     shown = ",".join(map(str, default)) if isinstance(default, list) else default
     is_text = (kind or type(default)) in (str, list)

@@ -16,12 +16,13 @@ from jaxstruct._colme.algorithms.catalog import VARIANTS
 from jaxstruct._colme.protocol import Algorithm
 from jaxstruct._colme.simulation import populations, recorded
 from jaxstruct._colme.simulation.simulate import EPSILONS, SIMULATOR, make_job
-from jaxstruct._colme.simulation.state import checked_algorithm
+from jaxstruct._colme.simulation.state import State, checked_algorithm
 from jaxstruct._colme.view import ETA
 from jaxstruct._core import checks
 from jaxstruct._core.limits import HORIZON
 from jaxstruct._runtime import CHECKPOINTS, Job, family
 from jaxstruct._runtime.family import Cell, Plot, Search, Setting, Variable
+from jaxstruct._runtime.measures import Record
 
 _AXES = {"error": "time", "precision": "time", "conv": "epsilon", "unsettled": "epsilon"}
 
@@ -37,6 +38,7 @@ class _Settings(TypedDict):
     estimate_sigma: NotRequired[bool]
     degree: NotRequired[int]
     edges: NotRequired[np.ndarray | None]
+    record: NotRequired[Record[State]]
 
 
 def _population(settings: _Settings) -> populations.Population:
@@ -59,9 +61,13 @@ def _cell(settings: _Settings, build: Callable[..., Algorithm], once: family.Onc
         if graph["edges"] is None:
             sizes = settings["agents"], settings["degree"]
             graph["edges"] = once(graphs.random_regular_graph, *sizes, seed=settings["seed"])
-    key, horizon = jax.random.key(settings["seed"]), settings["horizon"]
     job = make_job(
-        key, population, build(**graph, **given), horizon, checkpoints=settings["checkpoints"]
+        jax.random.key(settings["seed"]),
+        population,
+        build(**graph, **given),
+        settings["horizon"],
+        checkpoints=settings["checkpoints"],
+        record=settings.get("record"),
     )
     return Cell(job, {"class": len(settings["means"]), "epsilon": len(EPSILONS)})
 
@@ -119,6 +125,7 @@ COLME = family.Family(
         "degree": Setting(graphs.DEFAULT_DEGREE, "of the agents' random graph", needs="edges"),
         "edges": Setting("", "a graph as a file, two agent numbers a line, from 0", needs="edges"),
         "encoding": Setting(None, needs="edges", kind=str),
+        "record": family.RECORD,
     },
     simulator=SIMULATOR,
     command=family.ForCommands(

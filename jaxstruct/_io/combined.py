@@ -19,7 +19,7 @@ from jaxstruct._runtime.family import Family
 if TYPE_CHECKING:
     import xarray
 
-_NOT_AXES = (*records.NOT_SETTINGS, "keep", "checkpoints", "encoding")
+_NOT_AXES = (*records.NOT_SETTINGS, "keep", "record", "checkpoints", "encoding")
 
 
 def load_results(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> "xarray.Dataset":
@@ -56,6 +56,13 @@ def family_of(data: "xarray.Dataset | xarray.DataArray") -> Family:
     return next(family for family in FAMILIES if family.subject in data.dims)
 
 
+def recorded_in(data: "xarray.Dataset") -> list[str]:
+    """Return the user's own measures that have one number for each run and checkpoint."""
+    built_in = family_of(data).studies.variables
+    curves = [str(name) for name, x in data.items() if x.dims[-2:] == ("run", "time")]
+    return [name for name in curves if name not in built_in]
+
+
 def _record(data: "xarray.Dataset") -> Record:
     """Return the settings that were given. A command's own record adds defaults to those."""
     if "index" not in data.attrs:
@@ -87,6 +94,8 @@ def _joined(family: Family, parts: dict[str, "xarray.Dataset"]) -> "xarray.Datas
             own = {name: list(map(str, values)) for name, values in own.items()}
         distinct = list(dict.fromkeys(x for values in own.values() for x in values))
         if len(distinct) > 1 or key == "env" or any(key in x.dims for x in parts.values()):
+            if any(key in recorded_in(x) for x in parts.values()):
+                raise InputError(f"the results differ in {key}, which is also a measure's name")
             labels[key] = distinct
             parts = {name: _along(x, key, own[name]) for name, x in parts.items()}
     filled = {name: data.reindex(labels) for name, data in parts.items()}
@@ -103,7 +112,8 @@ def _joined(family: Family, parts: dict[str, "xarray.Dataset"]) -> "xarray.Datas
 
 def _measures(family: Family, data: "xarray.Dataset") -> "xarray.Dataset":
     """Keep the variables that reports use, with the checkpoints as one of them."""
-    data, measures = with_sizes(data).reset_coords(), family.reports.measures
+    measures = [*family.reports.measures, *recorded_in(data)]
+    data = with_sizes(data).reset_coords()
     if "steps" not in data:
         data = data.assign(steps=("time", data["time"].values)).drop_vars("time")
     axes = data[measures[0]].isel(run=0, time=0, drop=True)

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxstruct._core import checks
 from jaxstruct._mdp import limits, theory
 from jaxstruct._mdp.engine.results import Run
-from jaxstruct._mdp.engine.state import Observer
+from jaxstruct._mdp.engine.state import Observer, State
 from jaxstruct._mdp.engine.truth import DrawnMDPs, GroundTruth
 from jaxstruct._mdp.episode_rule import GROWTH
 from jaxstruct._mdp.episodes import episodic
@@ -40,6 +40,7 @@ from jaxstruct._mdp.structure.approx_equivalence import ALPHA, DEFAULT_ALPHA
 from jaxstruct._mdp.structure.profiles import TOLERANCE, exact_classes
 from jaxstruct._runtime import Job, checkpoint_times, family
 from jaxstruct._runtime.family import Cell, Search, Setting, Variable
+from jaxstruct._runtime.measures import Record
 
 if TYPE_CHECKING:
     import xarray
@@ -93,6 +94,7 @@ class _Settings(EnvironmentSettings):
     discount: NotRequired[float]
     gap_epsilon: NotRequired[float]
     keep: NotRequired[list[str]]
+    record: NotRequired[Record[State]]
 
 
 def _unsolved(run: Run) -> Array | None:
@@ -156,6 +158,7 @@ def _cell(settings: _Settings, build: Callable[..., Learner], once: family.Once)
         settings.get("discount") if settings.get("episode_length") is None else None,
         settings.get("gap_epsilon", DEFAULT_EPSILON),
         settings["relabel"],
+        settings.get("record"),
         once,
     )
     is_drawn = isinstance(truth := job.environment, DrawnMDPs)
@@ -281,6 +284,7 @@ MDPS = family.Family(
             kind=list,
             choices=("counts", "policy", "classes", "states"),
         ),
+        "record": family.RECORD,
         "printed_interval": Setting(
             None,
             "give ucrl3 its published interval, which is too tight",

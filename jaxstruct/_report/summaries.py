@@ -8,7 +8,7 @@ import numpy as np
 from jaxstruct._core import InputError
 from jaxstruct._core.checks import expect_type
 from jaxstruct._core.names import unknown
-from jaxstruct._io.combined import family_of
+from jaxstruct._io.combined import family_of, recorded_in
 from jaxstruct._io.results import study_of
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def finals(data: "xarray.Dataset") -> dict[str, "xarray.DataArray"]:
         raise InputError("these results hold no runs to summarise")
     family = family_of(data)
     found: dict[str, xarray.DataArray] = {}
-    for name in (name for name in family.reports.measures if name in data):
+    for name in (*(x for x in family.reports.measures if x in data), *recorded_in(data)):
         last = data[name].reset_coords(drop=True).isel(time=-1, drop=True, missing_dims="ignore")
         if axis := next((axis for axis in family.studies.coordinates if axis in last.dims), None):
             found |= {f"{name}_{x}": last.sel({axis: x}, drop=True) for x in last[axis].values}

@@ -2,9 +2,10 @@
 
 import math
 import os
+import re
 import sys
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -15,6 +16,7 @@ from jaxstruct._core import InputError, checks, names
 from jaxstruct._core.identity import identity
 from jaxstruct._families import FAMILIES
 from jaxstruct._io.files import read_text
+from jaxstruct._io.imports import imported
 from jaxstruct._io.records import VECTORS, Record, is_axis, listed
 from jaxstruct._runtime.family import Family, Settings
 from jaxstruct._study.entries import OF_ENVIRONMENTS, Entry, normalize_keys, read_entry
@@ -42,6 +44,7 @@ class Study(NamedTuple):
     fixed: Settings  # the rest
     runs: int | list[int]  # one count, or several to summarise at
     folder: Path  # where its files are looked for
+    measures: dict[str, Callable[..., object]]  # the functions that `record` names
 
     @property
     def most_runs(self) -> int:
@@ -97,8 +100,10 @@ def _checked(description: Mapping[str, object], folder: Path) -> Study:
         entries[family.subject], given.keys() - {*kinds, *own}, entries.get("env", [])
     )
 
+    named = _named_measures(given.pop("record", None))
+    measures = {name: x if callable(x) else imported(_path(x), folder) for name, x in named.items()}
     lists: dict[str, list[object]] = {}
-    fixed: Settings = {}
+    fixed: Settings = {"record": {name: _path(x) for name, x in named.items()}} if named else {}
     for key, value in sorted((own | given).items()):
         if key in kinds or (value is None and key in own):
             continue
@@ -111,7 +116,33 @@ def _checked(description: Mapping[str, object], folder: Path) -> Study:
     sizes = [*map(len, entries.values()), *map(len, lists.values())]
     checks.within_limit("the number of settings", math.prod(sizes), _MOST_CELLS)
     checks.within_limit("the number of keys that are lists", len(lists), _MOST_AXES)
-    return Study(family, entries, lists, fixed, runs.tolist(), folder)
+    return Study(family, entries, lists, fixed, runs.tolist(), folder, measures)
+
+
+def _named_measures(given: object) -> dict[str, object]:
+    """Read `record`: a table by name, or one or more measures that are named for their functions.
+
+    A list may hold both kinds.
+    """
+    named: dict[str, object] = {}
+    for one in [] if given is None else listed(given):
+        table = one if isinstance(one, Mapping) else {re.split("[.:]", _path(one))[-1]: one}
+        for name, measure in table.items():
+            if named.setdefault(str(name).strip(), measure) != measure:
+                raise InputError(
+                    f"two measures under record are called {name!r}; name each, as in "
+                    '{ first = "module:function" }'
+                )
+    return dict(sorted(named.items()))
+
+
+def _path(measure: object) -> str:
+    if isinstance(measure, str):
+        return measure.strip()
+    if not callable(measure):
+        raise InputError(f'record takes functions, like "module:function", not {measure!r}')
+    function = getattr(measure, "func", measure)
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def _family(given: dict[str, object]) -> Family:

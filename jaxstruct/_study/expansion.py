@@ -22,7 +22,7 @@ from jaxstruct._io.store import Header, Index
 from jaxstruct._mdp.model import checked_mdp
 from jaxstruct._runtime import Job, Simulator
 from jaxstruct._runtime.batch import check_results
-from jaxstruct._runtime.family import Cell, Once, Settings
+from jaxstruct._runtime.family import Cell, Once, Settings, Variable, recorded_variables
 from jaxstruct._study.description import Study
 from jaxstruct._study.entries import Entry
 from jaxstruct._teams.types import unstacked
@@ -35,6 +35,7 @@ class Case(NamedTuple):
     header: Header
     simulator: Simulator  # with caches of its own for each program
     label: str
+    variables: dict[str, Variable]  # the family's, and the user's measures
 
     @property
     def name(self) -> str:
@@ -58,6 +59,11 @@ class _Inputs(NamedTuple):
     contents: dict[str, str]  # their hashes
 
 
+class _Program(NamedTuple):
+    identity: str
+    shapes: dict[str, tuple[int, ...]]  # of the user's measures, at one checkpoint
+
+
 def with_times(job: Job, times: np.ndarray) -> Job:
     return jax.tree.map(lambda leaf: times if leaf is job.request.times else leaf, job)
 
@@ -69,7 +75,7 @@ class Expansion:
         self.study, self._family = study, study.family
         self.once: Once = functools.cache(operator.call)
         self._environments: dict[str, tuple[object, dict[str, str]]] = {}
-        self._programs: dict[object, str] = {}
+        self._programs: dict[object, _Program] = {}
         self._entries = {(kind, x.label): x for kind, own in study.entries.items() for x in own}
         combinations = records.combinations(study.record())
         self._refuse_too_many_runs(combinations)
@@ -87,6 +93,9 @@ class Expansion:
         self.cases = [made[key] for key in keys]
         if len({case.cell.job.request.times.size for case in self.cases}) > 1:
             raise InputError("with several horizons, every checkpoint must be below the shortest")
+        for name in study.measures:
+            if len({case.variables[name].axes for case in self.cases}) > 1:
+                raise InputError(f"the measure {name} must have as many axes in every setting")
 
     def _refuse_too_many_runs(self, combinations: list[Record]) -> None:
         """Check the size of the curves alone, since building every cell may take long."""
@@ -160,6 +169,10 @@ class Expansion:
                 encoding = str(settings["encoding"]) if "encoding" in settings else None
                 settings["edges"] = self.once(load_edges, self.study.folder / str(file), encoding)
                 contents = contents | {f"edges {file}": digest(settings["edges"])}
+        if isinstance(named := settings.get("record"), dict):
+            settings["record"] = measures = {name: self.study.measures[name] for name in named}
+            hashes = {f"measure {name}\n{libraries()}": identity(x) for name, x in measures.items()}
+            contents = contents | hashes
         return _Inputs(settings, contents)
 
     def _environment(self, env: Entry, settings: Settings) -> tuple[object, dict[str, str]]:
@@ -197,18 +210,33 @@ class Expansion:
             cell = self._family.studies.cell(inputs.settings, build, self.once)
             # With the checkpoints apart, the states of a run have one identity at any horizon.
             job = with_times(cell.job, np.ones(1, np.int32))
-            program = self._program(job)
+            program = self._program(job, "record" in point.settings)
+        recorded = recorded_variables(self._family, program.shapes)
+        sizes = dict(cell.sizes)
+        for measure, shape in program.shapes.items():
+            sizes.update(zip(recorded[measure].axes[1:], shape, strict=True))
         given = job.environment if cell.unsolved is None else cell.unsolved
-        run = identity(job._replace(environment=given), program=program)
+        run = identity(job._replace(environment=given), program=program.identity)
         name = f"{run}-{identity(cell.job.request.times)[:12]}"
         entries = {"env": point.env.record()} if point.env else {}
         record = {**entries, subject: point.algorithm.record(), **point.settings}
-        simulator = self._family.simulator.for_program(program)
-        return Case(cell, Header(name, record, contents), simulator, point.label)
+        return Case(
+            cell._replace(sizes=sizes),
+            Header(name, record, contents),
+            self._family.simulator.for_program(program.identity),
+            point.label,
+            {**self._family.studies.variables, **recorded},
+        )
 
-    def _program(self, job: Job) -> str:
+    def _program(self, job: Job, has_measures: bool) -> _Program:
         if (kind := job.signature()) not in self._programs:
-            self._programs[kind] = identity(self._family.simulator.trace(job))
+            name = identity(self._family.simulator.trace(job))
+            run = self._family.simulator.for_program(name).program(parallel=False)
+            rows = jax.eval_shape(run, *job).recorded if has_measures else {}
+            for measure, row in rows.items():
+                if jax.dtypes.issubdtype(row.dtype, np.complexfloating):
+                    raise InputError(f"the measure {measure} must be real, not {row.dtype}")
+            self._programs[kind] = _Program(name, {x: row.shape[1:] for x, row in rows.items()})
         return self._programs[kind]
 
 

@@ -68,7 +68,7 @@ class Grid:
         self._distinct = list(firsts.values())
         self._variables = {
             name: variable
-            for name, variable in self._studies.variables.items()
+            for name, variable in self._cases[0].variables.items()
             if variable.needs is None or any(variable.needs in cell.records for cell in cells)
         }
         # A shorter axis, such as one of fewer classes, is padded.

@@ -31,6 +31,7 @@ STATES = "states"  # the folder
 _VERSION = 2  # raise it if the arrays of a `Progress` change their order or their meaning
 _FIRST_STRETCH, _SHORT_SECONDS = 2**20, 2.0  # a stretch that took less is followed by a longer one
 _GROUP_BYTES = 2**28
+_RECORDED = "recorded_"  # starts the name of the array of a user's measure
 _PARTIAL = "-partial.npz"  # ends the name of a file that is deleted once its runs have finished
 
 
@@ -67,6 +68,11 @@ class RunStates:
         """Return a file's states with this job's checkpoints, or None if they do not fit it."""
         arrays = [jnp.asarray(x) for name, x in stored.items() if name.startswith("array_")]
         places = np.searchsorted(stored["times"], self._times).clip(max=stored["times"].size - 1)
+        recorded = {
+            name.removeprefix(_RECORDED): jnp.asarray(x[:, places])
+            for name, x in stored.items()
+            if name.startswith(_RECORDED)
+        }
         time, stamp, curves = map(
             jnp.asarray, (stored["time"], stored.get("stamp", 0), stored["curves"][:, places])
         )
@@ -77,7 +83,9 @@ class RunStates:
             states = jax.vmap(lambda one: snapshots.upgraded(one, form))(old)
         elif stored["version"] == _VERSION and len(arrays) == len(leaves):
             states = jax.tree.unflatten(structure, arrays)
-            states.notes["curves"] = Rows(time, curves, {})  # resuming recounts the checkpoints
+            states.notes["curves"] = Rows(
+                time, curves, recorded
+            )  # resuming recounts the checkpoints
         found = [(x.shape[1:], x.dtype) for x in jax.tree.leaves(states)]
         return states if found == [(x.shape, x.dtype) for x in jax.tree.leaves(form)] else None
 
@@ -86,6 +94,7 @@ class RunStates:
         assert isinstance(rows, Rows)
         arrays = {f"array_{i}": x for i, x in enumerate(jax.tree.leaves(_without_curves(states)))}
         arrays |= {"run": runs, "times": self._times, "time": states.trajectory.time}
+        arrays |= {_RECORDED + name: x for name, x in rows.recorded.items()}
         self._path.mkdir(parents=True, exist_ok=True)
         write_archive(file, {"version": _VERSION, "curves": rows.curves, **arrays})
 

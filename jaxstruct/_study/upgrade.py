@@ -20,7 +20,6 @@ from jaxstruct._io.folders import Folder, index_of
 from jaxstruct._io.results import RUNS, digest, read_results
 from jaxstruct._io.store import Header, Piece, Store, Stored, name_of_states, split
 from jaxstruct._runtime.batch import Batch
-from jaxstruct._runtime.family import Family
 from jaxstruct._study.expansion import Case, Expansion, with_times
 from jaxstruct._study.grid import read
 from jaxstruct._study.states import STATES
@@ -116,7 +115,7 @@ class _Upgrade:
 
     def _reproduces(self, stored: Stored, case: Case) -> bool:
         if (key := (stored.pieces, case.name)) not in self._verdicts:
-            self._verdicts[key] = reproduces(self._expansion.study.family, case, stored.pieces())
+            self._verdicts[key] = reproduces(case, stored.pieces())
         return self._verdicts[key]
 
 
@@ -129,12 +128,12 @@ def _description(stored: Stored) -> str:
     return identity(stored.header.record | {"keep": None}, lasting)
 
 
-def reproduces(family: Family, case: Case, pieces: list[Piece]) -> bool:
+def reproduces(case: Case, pieces: list[Piece]) -> bool:
     """Return whether most of a few stored runs come out the same. Rounding may change a few."""
-    variables = family.studies.variables
+    variables = case.variables
     rows = {int(run): (piece, row) for piece in pieces for row, run in enumerate(piece["run"])}
     runs = sorted(rows)[:_RERUN]
-    timed = {name for name, variable in variables.items() if variable.axes == ("time",)}
+    timed = {name for name, x in variables.items() if x.axes == ("time",) and x.dtype is None}
     curve = next((piece[name] for piece in pieces for name in timed & piece.keys()), None)
     if curve is None or curve.dtype != jnp.result_type(float):
         return False

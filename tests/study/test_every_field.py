@@ -91,7 +91,7 @@ def test_every_setting_of_a_study_counts_or_changes_nothing(family):
     kinds = {key: type(x) for key, x in own.items() if x is not None}
     kinds |= {key: x.value_type for key, x in family.settings.items()}
     unchanged = []
-    for key in kinds.keys() - {"runs", "edges", "encoding", "hard"}:  # files have their own tests
+    for key in kinds.keys() - {"runs", "edges", "encoding", "hard", "record"}:  # tested apart
         other = study | {key: other_value(key, (own | family.defaults() | study)[key], kinds[key])}
         if first_case(other).name == case.name:
             unchanged.append(key)

@@ -129,14 +129,13 @@ def make_job(
         )
     if misclustering:
         observers["misclustering"] = Misclustering()
-    measures, start = checked_measures(record), None
+    start = None
     if resume is not None:
         start, joined = checked_start(resume, times)
         times = checkpoint_times(joined, horizon)
-    job = assemble(key, mdp, learner, times, observers, discount, epsilon, relabel)
+    job = assemble(key, mdp, learner, times, observers, discount, epsilon, relabel, record)
     request = dataclasses.replace(
         job.request,
-        curves=dataclasses.replace(job.request.curves, measures=measures),
         until=np.int32(horizon) if resumable or start else None,
         start=start,
         logged=checked_logged(counts, form, learner, int(horizon)),
@@ -174,15 +173,19 @@ def assemble(
     discount: ArrayLike | None,
     epsilon: ArrayLike,
     relabel: bool,
+    record: Record[State] | None = None,
     once: Once = operator.call,
 ) -> Job:
     """Check the learner, and solve the MDP. `once` may cache the solution."""
     key, form, epsilon = random.as_key(key), form_of(mdp), EPSILON.scalar(epsilon)
     check_learner(form, learner, relabel)
+    measures = checked_measures(record)
     if discount is None:
         discount = _default_discount(learner) if form.episode_length is None else 1
     truth = truth_for(mdp, learner, discount, "misclustering" in observers, once)
-    curves = Curves(times=times, discount=checks.floats(discount), epsilon=epsilon)
+    curves = Curves(
+        times=times, discount=checks.floats(discount), epsilon=epsilon, measures=measures
+    )
     observers = observers | observers_of(form)
     return Job(
         key, truth, learner, Request(curves=curves, observers=observers, relabel=bool(relabel))
