@@ -6,12 +6,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxstruct._core import PyTree, checks
+from jaxstruct._core import checks
+from jaxstruct._core.calls import Configurable, constructs
 from jaxstruct._core.checks import SIGMA
 from jaxstruct._stats import laplace
 
 
-class Policy(PyTree):
+class Policy(Configurable):
     """The base class of bandit policies. Like `Learner`, a subclass's fields are traced.
 
     Set the class attribute `shift_invariant` if adding a constant to all rewards would change none
@@ -53,6 +54,7 @@ class Uniform(Policy):
         return -pulls
 
 
+@constructs(UCB)
 def ucb(delta: ArrayLike | None = None, *, sigma: ArrayLike = 1.0) -> Policy:
     """UCB(δ), Algorithm 1 of Asadi (2022): each arm once, then the highest μ̂ + σ √(2 ln(1/δ) / N).
 
@@ -64,6 +66,7 @@ def ucb(delta: ArrayLike | None = None, *, sigma: ArrayLike = 1.0) -> Policy:
     return UCB(delta=risk, sigma=SIGMA.scalar(sigma))
 
 
+@constructs(Uniform)
 def uniform_exploration() -> Policy:
     """Algorithm 2 of Asadi (2022): the arms in turn. Judge it by its simple regret."""
     return Uniform()

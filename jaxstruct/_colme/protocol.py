@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 from jaxstruct._colme.local import Local
 from jaxstruct._colme.noise import Noise, estimated_noise
 from jaxstruct._colme.view import ETA, radius
-from jaxstruct._core import PyTree, checks
+from jaxstruct._core import checks
+from jaxstruct._core.calls import Configurable
 from jaxstruct._core.checks import SIGMA
 from jaxstruct._runtime.lanes import warning_if_differentiated
 
@@ -25,7 +26,7 @@ class PeerCounts(NamedTuple):
     possible: Array  # in its true class, and its neighbours if there is a graph
 
 
-class Algorithm(PyTree, Generic[Memory]):
+class Algorithm(Configurable, Generic[Memory]):
     """The base class. Its own methods are those of the Local baseline.
 
     `sigma` is one number, one for each agent, or None if it is to be estimated.

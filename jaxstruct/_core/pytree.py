@@ -1,9 +1,13 @@
-"""The base class of the package's containers."""
+"""The base class of the package's containers, and how their values print."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, dataclass_transform
 
 import jax
+import numpy as np
+
+_MOST_NUMBERS = 8  # a larger array prints as its type and shape
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -11,15 +15,64 @@ class PyTree:
     """Makes each subclass a frozen dataclass that JAX treats as a pytree.
 
     Fields are keyword-only, so that adding one breaks no caller. A field is traced unless it
-    is declared with `static`.
+    is declared with `static`. It prints the fields that are not None, each in brief.
     """
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
-        dataclasses.dataclass(frozen=True, kw_only=True, eq=False)(cls)
+        dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
         jax.tree_util.register_dataclass(cls)
+
+    def __repr__(self) -> str:
+        given = {name: x for name, x in fields_of(self).items() if x is not None}
+        return written_call(type(self).__name__, given)
 
 
 def static(default: object) -> Any:  # noqa: ANN401 (it stands for a value of any field)
     """Declare a field whose value is part of the compiled program."""
     return dataclasses.field(default=default, metadata={"static": True})
+
+
+def fields_of(tree: PyTree) -> dict[str, object]:
+    fields = dataclasses.fields(tree)  # type: ignore[arg-type]  # every subclass is a dataclass
+    return {field.name: getattr(tree, field.name) for field in fields}
+
+
+def written_call(name: str, arguments: Mapping[str, object]) -> str:
+    return f"{name}({', '.join(f'{key}={brief(x)}' for key, x in arguments.items())})"
+
+
+def brief(value: object) -> str:
+    """Write a value as Python would read it, unless it is a large or traced array.
+
+    >>> brief({"delta": np.float32(0.05), "rule": max, "table": np.zeros((6, 2), np.int32)})
+    "{'delta': 0.05, 'rule': max, 'table': <int32[6, 2]>}"
+    """
+    if isinstance(value, jax.core.Tracer):
+        return f"<traced {value.dtype}{list(value.shape)}>"
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        if value.size > _MOST_NUMBERS or not has_numbers(value):
+            return f"<{value.dtype}{list(value.shape)}>"
+        array = np.asarray(value)
+        return brief(list(array)) if array.ndim else str(array[()])
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key!r}: {brief(x)}' for key, x in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(brief, value))}]"
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return written_call(type(value).__name__, value._asdict())
+    if isinstance(value, tuple):
+        return f"({', '.join(map(brief, value))}{',' * (len(value) == 1)})"
+    return getattr(value, "__name__", repr(value)) if callable(value) else repr(value)
+
+
+def has_numbers(value: object) -> bool:
+    """Return whether a value is a number, or an array whose numbers can be read here and now."""
+    if isinstance(value, jax.core.Tracer):
+        return False
+    if isinstance(value, jax.Array):
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        return not is_key and not value.is_deleted() and value.is_fully_addressable
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf"
+    return isinstance(value, int | float)

@@ -6,6 +6,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, static
+from jaxstruct._core.calls import Configurable
 from jaxstruct._mdp.bellman import ConfidenceSet
 from jaxstruct._mdp.counts import Counts
 from jaxstruct._mdp.episode_rule import Budget
@@ -65,7 +66,7 @@ class Plan(PyTree):
     confidence: ConfidenceSet | None = None
 
 
-class Learner(PyTree):
+class Learner(Configurable):
     """The base class of learners. A subclass is a frozen, keyword-only dataclass and a pytree.
 
     Its fields are traced, so a new value causes no new compilation. Declare a field that must be

@@ -7,6 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks, limits, names, static
+from jaxstruct._core.calls import Configurable, constructs
 from jaxstruct._mdp.protocol import Learner, StepLearner
 from jaxstruct._mdp.radii import DEFAULT_DELTA
 from jaxstruct._teams.sharing import SHARINGS
@@ -30,7 +31,7 @@ def population(mdps: MDPs, agents: int = DEFAULT_AGENTS) -> Population:
     return Population(mdps=mdps, agents=agents)
 
 
-class Team(PyTree):
+class Team(Configurable):
     scales: ClassVar[dict[str, str]] = {"alpha": "non_negative"}
 
     learner: Learner
@@ -49,6 +50,7 @@ class Team(PyTree):
         return valid & (self.alpha is None or ALPHA.holds(self.alpha))
 
 
+@constructs(Team)
 def team(
     learner: Learner,
     sharing: str = DEFAULT_SHARING,

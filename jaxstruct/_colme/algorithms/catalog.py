@@ -21,10 +21,12 @@ from jaxstruct._colme.graphs import checked_edges
 from jaxstruct._colme.protocol import Algorithm, checked_sigma
 from jaxstruct._colme.view import ETA, EXPONENT
 from jaxstruct._core import checks, names
+from jaxstruct._core.calls import constructs
 
 DEFAULT_DELTA = 0.001
 
 
+@constructs(ColME, oracle=False)
 def collaborative(
     sigma: npt.ArrayLike | None = None,
     delta: ArrayLike = DEFAULT_DELTA,
@@ -65,11 +67,13 @@ def collaborative(
     )
 
 
+@constructs(Algorithm)
 def local(*, eta: ArrayLike = 0.0) -> Algorithm:
     """The baseline with no collaboration. `eta` only sets the mean that errors refer to."""
     return Algorithm(**_parameters(0.0, 0.5, eta, 1.0))
 
 
+@constructs(ColME, oracle=True)
 def oracle(*, eta: ArrayLike = 0.0) -> Algorithm:
     """Each agent is told its true class, cycles over it, and weighs its peers by their samples."""
     parameters = _parameters(0.0, 0.5, eta, 1.0)
@@ -78,6 +82,7 @@ def oracle(*, eta: ArrayLike = 0.0) -> Algorithm:
     )
 
 
+@constructs(Messages)
 def b_colme(
     sigma: npt.ArrayLike | None = None,
     delta: ArrayLike = DEFAULT_DELTA,
@@ -99,6 +104,7 @@ def b_colme(
     return Messages(depth=depth, **_graph(edges), **_parameters(sigma, delta, eta, radius_scale))
 
 
+@constructs(Consensus)
 def c_colme(
     sigma: npt.ArrayLike | None = None,
     delta: ArrayLike = DEFAULT_DELTA,
@@ -116,6 +122,7 @@ def c_colme(
     return Consensus(**_graph(edges), **_parameters(sigma, delta, eta, radius_scale))
 
 
+@constructs(JamesStein)
 def james_stein(sigma: npt.ArrayLike | None = None) -> Algorithm:
     """Shrink every local mean x towards the common mean, by the share (k − 3) v / Σ (x − x̄)².
 
@@ -125,6 +132,7 @@ def james_stein(sigma: npt.ArrayLike | None = None) -> Algorithm:
     return JamesStein(**_parameters(sigma, 0.5, 0.0, 1.0))
 
 
+@constructs(Mixture)
 def mixture(sigma: npt.ArrayLike | None = None) -> Algorithm:
     """Empirical Bayes: each agent's posterior mean, under a prior fitted to all the local means.
 
@@ -142,6 +150,7 @@ def mixture(sigma: npt.ArrayLike | None = None) -> Algorithm:
     return Mixture(**_parameters(sigma, 0.5, 0.0, 1.0))
 
 
+@constructs(Regression)
 def regression(
     sigma: npt.ArrayLike | None = None,
     delta: ArrayLike = DEFAULT_DELTA,

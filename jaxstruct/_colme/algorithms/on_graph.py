@@ -41,6 +41,10 @@ class OnGraph(Algorithm[Memory[Own]]):
     fewest_agents: int = static(0)
 
     @property
+    def edges(self) -> Array | None:
+        return None if self.graph is None else self.graph.T
+
+    @property
     def ends(self) -> Array:
         assert self.graph is not None
         return self.graph

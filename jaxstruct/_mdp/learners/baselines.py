@@ -2,18 +2,9 @@
 
 from jax import Array
 
+from jaxstruct._core.calls import constructs
 from jaxstruct._mdp.counts import Counts
 from jaxstruct._mdp.protocol import Briefing, Learner, Plan
-
-
-def random_play() -> Learner:
-    """The baseline that takes a uniformly random available action at every step."""
-    return RandomPlay()
-
-
-def optimal_play() -> Learner:
-    """The baseline that is told an optimal policy, and follows it."""
-    return OptimalPlay()
 
 
 class OptimalPlay(Learner):
@@ -30,3 +21,15 @@ class OptimalPlay(Learner):
 class RandomPlay(Learner):
     def plan(self, key: Array, memory: None, counts: Counts) -> tuple[Plan, None]:
         return Plan(policy=None, budget=None), None
+
+
+@constructs(RandomPlay)
+def random_play() -> Learner:
+    """The baseline that takes a uniformly random available action at every step."""
+    return RandomPlay()
+
+
+@constructs(OptimalPlay)
+def optimal_play() -> Learner:
+    """The baseline that is told an optimal policy, and follows it."""
+    return OptimalPlay()

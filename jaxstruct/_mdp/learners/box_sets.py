@@ -195,6 +195,8 @@ UCRL3_SETS = {  # by whether the support is minimal, and whether the interval is
     (True, False): minimal_bernstein_set,
     (True, True): minimal_printed_set,
 }
+MINIMAL_SETS = (minimal_bernstein_set, minimal_printed_set)
+PRINTED_SETS = (printed_set, minimal_printed_set)
 
 
 def ucrl2b_set(estimate: Estimate, time: Array, delta: Array, scale: Array) -> BoxSet:

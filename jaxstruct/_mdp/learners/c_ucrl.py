@@ -20,8 +20,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core import checks, random, static
+from jaxstruct._core.calls import constructs
 from jaxstruct._mdp.bellman import ConfidenceSet, with_rewards
 from jaxstruct._mdp.counts import Counts
+from jaxstruct._mdp.learners.box_sets import MINIMAL_SETS, PRINTED_SETS
 from jaxstruct._mdp.learners.grouping import Grouping, NoPooling, Told, numbered
 from jaxstruct._mdp.learners.l1_sets import (
     completed,
@@ -92,6 +94,15 @@ class UCRL(Planner):
         own = checks.DELTA.holds(self.delta) & checks.RADIUS_SCALE.holds(self.radius_scale)
         return own & super().is_valid()
 
+    # The arguments of the named learners that are not fields.
+    weighted = property(lambda self: self.confidence is weighted_laplace_set)
+    weighted_clustering = property(lambda self: self.grouping.weighted)
+    minimal_support = property(lambda self: self.confidence in MINIMAL_SETS)
+    printed_interval = property(lambda self: self.confidence in PRINTED_SETS)
+
+    def _usual_grouping(self) -> Grouping:
+        return known_classes() if self.weighted else NoPooling()
+
 
 class LearnedClasses(Grouping):
     """Lines 7 to 10 of Algorithm 8."""
@@ -117,6 +128,10 @@ class LearnedClasses(Grouping):
 
     def is_valid(self) -> ArrayLike:
         return ALPHA.holds(self.alpha)
+
+    weighted = property(lambda self: self.rule.weighted)
+    nearest_first = property(lambda self: self.rule.nearest_first)
+    check_members = property(lambda self: self.rule.check_members)
 
 
 class KnownProfiles(Told):
@@ -149,6 +164,7 @@ class KnownClasses(Told):
         return pool(counts, told.classes, profiles, by=self.by), told
 
 
+@constructs(KnownProfiles)
 def known_profiles(
     classes: ArrayLike | None = None,
     profiles: Profiles | ArrayLike | None = None,
@@ -160,6 +176,7 @@ def known_profiles(
     return KnownProfiles(classes=numbered(classes), profiles=states, by=checked_by(by))
 
 
+@constructs(KnownClasses)
 def known_classes(
     classes: ArrayLike | None = None, *, highest_index_first: bool = False, by: str = BOTH
 ) -> Grouping:
@@ -169,6 +186,7 @@ def known_classes(
     )
 
 
+@constructs(LearnedClasses)
 def learned_classes(
     alpha: ArrayLike = DEFAULT_ALPHA,
     *,
@@ -204,6 +222,7 @@ def ucrl_with(
     )
 
 
+@constructs(UCRL, confidence=laplace_set, grouping=KnownProfiles)
 def c_ucrl_known(
     delta: ArrayLike = DEFAULT_DELTA,
     *,
@@ -229,6 +248,7 @@ def c_ucrl_known(
     return learner.with_grouping(known_profiles(classes, profiles, by=by))
 
 
+@constructs(UCRL, confidence=(laplace_set, weighted_laplace_set), grouping=KnownClasses)
 def c_ucrl_classes(
     delta: ArrayLike = DEFAULT_DELTA,
     *,
@@ -259,6 +279,7 @@ def c_ucrl_classes(
     return learner.with_grouping(grouping)
 
 
+@constructs(UCRL, confidence=(laplace_set, weighted_laplace_set), grouping=LearnedClasses)
 def c_ucrl(
     delta: ArrayLike = DEFAULT_DELTA,
     alpha: ArrayLike = DEFAULT_ALPHA,

@@ -8,10 +8,17 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks, floats, materialize, random, rows, schedule
+from jaxstruct._core.calls import constructs
 from jaxstruct._mdp import partitions
 from jaxstruct._mdp.bellman import Backup
-from jaxstruct._mdp.learners.c_ucrl import known_profiles, learned_classes
-from jaxstruct._mdp.learners.moves import DEFAULT_BORROW, learned_moves
+from jaxstruct._mdp.learners.c_ucrl import (
+    KnownProfiles,
+    LearnedClasses,
+    known_profiles,
+    learned_classes,
+)
+from jaxstruct._mdp.learners.grouping import NoPooling
+from jaxstruct._mdp.learners.moves import DEFAULT_BORROW, LearnedMoves, learned_moves
 from jaxstruct._mdp.learners.planner import Planner, planner_fields
 from jaxstruct._mdp.learners.posterior import reward_shapes
 from jaxstruct._mdp.solvers.evi import FEW_SWEEPS
@@ -21,82 +28,6 @@ from jaxstruct._mdp.structure.profiles import BOTH, Profiles
 
 LEAN = checks.non_negative("lean")
 _GROWTH = 0.25
-
-
-def frontier(
-    *,
-    lean: ArrayLike = 1.0,
-    known_rewards: bool = False,
-    growth: ArrayLike = _GROWTH,
-    max_sweeps: int = FEW_SWEEPS,
-    discount: ArrayLike = 1.0,
-) -> Planner:
-    """Posterior sampling over the successors seen, with the rest of a row sent to the best state.
-
-    A pair with n samples draws its seen successors' probabilities from Dirichlet(counts), and its
-    mean reward from Beta(1 + Σr, 1 + n − Σr). A share `lean` / (n + `lean`) of its row goes to the
-    best state met so far, which is worth √t more while any state has not been met.
-
-    It is told nothing, and has no proof. It is far better than `psrl` where exploring is hard,
-    somewhat worse on grids, DeepSea and random MDPs, and far worse if a state cannot be reached.
-    The other arguments are those of `ucrl2_l`.
-
-    Args:
-        lean: The weight of what has not been seen. Less is faster, and risks getting stuck. Traced.
-    """
-    fields = planner_fields(known_rewards, growth, max_sweeps, discount)
-    return Frontier(lean=LEAN.scalar(lean), **fields)
-
-
-def c_frontier_known(
-    *,
-    classes: ArrayLike | None = None,
-    profiles: Profiles | ArrayLike | None = None,
-    by: str = BOTH,
-    lean: ArrayLike = 1.0,
-    known_rewards: bool = False,
-    growth: ArrayLike = _GROWTH,
-    max_sweeps: int = FEW_SWEEPS,
-    discount: ArrayLike = 1.0,
-) -> Planner:
-    """`frontier` with one draw for each class, from counts pooled as in `c_ucrl_known`."""
-    fields = planner_fields(known_rewards, growth, max_sweeps, discount)
-    return Frontier(
-        lean=LEAN.scalar(lean), grouping=known_profiles(classes, profiles, by=by), **fields
-    )
-
-
-def c_frontier(
-    alpha: ArrayLike = DEFAULT_ALPHA,
-    *,
-    by: str = BOTH,
-    lean: ArrayLike = 1.0,
-    known_rewards: bool = False,
-    growth: ArrayLike = _GROWTH,
-    max_sweeps: int = FEW_SWEEPS,
-    discount: ArrayLike = 1.0,
-) -> Planner:
-    """`frontier` on the classes that `approx_equivalence` finds before each episode."""
-    fields = planner_fields(known_rewards, growth, max_sweeps, discount)
-    return Frontier(lean=LEAN.scalar(lean), grouping=learned_classes(alpha, by=by), **fields)
-
-
-def c_frontier_moves(
-    borrow: ArrayLike = DEFAULT_BORROW,
-    *,
-    lean: ArrayLike = 1.0,
-    known_rewards: bool = False,
-    growth: ArrayLike = _GROWTH,
-    max_sweeps: int = FEW_SWEEPS,
-    discount: ArrayLike = 1.0,
-) -> Planner:
-    """`frontier` on `learned_moves`: pairs that move alike in the MDP's coordinates share counts.
-
-    It gains most where an action does the same in many states, as in a queue, and loses a little
-    where the coordinates mean nothing. It has no proof.
-    """
-    fields = planner_fields(known_rewards, growth, max_sweeps, discount)
-    return Frontier(lean=LEAN.scalar(lean), grouping=learned_moves(borrow), **fields)
 
 
 class LeaningMDP(PyTree):
@@ -168,3 +99,90 @@ def _gamma_draws(key: Array, estimate: Estimate) -> Array:
         owners = jnp.where(slots < 2, pairs[..., None], owners)
     any_small = borrows or estimate.prior_reward is not None
     return random.gamma(key, shapes, owners * slots.size + slots, any_small=any_small)
+
+
+@constructs(Frontier, grouping=NoPooling)
+def frontier(
+    *,
+    lean: ArrayLike = 1.0,
+    known_rewards: bool = False,
+    growth: ArrayLike = _GROWTH,
+    max_sweeps: int = FEW_SWEEPS,
+    discount: ArrayLike = 1.0,
+) -> Planner:
+    """Posterior sampling over the successors seen, with the rest of a row sent to the best state.
+
+    A pair with n samples draws its seen successors' probabilities from Dirichlet(counts), and its
+    mean reward from Beta(1 + Σr, 1 + n − Σr). A share `lean` / (n + `lean`) of its row goes to the
+    best state met so far, which is worth √t more while any state has not been met.
+
+    It is told nothing, and has no proof. It is far better than `psrl` where exploring is hard,
+    somewhat worse on grids, DeepSea and random MDPs, and far worse if a state cannot be reached.
+    The other arguments are those of `ucrl2_l`.
+
+    Args:
+        lean: The weight of what has not been seen. Less is faster, and risks getting stuck. Traced.
+    """
+    fields = planner_fields(known_rewards, growth, max_sweeps, discount)
+    return Frontier(lean=LEAN.scalar(lean), **fields)
+
+
+@constructs(Frontier, grouping=KnownProfiles)
+def c_frontier_known(
+    *,
+    classes: ArrayLike | None = None,
+    profiles: Profiles | ArrayLike | None = None,
+    by: str = BOTH,
+    lean: ArrayLike = 1.0,
+    known_rewards: bool = False,
+    growth: ArrayLike = _GROWTH,
+    max_sweeps: int = FEW_SWEEPS,
+    discount: ArrayLike = 1.0,
+) -> Planner:
+    """`frontier` with one draw for each class, from counts pooled as in `c_ucrl_known`."""
+    fields = planner_fields(known_rewards, growth, max_sweeps, discount)
+    return Frontier(
+        lean=LEAN.scalar(lean), grouping=known_profiles(classes, profiles, by=by), **fields
+    )
+
+
+@constructs(
+    Frontier,
+    grouping=LearnedClasses,
+    weighted=False,
+    nearest_first=False,
+    check_members=True,
+    highest_index_first=False,
+)
+def c_frontier(
+    alpha: ArrayLike = DEFAULT_ALPHA,
+    *,
+    by: str = BOTH,
+    lean: ArrayLike = 1.0,
+    known_rewards: bool = False,
+    growth: ArrayLike = _GROWTH,
+    max_sweeps: int = FEW_SWEEPS,
+    discount: ArrayLike = 1.0,
+) -> Planner:
+    """`frontier` on the classes that `approx_equivalence` finds before each episode."""
+    fields = planner_fields(known_rewards, growth, max_sweeps, discount)
+    return Frontier(lean=LEAN.scalar(lean), grouping=learned_classes(alpha, by=by), **fields)
+
+
+@constructs(Frontier, grouping=LearnedMoves)
+def c_frontier_moves(
+    borrow: ArrayLike = DEFAULT_BORROW,
+    *,
+    lean: ArrayLike = 1.0,
+    known_rewards: bool = False,
+    growth: ArrayLike = _GROWTH,
+    max_sweeps: int = FEW_SWEEPS,
+    discount: ArrayLike = 1.0,
+) -> Planner:
+    """`frontier` on `learned_moves`: pairs that move alike in the MDP's coordinates share counts.
+
+    It gains most where an action does the same in many states, as in a queue, and loses a little
+    where the coordinates mean nothing. It has no proof.
+    """
+    fields = planner_fields(known_rewards, growth, max_sweeps, discount)
+    return Frontier(lean=LEAN.scalar(lean), grouping=learned_moves(borrow), **fields)

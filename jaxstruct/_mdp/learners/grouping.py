@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxstruct._core import PyTree, checks, static
+from jaxstruct._core import checks, static
+from jaxstruct._core.calls import Configurable
 from jaxstruct._mdp.counts import Counts
 from jaxstruct._mdp.episode_rule import Budget, doubling
 from jaxstruct._mdp.protocol import Briefing, Memory
@@ -16,7 +17,7 @@ from jaxstruct._mdp.structure.pooling import Estimate, pool
 from jaxstruct._mdp.structure.profiles import BOTH
 
 
-class Grouping(PyTree):
+class Grouping(Configurable):
     """The base class of groupings, which pool a `Planner`'s counts before each episode.
 
     Like a `Learner`, a subclass is a frozen dataclass with traced fields, and has `told` and

@@ -8,26 +8,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxstruct._core import checks, floats
+from jaxstruct._core.calls import constructs
 from jaxstruct._mdp import limits
+from jaxstruct._mdp.learners.planner import checked_sweeps
 from jaxstruct._mdp.learners.q_learning import pick
 from jaxstruct._mdp.protocol import Briefing, StepLearner
 
 _TOLERANCE = 1e-3  # of value iteration, as in its authors' code
 _NEWTON_STEPS = 8
-
-
-def imed_rl(*, max_sweeps: int = 100) -> StepLearner:
-    """IMED-RL (Pesquerel and Maillard, 2022). Its guarantee is for ergodic MDPs.
-
-    It plays each action once, and then that of least N·K + ln N. K is the least divergence from the
-    pair's empirical law of r + b(s′) to one whose mean is the state's best. The bias b is that of
-    the empirical MDP on the actions with N ≥ ln² of their state's largest N. As in its authors'
-    code, each pair starts with one sample that pays ½ and goes to a uniform state.
-
-    Args:
-        max_sweeps: The cap on value iteration after each step, which starts from the last bias.
-    """
-    return ImedRL(max_sweeps=jnp.int32(checks.whole_number("max_sweeps", max_sweeps, 1, 2**31 - 1)))
 
 
 class _Memory(NamedTuple):
@@ -137,3 +125,18 @@ def divergence(chances: Array, excess: Array) -> Array:
     zero, top = jnp.zeros(len(chances)), 1 - 1e-6
     rate = lax.fori_loop(0, _NEWTON_STEPS, improve, (zero, zero, zero + top))[1]
     return jnp.maximum((chances * jnp.log1p(-rate[:, None] * excess)).sum(-1), 0)
+
+
+@constructs(ImedRL)
+def imed_rl(*, max_sweeps: int = 100) -> StepLearner:
+    """IMED-RL (Pesquerel and Maillard, 2022). Its guarantee is for ergodic MDPs.
+
+    It plays each action once, and then that of least N·K + ln N. K is the least divergence from the
+    pair's empirical law of r + b(s′) to one whose mean is the state's best. The bias b is that of
+    the empirical MDP on the actions with N ≥ ln² of their state's largest N. As in its authors'
+    code, each pair starts with one sample that pays ½ and goes to a uniform state.
+
+    Args:
+        max_sweeps: The cap on value iteration after each step, which starts from the last bias.
+    """
+    return ImedRL(max_sweeps=checked_sweeps(max_sweeps))

@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core import checks, static
+from jaxstruct._core.calls import constructs
 from jaxstruct._mdp import limits
 from jaxstruct._mdp.counts import Counts
 from jaxstruct._mdp.episode_rule import Budget, unlimited
@@ -18,19 +19,6 @@ from jaxstruct._mdp.structure.pooling import Estimate
 from jaxstruct._mdp.structure.profiles import TRANSITIONS
 
 BORROW, DEFAULT_BORROW = checks.non_negative("borrow"), 0.5
-
-
-def learned_moves(borrow: ArrayLike = DEFAULT_BORROW) -> Grouping:
-    """The grouping of `c_frontier_moves`. It pools the pairs of an action that move alike.
-
-    A move is a successor's coordinates less the state's. Before each episode, every visited pair
-    draws a class by one sweep of Gibbs sampling, and borrows that class's counts of each move.
-    Rewards and the episode rule use the pair's own counts. It is told only the coordinates.
-
-    Args:
-        borrow: A pair borrows at most this many times its own count for each classmate. Traced.
-    """
-    return LearnedMoves(borrow=BORROW.scalar(borrow))
 
 
 class LearnedMoves(Grouping):
@@ -61,3 +49,17 @@ class LearnedMoves(Grouping):
     def budget(self, counts: Counts, classes: Array, growth: ArrayLike) -> Budget:
         by_both = super().budget(counts, classes, growth)
         return dataclasses.replace(by_both, per_class=unlimited((classes.size,)))
+
+
+@constructs(LearnedMoves)
+def learned_moves(borrow: ArrayLike = DEFAULT_BORROW) -> Grouping:
+    """The grouping of `c_frontier_moves`. It pools the pairs of an action that move alike.
+
+    A move is a successor's coordinates less the state's. Before each episode, every visited pair
+    draws a class by one sweep of Gibbs sampling, and borrows that class's counts of each move.
+    Rewards and the episode rule use the pair's own counts. It is told only the coordinates.
+
+    Args:
+        borrow: A pair borrows at most this many times its own count for each classmate. Traced.
+    """
+    return LearnedMoves(borrow=BORROW.scalar(borrow))

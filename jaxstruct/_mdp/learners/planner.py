@@ -1,7 +1,7 @@
 """The model-based learner, which all the built-in ones that plan are instances of."""
 
 import dataclasses
-from typing import ClassVar, NamedTuple, Self, TypedDict
+from typing import Any, ClassVar, NamedTuple, Self, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core import checks, random, static
+from jaxstruct._core.calls import arguments_of, constructor_of, refuse_unknown
 from jaxstruct._mdp.bellman import ConfidenceSet, Discounted, Model, with_rewards
 from jaxstruct._mdp.counts import Counts
 from jaxstruct._mdp.episode_rule import GROWTH
@@ -70,6 +71,37 @@ class Planner(Learner):
         """
         checks.expect_type("grouping", grouping, Grouping, "like known_classes()")
         return dataclasses.replace(self, grouping=grouping)
+
+    def replace(self, **changes: object) -> Self:
+        """Return a copy with other values for some parameters, its grouping's among them."""
+        base = self._base()
+        if base is self and constructor_of(self) is not type(self):
+            return super().replace(**changes)
+        own = [name for name in arguments_of(base) if name in dir(self)]
+        changed = Learner.replace(base, **{x: changes.pop(x) for x in own if x in changes})
+        grouping = changed.grouping if base is self else self.grouping
+        refuse_unknown(self, changes, dict.fromkeys([*own, *arguments_of(grouping)]))
+        return changed.with_grouping(grouping.replace(**changes))
+
+    def __getattr__(self, name: str) -> Any:  # noqa: ANN401 (a parameter of any grouping)
+        """Read a parameter of the grouping. δ is always the learner's own."""
+        if name != "delta" and name in (arguments := arguments_of(self.grouping)):
+            return arguments[name]
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __repr__(self) -> str:
+        base = self._base()
+        return super().__repr__() if base is self else f"{base!r}.with_grouping({self.grouping!r})"
+
+    def _base(self) -> Self:
+        """Return the named learner that `with_grouping` made this one from, or else this one."""
+        if constructor_of(self) is not type(self):
+            return self
+        base = dataclasses.replace(self, grouping=self._usual_grouping())
+        return self if constructor_of(base) is type(base) else base
+
+    def _usual_grouping(self) -> Grouping:
+        return NoPooling()
 
     def init_model(self, key: Array, briefing: Briefing) -> Memory:
         """Return tables that are computed once for a run, which `model` gets as `fixed`."""
@@ -142,13 +174,18 @@ class PlannerFields(TypedDict):
     known_rewards: bool
 
 
+def checked_sweeps(max_sweeps: int) -> Array:
+    if checks.is_traced(max_sweeps):  # as when a traced learner's `replace` makes it again
+        return jnp.asarray(max_sweeps, jnp.int32)
+    return jax.device_put(np.int32(checks.whole_number("max_sweeps", max_sweeps, 1, 2**31 - 1)))
+
+
 def planner_fields(
     known_rewards: bool, growth: ArrayLike, max_sweeps: int, discount: ArrayLike
 ) -> PlannerFields:
     """Check the arguments that all the named learners share."""
-    sweeps = checks.whole_number("max_sweeps", max_sweeps, 1, 2**31 - 1)
     return PlannerFields(
-        max_sweeps=jax.device_put(np.int32(sweeps)),
+        max_sweeps=checked_sweeps(max_sweeps),
         growth=GROWTH.scalar(growth),
         discount=DISCOUNT.scalar(discount),
         known_rewards=bool(known_rewards),

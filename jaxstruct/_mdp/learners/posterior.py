@@ -9,9 +9,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks, materialize, random, rows
+from jaxstruct._core.calls import constructs
 from jaxstruct._mdp import limits, partitions
 from jaxstruct._mdp.bellman import Backup
 from jaxstruct._mdp.learners.c_ucrl import KnownProfiles, known_profiles
+from jaxstruct._mdp.learners.grouping import NoPooling
 from jaxstruct._mdp.learners.planner import Planner, planner_fields
 from jaxstruct._mdp.protocol import Briefing
 from jaxstruct._mdp.solvers.evi import FEW_SWEEPS
@@ -20,51 +22,6 @@ from jaxstruct._mdp.structure.profiles import BOTH, Profiles
 
 _BLOCK = 8  # classes drawn at once; their number is traced, and mostly far below S·A
 _PRIOR = checks.Domain("prior", "between 1e-30 and 1e30", lambda x: (x >= 1e-30) & (x <= 1e30))
-
-
-def psrl(
-    *,
-    prior: ArrayLike | None = None,
-    known_rewards: bool = False,
-    growth: ArrayLike = 1.0,
-    max_sweeps: int = FEW_SWEEPS,
-    discount: ArrayLike = 1.0,
-) -> Planner:
-    """PSRL (Osband, Russo and Van Roy, 2013): each episode solves one MDP from the posterior.
-
-    Rows are drawn from Dirichlet(`prior` + counts), and mean rewards from Beta(1 + Σr, 1 + N − Σr).
-    It is told nothing, and has no confidence set. The other arguments are those of `ucrl2_l`;
-    a `growth` below 1 removes most of its heavy tail.
-
-    Args:
-        prior: The weight of each next state, by default 1 / S. Traced.
-    """
-    weight = None if prior is None else _PRIOR.scalar(prior)
-    return PosteriorSampling(
-        prior=weight, **planner_fields(known_rewards, growth, max_sweeps, discount)
-    )
-
-
-def c_psrl_known(
-    *,
-    classes: ArrayLike | None = None,
-    profiles: Profiles | ArrayLike | None = None,
-    by: str = BOTH,
-    prior: ArrayLike | None = None,
-    known_rewards: bool = False,
-    growth: ArrayLike = 1.0,
-    max_sweeps: int = FEW_SWEEPS,
-    discount: ArrayLike = 1.0,
-) -> Planner:
-    """PSRL that draws once per class, from counts pooled as in `c_ucrl_known`."""
-    learner = psrl(
-        prior=prior,
-        known_rewards=known_rewards,
-        growth=growth,
-        max_sweeps=max_sweeps,
-        discount=discount,
-    )
-    return learner.with_grouping(known_profiles(classes, profiles, by=by))
 
 
 def reward_shapes(estimate: Estimate) -> tuple[Array, Array]:
@@ -173,3 +130,50 @@ def _all_ranks(key: Array, profiles: Array) -> Array:
     own = rows.densify(profiles, place, states + 1)[..., order]
     ranks = jnp.where(own > 0, own, listed + jnp.cumsum(own == 0, -1, dtype=jnp.int32)) - 1
     return ranks[..., jnp.argsort(order)]
+
+
+@constructs(PosteriorSampling, grouping=NoPooling)
+def psrl(
+    *,
+    prior: ArrayLike | None = None,
+    known_rewards: bool = False,
+    growth: ArrayLike = 1.0,
+    max_sweeps: int = FEW_SWEEPS,
+    discount: ArrayLike = 1.0,
+) -> Planner:
+    """PSRL (Osband, Russo and Van Roy, 2013): each episode solves one MDP from the posterior.
+
+    Rows are drawn from Dirichlet(`prior` + counts), and mean rewards from Beta(1 + Σr, 1 + N − Σr).
+    It is told nothing, and has no confidence set. The other arguments are those of `ucrl2_l`;
+    a `growth` below 1 removes most of its heavy tail.
+
+    Args:
+        prior: The weight of each next state, by default 1 / S. Traced.
+    """
+    weight = None if prior is None else _PRIOR.scalar(prior)
+    return PosteriorSampling(
+        prior=weight, **planner_fields(known_rewards, growth, max_sweeps, discount)
+    )
+
+
+@constructs(PosteriorSampling, grouping=KnownProfiles)
+def c_psrl_known(
+    *,
+    classes: ArrayLike | None = None,
+    profiles: Profiles | ArrayLike | None = None,
+    by: str = BOTH,
+    prior: ArrayLike | None = None,
+    known_rewards: bool = False,
+    growth: ArrayLike = 1.0,
+    max_sweeps: int = FEW_SWEEPS,
+    discount: ArrayLike = 1.0,
+) -> Planner:
+    """PSRL that draws once per class, from counts pooled as in `c_ucrl_known`."""
+    learner = psrl(
+        prior=prior,
+        known_rewards=known_rewards,
+        growth=growth,
+        max_sweeps=max_sweeps,
+        discount=discount,
+    )
+    return learner.with_grouping(known_profiles(classes, profiles, by=by))

@@ -11,40 +11,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxstruct._core import checks, floats, random, rows
+from jaxstruct._core.calls import constructs
 from jaxstruct._mdp.protocol import Briefing, StepLearner
 
 _DISCOUNT = checks.Domain("discount", "at least 0 and below 1", lambda x: (x >= 0) & (x < 1))
 _BONUS, _EXPLORATION = checks.non_negative("bonus"), checks.in_unit_interval("exploration")
 _DECAY = checks.in_unit_interval("decay")
-
-
-def optimistic_q(discount: ArrayLike = 0.99, *, bonus: ArrayLike = 1.0) -> StepLearner:
-    """Optimistic Q-learning (Wei, Jafarnia-Jahromi, Luo, Sharma and Jain, 2020).
-
-    With H = 1 / (1 − γ), a pair's Q moves on its nth visit by (H + 1) / (H + n) towards r + γ V(s′)
-    + `bonus` √(H / n). It starts at H. The learner plays the action whose least Q so far is
-    highest, and V is that value. Both numbers are traced.
-    """
-    return OptimisticQ(discount=_DISCOUNT.scalar(discount), bonus=_BONUS.scalar(bonus))
-
-
-def q_learning(
-    discount: ArrayLike = 0.99, *, exploration: ArrayLike = 0.1, decay: ArrayLike = 0.6
-) -> StepLearner:
-    """Q-learning (Watkins and Dayan, 1992) from values of 0, with ε-greedy exploration.
-
-    That 0 is in the MDP's own units. If `reward_range` does not hold 0, the values start from the
-    nearer end of their range.
-
-    Args:
-        exploration: ε, the chance of a uniformly random action. Traced, as are the others.
-        decay: A pair's nth update has the step size n^(−`decay`).
-    """
-    return QLearning(
-        discount=_DISCOUNT.scalar(discount),
-        exploration=_EXPLORATION.scalar(exploration),
-        decay=_DECAY.scalar(decay),
-    )
 
 
 def pick(allowed: Array, word: Array) -> Array:
@@ -163,3 +135,34 @@ class QLearning(_Tabular):
             action,
             lambda n, value: [value + jnp.exp(-self.decay * jnp.log(n)) * (target - value)],
         )
+
+
+@constructs(OptimisticQ)
+def optimistic_q(discount: ArrayLike = 0.99, *, bonus: ArrayLike = 1.0) -> StepLearner:
+    """Optimistic Q-learning (Wei, Jafarnia-Jahromi, Luo, Sharma and Jain, 2020).
+
+    With H = 1 / (1 − γ), a pair's Q moves on its nth visit by (H + 1) / (H + n) towards r + γ V(s′)
+    + `bonus` √(H / n). It starts at H. The learner plays the action whose least Q so far is
+    highest, and V is that value. Both numbers are traced.
+    """
+    return OptimisticQ(discount=_DISCOUNT.scalar(discount), bonus=_BONUS.scalar(bonus))
+
+
+@constructs(QLearning)
+def q_learning(
+    discount: ArrayLike = 0.99, *, exploration: ArrayLike = 0.1, decay: ArrayLike = 0.6
+) -> StepLearner:
+    """Q-learning (Watkins and Dayan, 1992) from values of 0, with ε-greedy exploration.
+
+    That 0 is in the MDP's own units. If `reward_range` does not hold 0, the values start from the
+    nearer end of their range.
+
+    Args:
+        exploration: ε, the chance of a uniformly random action. Traced, as are the others.
+        decay: A pair's nth update has the step size n^(−`decay`).
+    """
+    return QLearning(
+        discount=_DISCOUNT.scalar(discount),
+        exploration=_EXPLORATION.scalar(exploration),
+        decay=_DECAY.scalar(decay),
+    )

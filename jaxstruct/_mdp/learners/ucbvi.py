@@ -8,6 +8,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks, floats, rows, static
+from jaxstruct._core.calls import constructs
+from jaxstruct._mdp.learners.grouping import NoPooling
 from jaxstruct._mdp.learners.objectives import Episodic
 from jaxstruct._mdp.learners.planner import Planner, PlannerMemory, planner_fields
 from jaxstruct._mdp.protocol import Briefing
@@ -15,32 +17,6 @@ from jaxstruct._mdp.radii import DEFAULT_DELTA
 from jaxstruct._mdp.structure.pooling import Estimate
 from jaxstruct._mdp.structure.profiles import BOTH
 from jaxstruct._stats import laplace
-
-
-def ucbvi(
-    delta: ArrayLike = DEFAULT_DELTA,
-    *,
-    bernstein: bool = False,
-    radius_scale: ArrayLike = 1.0,
-    known_rewards: bool = False,
-    growth: ArrayLike = 1.0,
-    discount: ArrayLike = 1.0,
-) -> Planner:
-    """UCBVI (Azar, Osband and Munos, 2017): backward induction with a bonus on each pair.
-
-    With episodes of H steps and L = ln(5 S A t / δ), Hoeffding's bonus is 7 H L / √n. Values are
-    capped at the steps left. The printed constants are so large that it explores for very long, so
-    try a `radius_scale` of 0.001. The other arguments are those of `ucrl2_l`.
-
-    Args:
-        bernstein: Use the paper's second bonus, from the variance of the next value.
-    """
-    return Ucbvi(
-        delta=checks.DELTA.scalar(delta),
-        radius_scale=checks.RADIUS_SCALE.scalar(radius_scale),
-        bernstein=bool(bernstein),
-        **planner_fields(known_rewards, growth, 1, discount),
-    )
 
 
 class BonusMDP(PyTree):
@@ -108,3 +84,30 @@ class Ucbvi(Planner):
             bonus=jnp.where(estimate.reward_visits > 0, self.radius_scale * bonus, length),
             spread=spread,
         )
+
+
+@constructs(Ucbvi, grouping=NoPooling)
+def ucbvi(
+    delta: ArrayLike = DEFAULT_DELTA,
+    *,
+    bernstein: bool = False,
+    radius_scale: ArrayLike = 1.0,
+    known_rewards: bool = False,
+    growth: ArrayLike = 1.0,
+    discount: ArrayLike = 1.0,
+) -> Planner:
+    """UCBVI (Azar, Osband and Munos, 2017): backward induction with a bonus on each pair.
+
+    With episodes of H steps and L = ln(5 S A t / δ), Hoeffding's bonus is 7 H L / √n. Values are
+    capped at the steps left. The printed constants are so large that it explores for very long, so
+    try a `radius_scale` of 0.001. The other arguments are those of `ucrl2_l`.
+
+    Args:
+        bernstein: Use the paper's second bonus, from the variance of the next value.
+    """
+    return Ucbvi(
+        delta=checks.DELTA.scalar(delta),
+        radius_scale=checks.RADIUS_SCALE.scalar(radius_scale),
+        bernstein=bool(bernstein),
+        **planner_fields(known_rewards, growth, 1, discount),
+    )

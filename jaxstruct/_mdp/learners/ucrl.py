@@ -5,8 +5,10 @@ They take the arguments that `c_ucrl` describes.
 
 from jax.typing import ArrayLike
 
+from jaxstruct._core.calls import constructs
 from jaxstruct._mdp.learners.box_sets import UCRL3_SETS, ucrl2b_set
-from jaxstruct._mdp.learners.c_ucrl import known_profiles, ucrl_with
+from jaxstruct._mdp.learners.c_ucrl import UCRL, KnownProfiles, known_profiles, ucrl_with
+from jaxstruct._mdp.learners.grouping import NoPooling
 from jaxstruct._mdp.learners.kl_sets import kl_set
 from jaxstruct._mdp.learners.l1_sets import jaksch_set, laplace_set
 from jaxstruct._mdp.learners.planner import Planner
@@ -15,6 +17,7 @@ from jaxstruct._mdp.solvers.evi import FEW_SWEEPS, MAX_SWEEPS
 from jaxstruct._mdp.structure.profiles import BOTH, Profiles
 
 
+@constructs(UCRL, confidence=jaksch_set, grouping=NoPooling)
 def ucrl2(
     delta: ArrayLike = DEFAULT_DELTA,
     *,
@@ -28,6 +31,7 @@ def ucrl2(
     return ucrl_with(jaksch_set, delta, radius_scale, known_rewards, growth, max_sweeps, discount)
 
 
+@constructs(UCRL, confidence=laplace_set, grouping=NoPooling)
 def ucrl2_l(
     delta: ArrayLike = DEFAULT_DELTA,
     *,
@@ -41,6 +45,7 @@ def ucrl2_l(
     return ucrl_with(laplace_set, delta, radius_scale, known_rewards, growth, max_sweeps, discount)
 
 
+@constructs(UCRL, confidence=tuple(UCRL3_SETS.values()), grouping=NoPooling)
 def ucrl3(
     delta: ArrayLike = DEFAULT_DELTA,
     *,
@@ -66,6 +71,9 @@ def ucrl3(
     return ucrl_with(rule, delta, radius_scale, known_rewards, growth, max_sweeps, discount)
 
 
+@constructs(
+    UCRL, confidence=tuple(UCRL3_SETS.values()), minimal_support=False, grouping=KnownProfiles
+)
 def c_ucrl3_known(
     delta: ArrayLike = DEFAULT_DELTA,
     *,
@@ -85,6 +93,7 @@ def c_ucrl3_known(
     return learner.with_grouping(known_profiles(classes, profiles, by=by))
 
 
+@constructs(UCRL, confidence=kl_set, grouping=NoPooling)
 def kl_ucrl(
     delta: ArrayLike = DEFAULT_DELTA,
     *,
@@ -98,6 +107,7 @@ def kl_ucrl(
     return ucrl_with(kl_set, delta, radius_scale, known_rewards, growth, max_sweeps, discount)
 
 
+@constructs(UCRL, confidence=ucrl2b_set, grouping=NoPooling)
 def ucrl2b(
     delta: ArrayLike = DEFAULT_DELTA,
     *,
