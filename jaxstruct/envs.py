@@ -1,7 +1,8 @@
 """Standard MDPs, and those of Gymnasium's toy-text environments.
 
-All but `hard_mdp` and `from_gymnasium` work under `jit` and `vmap`. Sizes and maps are static, and
-keys, rates and costs are traced, so a new value compiles nothing and `solve` has gradients in it.
+All but `hard_mdp` and `from_gymnasium` work under `jit` and `vmap`, with static sizes and maps.
+Keys, rates and costs are traced, so a new value compiles nothing. `solve` has gradients in the
+rates and costs.
 """
 
 from jaxstruct._mdp.envs.benchmarks import deep_sea, garnet, six_arms

@@ -32,7 +32,13 @@ ROW_TOLERANCE = 1e-5
 
 
 class MDP(SparseRows):
-    """A finite MDP with sparse rows. Build one with `from_arrays` or `from_successors`.
+    """A finite MDP, as a pytree with a list of successors for each state and action.
+
+    Build one with `from_arrays`, `from_successors` or `from_sparse`, or take one from `envs`. It
+    may have 100,000 states, and S × A × W may be 2²⁴.
+
+    An unavailable action is stored as a reward of −∞ and a row that stays in place. Its gap is
+    infinite, its class is −1, and no learner takes it.
 
     Attributes:
         successors: [S, A, W] next states. W is the length of the longest list.
@@ -46,8 +52,9 @@ class MDP(SparseRows):
         initial: [S] the distribution that such a restart draws from, or None for `start`.
         attempt_length: If each try for the largest reward takes this many steps, as in DeepSea,
             runs report their `time_to_solve`. Static.
-        coordinates: [S, d] distinct integers, such as a position or the lengths of queues. If it
-            is None, each state's number serves. `learned_moves` reads them.
+        coordinates: [S, d] distinct integers, such as a position or the lengths of queues. If it is
+            None, each state's number serves. They change no dynamics, and only a learner that asks
+            is told them. `relabel` and `episodic` keep them.
         with_endings: Private. A Gymnasium task with its real endings, which `episodic` uses.
         centred: Private. It keeps the digits of rewards that lie far from 0.
     """
@@ -87,18 +94,33 @@ class MDP(SparseRows):
         width: int | None = None,
         layout: str = "SAS",
     ) -> "MDP":
-        """Build an MDP from [S, A, S] probabilities and rewards by pair, [S, A], or by transition.
+        """Build an MDP from dense arrays.
 
-        Rows must sum to 1 within 1e-5, and are then normalised. `width` sets W; by default it is
-        the least that holds every row, or S when `transitions` is traced. `layout="ASS"` reads
-        pymdptoolbox's arrays: [A, S, S] probabilities, and [S], [S, A] or [A, S, S] rewards.
+        Args:
+            transitions: [S, A, S] probabilities, with the next state last and at most 2²⁷ entries.
+                Rows must sum to 1 within 1e-5, and are then normalised.
+            rewards: [S, A] mean rewards, or [S, A, S] what each transition pays. In the second case
+                `mdp.rewards` holds the means.
+            start: The first state.
+            reward_range: The least and the greatest reward. Rewards outside it are refused.
+            bernoulli: Draw each reward as the low or the high end of that range, with the same
+                mean. It needs [S, A] rewards.
+            available: [S, A] a mask of the actions that can be taken, in either layout. A reward of
+                −∞ rules an action out too. The row of such an action may hold anything. Every state
+                needs one available action.
+            coordinates: [S] or [S, d] integers within ±2³⁰, which no two states share. d may be at
+                most 32.
+            width: W. By default it is the least that holds every row, or S when `transitions` is
+                traced.
+            layout: "ASS" reads pymdptoolbox's arrays, which are [A, S, S] probabilities and [S],
+                [S, A] or [A, S, S] rewards. When A = S, the wrong layout cannot be detected.
 
-        `available` is an [S, A] mask of the actions that can be taken, in either layout. A reward
-        of −∞ rules an action out too. The row of such an action may hold anything.
-        `coordinates` are [S] or [S, d] integers, which no two states share.
+        Returns:
+            The MDP.
 
-        >>> MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]]).successors.shape
-        (2, 1, 1)
+        Examples:
+            >>> MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]]).successors.shape
+            (2, 1, 1)
         """
         given, paid = tables.state_first(transitions, numbers("rewards", rewards), layout)
         table = tables.dense_table("transitions", given)
@@ -129,8 +151,24 @@ class MDP(SparseRows):
     ) -> "MDP":
         """Build an MDP from SciPy sparse matrices, without ever forming [S, A, S].
 
-        `transitions` is a list of one [S, S] matrix per action, or one [S·A, S] matrix whose row
-        s·A + a is the pair (s, a). `rewards` is an [S, A] array, or by transition in the same form.
+        Args:
+            transitions: A list of one [S, S] matrix for each action, or one [S·A, S] matrix whose
+                row s·A + a is the pair (s, a).
+            rewards: [S, A] mean rewards, or what each transition pays, in the same form.
+            start: The first state.
+            reward_range: The least and the greatest reward.
+            bernoulli: Draw each reward as an end of that range, with the same mean.
+            available: [S, A] a mask of the actions that can be taken, as in `from_arrays`.
+            coordinates: [S] or [S, d] integers, as in `from_arrays`.
+
+        Returns:
+            The MDP.
+
+        Examples:
+            >>> from scipy import sparse
+            >>> stay, swap = sparse.eye_array(2), sparse.csr_array([[0, 1], [1, 0]])
+            >>> MDP.from_sparse([stay, swap], [[0, 0], [1, 0]]).n_actions
+            2
         """
         lists, chances, paid = tables.successor_lists(transitions, rewards)
         return MDP.from_successors(
@@ -156,10 +194,23 @@ class MDP(SparseRows):
         available: ArrayLike | None = None,
         coordinates: ArrayLike | None = None,
     ) -> "MDP":
-        """Build an MDP from [S, A, W] successor lists, without ever forming [S, A, S].
+        """Build an MDP from lists of successors, without ever forming [S, A, S].
 
-        `rewards` is [S, A], or [S, A, W] by outcome. A successor listed twice gets the sum of its
-        probabilities and the mean of its rewards. Pad short lists with any state at probability 0.
+        A successor that is listed twice gets the sum of its probabilities and the mean of its
+        rewards.
+
+        Args:
+            successors: [S, A, W] next states. Pad short lists with any state at probability 0.
+            probabilities: [S, A, W]. Rows must sum to 1 within 1e-5, and are then normalised.
+            rewards: [S, A] mean rewards, or [S, A, W] what each outcome pays.
+            start: The first state.
+            reward_range: The least and the greatest reward.
+            bernoulli: Draw each reward as an end of that range, with the same mean.
+            available: [S, A] a mask of the actions that can be taken, as in `from_arrays`.
+            coordinates: [S] or [S, d] integers, as in `from_arrays`.
+
+        Returns:
+            The MDP.
         """
         lists = numbers("successors", successors)
         expect_shape("successors", lists, (None, None, None), "[S, A, W]")
@@ -176,7 +227,14 @@ class MDP(SparseRows):
 
     @staticmethod
     def stack(mdps: Iterable["MDP"]) -> "MDP":
-        """Stack MDPs with the same S and A for `jax.vmap`, padding their rows to one width."""
+        """Stack MDPs for `jax.vmap`, padding their rows to one width.
+
+        Args:
+            mdps: One or more MDPs with the same S, A and kind of reward.
+
+        Returns:
+            An MDP whose every array has one more leading axis.
+        """
         if not isinstance(mdps, Iterable):
             raise InputError(f"mdps must be a list of MDPs, not a {type(mdps).__name__}")
         mdps = [checks.expect_type("each of mdps", mdp, MDP, "an MDP") for mdp in mdps]

@@ -80,7 +80,12 @@ class Learner(Configurable):
     scales: ClassVar[dict[str, str]] = {}
 
     def told(self) -> tuple[str, ...]:
-        """Name the optional fields of the `Briefing` that it is to be told, such as "classes"."""
+        """Name the optional fields of the `Briefing` that the learner is to be told.
+
+        Returns:
+            Any of "classes", "transition_classes", "profiles", "rewards", "policy" and
+            "coordinates". By default it is told none.
+        """
         return ()
 
     def is_valid(self) -> ArrayLike:
@@ -88,16 +93,30 @@ class Learner(Configurable):
         return True
 
     def init(self, key: Array, briefing: Briefing) -> Memory:
-        """Return the memory for the first episode: a pytree of fixed shapes and dtypes.
+        """Make the learner's memory. By default it has none.
 
         It may raise to refuse an MDP by its sizes, which are checked before the MDP is solved.
+
+        Args:
+            key: A random key.
+            briefing: The MDP's sizes, and whatever `told` names.
+
+        Returns:
+            The memory for the first episode, a pytree of fixed shapes and dtypes.
         """
         return None
 
     def plan(self, key: Array, memory: Memory, counts: Counts) -> tuple[Plan, Memory]:
-        """Decide the next episode from all that was seen, and return the new memory.
+        """Decide the next episode. A subclass must define this.
 
-        `counts.state` is the current state.
+        Args:
+            key: A new random key.
+            memory: What `init` or the last call returned.
+            counts: All that has been seen, with rewards rescaled to [0, 1]. `counts.state` is the
+                current state, and `counts.available` the [S, A] mask of actions.
+
+        Returns:
+            The plan, and the new memory.
         """
         raise NotImplementedError(f"{type(self).__name__} must define plan(key, memory, counts)")
 
@@ -110,13 +129,33 @@ class StepLearner(Learner):
     """
 
     def act(self, key: Array, memory: Memory, state: Array) -> ArrayLike:
-        """Return the action to take: an available one, as an integer. Each step has a new key."""
+        """Choose an action. A subclass must define this.
+
+        Args:
+            key: A new random key for each step.
+            memory: What `init` or the last `observe` returned.
+            state: The current state.
+
+        Returns:
+            An available action, as an integer.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define act(key, memory, state)")
 
     def observe(
         self, memory: Memory, state: Array, action: Array, reward: Array, next_state: Array
     ) -> Memory:
-        """Return the memory after a step. The reward is rescaled to [0, 1]."""
+        """Learn from a step. A subclass must define this.
+
+        Args:
+            memory: The memory before the step.
+            state: The state in which the action was taken.
+            action: The action.
+            reward: What the step paid, rescaled to [0, 1].
+            next_state: The state that followed.
+
+        Returns:
+            The new memory.
+        """
         raise NotImplementedError(
             f"{type(self).__name__} must define observe(memory, state, action, reward, next_state)"
         )

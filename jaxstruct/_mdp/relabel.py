@@ -82,7 +82,7 @@ def relabel(key: Array, mdp: MDP) -> MDP:
 
     Returns:
         An MDP in which each state keeps its coordinates. If it had none, its old number becomes its
-            coordinate.
+        coordinate.
     """
     return _relabel(random.as_key(key), checked_mdp(mdp))
 

@@ -23,10 +23,12 @@ class SparseRows(PyTree):
 
     @property
     def n_states(self) -> int:
+        """The number of states, S."""
         return self.successors.shape[-3]
 
     @property
     def n_actions(self) -> int:
+        """The number of actions, A."""
         return self.successors.shape[-2]
 
 

@@ -9,7 +9,21 @@ from jaxstruct._core import checks
 
 
 class Status(enum.IntEnum):
-    """Why a run's results are NaN. Outside `jit` and `vmap`, these raise `ValueError` instead."""
+    """Why a run's results are NaN. Outside `jit` and `vmap`, these raise `ValueError` instead.
+
+    Attributes:
+        OK: Nothing failed. It is 0.
+        INVALID_MDP: A row of probabilities, a reward or the start state is invalid.
+        INVALID_PARAMETER: A parameter is out of range, such as δ outside (0, 1), α below 1 or a
+            negative scale.
+        GAIN_NOT_CONVERGED: `solve` could prove no policy optimal.
+        GAIN_NOT_CONSTANT: The optimal gain differs between reachable states.
+        INVALID_PLAN: A learner chose an unavailable action, or an action or a label out of range.
+        INVALID_SAMPLES: A sample is infinite, or too large for the precision in use.
+        INVALID_RESUME: The state is from a run with another key, MDP, learner, counts or options.
+        INVALID_COUNTS: The counts to start from hold NaN, or have another reward range than the
+            MDP.
+    """
 
     OK = 0
     INVALID_MDP = 1

@@ -33,7 +33,7 @@ def deep_sea(n: int, key: Array | None = None, *, bernoulli: bool = False) -> MD
 
     Returns:
         An MDP with n (n + 1) / 2 states, in reading order, and 2 actions. The coordinates are the
-            row and the column.
+        row and the column.
     """
     n = checks.whole_number("n", n, 1, _DEEPEST)
     depth, column = np.tril_indices(n)

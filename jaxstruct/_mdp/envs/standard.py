@@ -67,7 +67,7 @@ def grid_world(text: str, *, bernoulli: bool = False, slip: ArrayLike = grid.SLI
 
     Returns:
         An MDP with 4 actions. Its states are the free cells in reading order, and their coordinates
-            are the row and the column.
+        are the row and the column.
 
     Examples:
         >>> grid_world('''

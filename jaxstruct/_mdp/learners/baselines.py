@@ -25,11 +25,19 @@ class RandomPlay(Learner):
 
 @constructs(RandomPlay)
 def random_play() -> Learner:
-    """The baseline that takes a uniformly random available action at every step."""
+    """The baseline that takes a uniformly random available action at every step.
+
+    Returns:
+        A learner that learns nothing. It shows the regret of not trying.
+    """
     return RandomPlay()
 
 
 @constructs(OptimalPlay)
 def optimal_play() -> Learner:
-    """The baseline that is told an optimal policy, and follows it."""
+    """The baseline that is told an optimal policy, and follows it.
+
+    Returns:
+        A learner whose pseudo-regret is 0. Its regret shows the noise of a run.
+    """
     return OptimalPlay()

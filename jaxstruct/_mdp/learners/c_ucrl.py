@@ -171,7 +171,18 @@ def known_profiles(
     *,
     by: str = BOTH,
 ) -> Grouping:
-    """The grouping of `c_ucrl_known`. It is told the true classes and profiles, unless given."""
+    """The grouping of `c_ucrl_known`, which is told both the classes and the profiles.
+
+    An episode ends when the count of a class has grown enough.
+
+    Args:
+        classes: [S, A] labels, as numbers or text, in place of the true classes; right or wrong.
+        profiles: [S, A, k] each pair's likeliest successors in order, in place of the true ones.
+        by: "transitions" takes classes of transitions alone, and leaves each pair its own reward.
+
+    Returns:
+        A grouping, for `Planner.with_grouping`.
+    """
     states = None if profiles is None else ranked_states(profiles)
     return KnownProfiles(classes=numbered(classes), profiles=states, by=checked_by(by))
 
@@ -180,7 +191,19 @@ def known_profiles(
 def known_classes(
     classes: ArrayLike | None = None, *, highest_index_first: bool = False, by: str = BOTH
 ) -> Grouping:
-    """The grouping of `c_ucrl_classes`. It takes the true or given classes, and learns profiles."""
+    """The grouping of `c_ucrl_classes`, which is told the classes and estimates the profiles.
+
+    An episode ends when the count of a class or of a pair has grown enough. With estimated
+    profiles, no learner has a guarantee.
+
+    Args:
+        classes: [S, A] labels, as numbers or text, in place of the true classes; right or wrong.
+        highest_index_first: Order equal counts by state number, as the C-UCRL authors' code does.
+        by: "transitions" takes classes of transitions alone, and leaves each pair its own reward.
+
+    Returns:
+        A grouping, for `Planner.with_grouping`.
+    """
     return KnownClasses(
         classes=numbered(classes), highest_index_first=highest_index_first, by=checked_by(by)
     )
@@ -196,7 +219,23 @@ def learned_classes(
     highest_index_first: bool = False,
     by: str = BOTH,
 ) -> Grouping:
-    """The grouping of `c_ucrl`, which runs `approx_equivalence` before each episode."""
+    """The grouping of `c_ucrl`, which runs `approx_equivalence` before each episode.
+
+    It clusters at the learner's δ, or at 0.05 if the learner has none, and estimates the profiles.
+    An episode ends when the count of a cluster or of a pair has grown enough. The MDP may have at
+    most 16,384 pairs.
+
+    Args:
+        alpha: Merge clusters only if their samples per member are within this factor.
+        weighted: Cluster with `radii.weighted_transition` (3.13).
+        nearest_first: Pick the nearest cluster first, and then apply the α test, as printed.
+        check_members: Require a merged cluster's members to be close to it and to each other.
+        highest_index_first: Order equal counts by state number, as the C-UCRL authors' code does.
+        by: "transitions" takes classes of transitions alone, and leaves each pair its own reward.
+
+    Returns:
+        A grouping, for `Planner.with_grouping`.
+    """
     return LearnedClasses(
         alpha=ALPHA.scalar(alpha),
         rule=MergeRule(weighted, nearest_first, check_members),
@@ -235,12 +274,34 @@ def c_ucrl_known(
     max_sweeps: int = MAX_SWEEPS,
     discount: ArrayLike = 1.0,
 ) -> Planner:
-    """C-UCRL told the classes and profiles (Algorithm 7), with the pooled radius (3.6).
+    r"""C-UCRL, told the classes and the profiles: Algorithm 7 of Asadi (2022).
+
+    It is `ucrl2_l` on the estimates of `pool`. With $C$ classes and the radius of
+    `radii.transition`, a row $p$ of the class $c$ is plausible if (3.6)
+
+    $$\lVert \hat p(\cdot \mid c) - p(\sigma_{s,a}(\cdot) \mid s, a) \rVert_1
+    \le \beta_{N(c)}(\delta / C).$$
+
+    Rewards are pooled likewise, and an episode ends when a class's count has doubled.
+    `theory.c_ucrl_regret_bound` bounds its regret.
+
+    With `by="transitions"`, a reward comes from the pair's own samples, with a radius at its own
+    count and δ / SA. An untried pair then pays 1, and episodes end by pair too.
 
     Args:
-        classes: [S, A] labels to use in place of the true classes; they may be wrong.
+        delta: The risk δ, in (0, 1).
+        classes: [S, A] labels, as numbers or text, in place of the true classes; right or wrong.
         profiles: [S, A, k] each pair's likeliest successors in order, in place of the true ones.
         by: "transitions" takes classes of transitions alone, and leaves each pair its own reward.
+        radius_scale: Multiplies both radii. Below 1 it voids any guarantee.
+        known_rewards: Tell the learner the mean rewards.
+        growth: An episode ends once a count has grown by this share; 1 is doubling.
+        max_sweeps: The cap on value iteration in each episode.
+        discount: Multiplies the next state's value in planning.
+
+    Returns:
+        A learner whose set holds the true MDP with probability 1 − 2δ, if its classes and profiles
+        are right.
     """
     learner = ucrl_with(
         laplace_set, delta, radius_scale, known_rewards, growth, max_sweeps, discount
@@ -262,16 +323,29 @@ def c_ucrl_classes(
     max_sweeps: int = MAX_SWEEPS,
     discount: ArrayLike = 1.0,
 ) -> Planner:
-    """C-UCRL told the classes only. It estimates profiles (3.8) and uses the radius (3.9).
+    r"""C-UCRL, told the classes only. It sorts each pair's counts to estimate its profile.
 
-    (3.9) bounds the sorted profile but not its order, and splits δ over classes where its proof
-    needs pairs. So the true MDP can leave the set: `coverage=True` measures how often.
+    It is `c_ucrl_known` with the estimate (3.8) and the radius (3.9) of Asadi (2022),
+
+    $$\frac{1}{N(c)} \sum_{(s, a) \in c} N(s, a) \, \beta_{N(s, a)}(\delta / C).$$
+
+    An episode ends when the count of a class or of a pair has doubled.
 
     Args:
-        classes: [S, A] labels to use in place of the true classes; they may be wrong.
-        weighted: False uses β at the class's count, which has no coverage guarantee.
-        highest_index_first: See `sort_profiles`.
-        by: See `c_ucrl_known`.
+        delta: The risk δ, in (0, 1).
+        classes: [S, A] labels, as numbers or text, in place of the true classes; right or wrong.
+        weighted: False uses β at the class's count, which is narrower and has no guarantee.
+        highest_index_first: Order equal counts by state number, as the C-UCRL authors' code does.
+        by: "transitions" takes classes of transitions alone, and leaves each pair its own reward.
+        radius_scale: Multiplies both radii. Below 1 it voids any guarantee.
+        known_rewards: Tell the learner the mean rewards.
+        growth: An episode ends once a count has grown by this share; 1 is doubling.
+        max_sweeps: The cap on value iteration in each episode.
+        discount: Multiplies the next state's value in planning.
+
+    Returns:
+        A learner whose set can lose the true MDP; `coverage=True` measures how often. (3.9) bounds
+        the sorted profile but not its order, and splits δ over classes where its proof needs pairs.
     """
     grouping = known_classes(classes, highest_index_first=highest_index_first, by=by)
     rule = weighted_laplace_set if weighted else laplace_set
@@ -296,26 +370,34 @@ def c_ucrl(
     max_sweeps: int = MAX_SWEEPS,
     discount: ArrayLike = 1.0,
 ) -> Planner:
-    """C-UCRL told nothing (Algorithm 8): it runs `approx_equivalence` before each episode.
+    r"""C-UCRL, told nothing: Algorithm 8 of Asadi (2022).
 
-    The default radius, β at the cluster's count, is that of the thesis's experiments. It has NO
-    coverage guarantee, and much of this learner's advantage comes from its narrowness, not from
-    structure. Compare with `ucrl2_l(radius_scale=0.2)`.
+    Before each episode it clusters the pairs with `approx_equivalence`, sorts their counts to
+    estimate the profiles, and plans as `c_ucrl_known` does. With $C$ clusters, unvisited pairs
+    included, the cluster $c$ has the L1 radius $\beta_{N(c)}(\delta / C)$. An episode ends when the
+    count of a cluster or of a pair has doubled.
+
+    That radius is the one of the thesis's experiments. It has **no coverage guarantee**, and much
+    of this learner's advantage comes from its narrowness, not from structure. So compare it with
+    `ucrl2_l(radius_scale=0.2)`, and simulate with `coverage=True`.
 
     Args:
-        delta: The risk δ, in (0, 1). Traced.
-        alpha: Merge clusters only if their samples per member are within this factor. Traced.
-        weighted: Plan with the count-weighted radius (3.9).
-        weighted_clustering: Cluster with the count-weighted radius (3.13).
-        nearest_first: See `approx_equivalence`.
-        check_members: See `approx_equivalence`.
-        highest_index_first: See `sort_profiles`.
-        by: See `c_ucrl_known`.
-        radius_scale: Multiplies both planning radii; below 1 it voids any guarantee. Traced.
-        known_rewards: Tell the learner the mean rewards (Remark 3).
-        growth: An episode ends once a count has grown by this share; 1 is doubling. Traced.
-        max_sweeps: EVI's cap in each episode.
-        discount: Multiplies the next state's value in planning. Traced.
+        delta: The risk δ, in (0, 1).
+        alpha: Merge clusters only if their samples per member are within this factor.
+        weighted: Plan with `radii.weighted_transition` (3.9), as the algorithm is printed.
+        weighted_clustering: Cluster with that radius (3.13).
+        nearest_first: Pick the nearest cluster first, and then apply the α test, as printed.
+        check_members: Require a merged cluster's members to be close to it and to each other.
+        highest_index_first: Order equal counts by state number, as the C-UCRL authors' code does.
+        by: "transitions" takes classes of transitions alone, and leaves each pair its own reward.
+        radius_scale: Multiplies both radii. Below 1 it voids any guarantee.
+        known_rewards: Tell the learner the mean rewards.
+        growth: An episode ends once a count has grown by this share; 1 is doubling.
+        max_sweeps: The cap on value iteration in each episode.
+        discount: Multiplies the next state's value in planning.
+
+    Returns:
+        A learner for MDPs of at most 16,384 pairs.
     """
     grouping = learned_classes(
         alpha,

@@ -110,18 +110,33 @@ def frontier(
     max_sweeps: int = FEW_SWEEPS,
     discount: ArrayLike = 1.0,
 ) -> Planner:
-    """Posterior sampling over the successors seen, with the rest of a row sent to the best state.
+    r"""Posterior sampling over the successors seen, with the rest of a row sent to the best state.
 
-    A pair with n samples draws its seen successors' probabilities from Dirichlet(counts), and its
-    mean reward from Beta(1 + Σr, 1 + n − Σr). A share `lean` / (n + `lean`) of its row goes to the
-    best state met so far, which is worth √t more while any state has not been met.
+    Before each episode, a pair with $n$ samples and the total reward $R$ draws probabilities $p$
+    for its *seen* successors from Dirichlet(their counts), and a mean reward $r$ from
+    $\mathrm{Beta}(1 + R, 1 + n - R)$. An untried pair pays 1. Value iteration then uses
 
-    It is told nothing, and has no proof. It is far better than `psrl` where exploring is hard,
-    somewhat worse on grids, DeepSea and random MDPs, and far worse if a state cannot be reached.
-    The other arguments are those of `ucrl2_l`.
+    $$Q(s, a) = r + (1 - h) \sum_x p(x) \, u(x) + h \, u_\text{top}, \qquad
+    h = \frac{\text{lean}}{n + \text{lean}}.$$
+
+    Here $u_\text{top}$ is the value of the best state met so far, plus $\sqrt t$ while any state
+    has not been met. PSRL spreads that share $h$ over random states, and so can write a good pair
+    off for ever. In an episodic MDP, the prior on rewards moves as that of `psrl` does.
+
+    It is far better than `psrl` where exploring is hard, as on RiverSwim and SixArms, and somewhat
+    worse on grids, DeepSea and random MDPs. With Bernoulli rewards, early bad luck can hide a good
+    pair for long in a few runs. If a state cannot be reached, it never stops looking for it, so its
+    regret grows like $\sqrt T$.
 
     Args:
-        lean: The weight of what has not been seen. Less is faster, and risks getting stuck. Traced.
+        lean: The weight of what has not been seen. Less learns faster, and risks getting stuck.
+        known_rewards: Tell the learner the mean rewards.
+        growth: An episode ends once a count has grown by this share; 1 is doubling.
+        max_sweeps: The cap on value iteration in each episode.
+        discount: Multiplies the next state's value in planning.
+
+    Returns:
+        A learner that is told nothing. The method is our own, and has no proof.
     """
     fields = planner_fields(known_rewards, growth, max_sweeps, discount)
     return Frontier(lean=LEAN.scalar(lean), **fields)
@@ -139,7 +154,21 @@ def c_frontier_known(
     max_sweeps: int = FEW_SWEEPS,
     discount: ArrayLike = 1.0,
 ) -> Planner:
-    """`frontier` with one draw for each class, from counts pooled as in `c_ucrl_known`."""
+    """`frontier` with one draw for each class, from counts pooled as in `c_ucrl_known`.
+
+    Args:
+        classes: [S, A] labels, as numbers or text, in place of the true classes; right or wrong.
+        profiles: [S, A, k] each pair's likeliest successors in order, in place of the true ones.
+        by: "transitions" takes classes of transitions alone, and leaves each pair its own reward.
+        lean: The weight of what has not been seen. Less learns faster, and risks getting stuck.
+        known_rewards: Tell the learner the mean rewards.
+        growth: An episode ends once a count has grown by this share; 1 is doubling.
+        max_sweeps: The cap on value iteration in each episode.
+        discount: Multiplies the next state's value in planning.
+
+    Returns:
+        A learner that is told the classes and the profiles. It has no proof.
+    """
     fields = planner_fields(known_rewards, growth, max_sweeps, discount)
     return Frontier(
         lean=LEAN.scalar(lean), grouping=known_profiles(classes, profiles, by=by), **fields
@@ -164,7 +193,20 @@ def c_frontier(
     max_sweeps: int = FEW_SWEEPS,
     discount: ArrayLike = 1.0,
 ) -> Planner:
-    """`frontier` on the classes that `approx_equivalence` finds before each episode."""
+    """`frontier` on the clusters that `learned_classes` finds before each episode.
+
+    Args:
+        alpha: Merge clusters only if their samples per member are within this factor.
+        by: "transitions" takes classes of transitions alone, and leaves each pair its own reward.
+        lean: The weight of what has not been seen. Less learns faster, and risks getting stuck.
+        known_rewards: Tell the learner the mean rewards.
+        growth: An episode ends once a count has grown by this share; 1 is doubling.
+        max_sweeps: The cap on value iteration in each episode.
+        discount: Multiplies the next state's value in planning.
+
+    Returns:
+        A learner that is told nothing, for MDPs of at most 16,384 pairs. It has no proof.
+    """
     fields = planner_fields(known_rewards, growth, max_sweeps, discount)
     return Frontier(lean=LEAN.scalar(lean), grouping=learned_classes(alpha, by=by), **fields)
 
@@ -181,8 +223,20 @@ def c_frontier_moves(
 ) -> Planner:
     """`frontier` on `learned_moves`: pairs that move alike in the MDP's coordinates share counts.
 
-    It gains most where an action does the same in many states, as in a queue, and loses a little
-    where the coordinates mean nothing. It has no proof.
+    A pair's row is drawn from its own counts and those that it borrows. Its reward, the states that
+    count as met, and the episode rule use only its own. It gains most where an action does the same
+    in many states, as in a queue, and loses a little where the coordinates mean nothing.
+
+    Args:
+        borrow: A pair borrows at most this many times its own count for each classmate.
+        lean: The weight of what has not been seen. Less learns faster, and risks getting stuck.
+        known_rewards: Tell the learner the mean rewards.
+        growth: An episode ends once a count has grown by this share; 1 is doubling.
+        max_sweeps: The cap on value iteration in each episode.
+        discount: Multiplies the next state's value in planning.
+
+    Returns:
+        A learner that is told only the coordinates. It has no proof.
     """
     fields = planner_fields(known_rewards, growth, max_sweeps, discount)
     return Frontier(lean=LEAN.scalar(lean), grouping=learned_moves(borrow), **fields)

@@ -20,12 +20,14 @@ from jaxstruct._mdp.structure.profiles import BOTH
 class Grouping(Configurable):
     """The base class of groupings, which pool a `Planner`'s counts before each episode.
 
-    Like a `Learner`, a subclass is a frozen dataclass with traced fields, and has `told` and
-    `is_valid`. An episode ends when the count of a class has grown enough. Unless the class
-    attribute `per_pair` is False, it also ends when the count of one pair has.
+    A subclass defines `estimate`, and `init` if it keeps a memory. Like a `Learner`, it is a frozen
+    dataclass with traced fields, and has `told` and `is_valid`.
 
     Attributes:
-        by: "transitions" if it pools no rewards. The counts of pairs then always end episodes.
+        by: "transitions" if it pools no rewards. The counts of pairs then always end episodes, and
+            a run's `misclustering` is against the true classes of transitions. Static.
+        per_pair: A class attribute. An episode ends when the count of a class has grown enough and,
+            unless this is False, also when that of one pair has.
     """
 
     by: str = static(BOTH)
@@ -39,17 +41,44 @@ class Grouping(Configurable):
         return True
 
     def init(self, key: Array, briefing: Briefing) -> Memory:
-        """Return the memory for the first episode: a pytree of fixed shapes and dtypes."""
+        """Make the grouping's memory. By default it has none.
+
+        Args:
+            key: A random key.
+            briefing: The MDP's sizes, and whatever `told` names.
+
+        Returns:
+            The memory for the first episode, a pytree of fixed shapes and dtypes.
+        """
         return None
 
     def estimate(
         self, key: Array, memory: Memory, counts: Counts, delta: ArrayLike
     ) -> tuple[Estimate, Memory]:
-        """Return the result of `pool` and the new memory. `delta` is the learner's, or 0.05."""
+        """Pool the counts before an episode. A subclass must define this.
+
+        Args:
+            key: A new random key.
+            memory: What `init` or the last call returned.
+            counts: All that has been seen.
+            delta: The learner's δ, or 0.05 if it has none.
+
+        Returns:
+            A result of `pool`, and the new memory.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define estimate")
 
     def budget(self, counts: Counts, classes: Array, growth: ArrayLike) -> Budget:
-        """Return the episode rule for the estimate's classes."""
+        """Decide when the episode ends. By default this is `doubling`.
+
+        Args:
+            counts: All that has been seen.
+            classes: [S, A] the estimate's labels.
+            growth: The learner's `growth`.
+
+        Returns:
+            The steps that the episode may take.
+        """
         return doubling(counts, classes, per_pair=self.per_pair or self.by != BOTH, growth=growth)
 
 

@@ -129,14 +129,23 @@ def divergence(chances: Array, excess: Array) -> Array:
 
 @constructs(ImedRL)
 def imed_rl(*, max_sweeps: int = 100) -> StepLearner:
-    """IMED-RL (Pesquerel and Maillard, 2022). Its guarantee is for ergodic MDPs.
+    r"""IMED-RL (Pesquerel and Maillard, 2022), which plays the action of least index.
 
-    It plays each action once, and then that of least N·K + ln N. K is the least divergence from the
-    pair's empirical law of r + b(s′) to one whose mean is the state's best. The bias b is that of
-    the empirical MDP on the actions with N ≥ ln² of their state's largest N. As in its authors'
-    code, each pair starts with one sample that pays ½ and goes to a uniform state.
+    Let $b$ be the bias of the empirical MDP on the actions whose count $N$ is at least $\ln^2$ of
+    their state's largest count. Let $X = r + b(s')$ under a pair's empirical law, $\mu$ the state's
+    best mean of $X$, and $B = 1 + \max b$. The learner plays each action once, and then that of the
+    least
+
+    $$N \max_{0 \le \lambda \le 1 / (B - \mu)} \mathbb{E} \ln\big(1 - \lambda (X - \mu)\big)
+    + \ln N.$$
+
+    As in its authors' code, each pair starts with one sample that pays ½ and goes to a uniform
+    state. Its guarantee is for ergodic MDPs. It solves an MDP after every step, so it is slow.
 
     Args:
         max_sweeps: The cap on value iteration after each step, which starts from the last bias.
+
+    Returns:
+        A step learner that is told nothing. S × A × S may be at most 2²⁴.
     """
     return ImedRL(max_sweeps=checked_sweeps(max_sweeps))

@@ -40,7 +40,16 @@ class L1Set(PyTree):
 
     @staticmethod
     def around(estimate: Estimate, radius: ArrayLike, reward_radius: ArrayLike) -> "L1Set":
-        """Centre a set on an estimate. A class with no sample may go anywhere and pay anything."""
+        """Centre a set on an estimate. A class with no sample may go anywhere and pay anything.
+
+        Args:
+            estimate: A result of `pool`.
+            radius: The L1 radius of the rows: a number, or [S, A].
+            reward_radius: The half-width of the rewards' intervals, likewise.
+
+        Returns:
+            A set for `evi`, which knows the available actions.
+        """
         return L1Set(
             successors=estimate.successors,
             probabilities=estimate.probabilities,
@@ -166,11 +175,21 @@ def _kept(mass: Array, worse: ArrayLike, moved: Array) -> Array:
 def confidence_set(
     estimate: Estimate, delta: ArrayLike, *, radius_scale: ArrayLike = 1.0, weighted: bool = False
 ) -> L1Set:
-    """The Laplace confidence set of Asadi (2022), with δ split over the estimate's classes.
+    r"""The Laplace confidence set of Asadi (2022) around an estimate.
 
-    That is (3.2) for single pairs and (3.6) for classes with true profiles. For estimated
-    profiles, `weighted` gives (3.9); without it the set has no coverage guarantee.
-    `radius_scale` multiplies both radii.
+    With $C$ classes, the rows of a class with $n$ samples have the L1 radius $\beta_n(\delta / C)$
+    of `radii.transition`, and its rewards the radius $\beta'_n(\delta / C)$ of `radii.reward`. That
+    is (3.2) for single pairs, and (3.6) for classes with their true profiles.
+
+    Args:
+        estimate: A result of `pool` or `soft_pool`.
+        delta: The risk δ, in (0, 1).
+        radius_scale: Multiplies both radii. Below 1 it voids any guarantee.
+        weighted: Use `radii.weighted_transition` for the rows, which is (3.9). With estimated
+            profiles and without this, the set has no coverage guarantee.
+
+    Returns:
+        A set for `evi`.
     """
     states, classes = estimate.visits.shape[0], estimate.n_classes
     scale = checks.RADIUS_SCALE.or_nan(radius_scale)

@@ -36,21 +36,41 @@ class PlannerMemory(NamedTuple):
 
 
 class Planner(Learner):
-    """A learner that pools its counts, builds a model from them, and solves that for the objective.
+    """A learner that pools its counts, builds a model from them, and solves that model.
 
-    The objective is the MDP's: the return of an episode if it restarts, and otherwise the average
-    or discounted reward. A subclass defines `model`. All the built-in learners that plan are
-    Planners.
+    All the built-in learners that plan are Planners, and a subclass defines only `model`. It then
+    works with every grouping and under every objective. If the MDP restarts, the model is solved by
+    backward induction. Otherwise `evi` solves it, to a span of 1 / √t at the step t, with or
+    without a discount.
+
+    Every number that a built-in learner takes is traced, so a new value compiles nothing. Its flags
+    and `by` are static. The grouping's parameters are attributes of the learner too.
 
     Attributes:
-        max_sweeps: The cap on value iteration in each episode.
+        max_sweeps: The cap on value iteration in each episode. A run's `cap_hits` counts the
+            episodes that reach it.
         grouping: Decides whose samples are pooled; by default nobody's.
-        growth: An episode ends once a count has grown by this share; 1 is doubling.
-        discount: Multiplies the next state's value in planning. A subclass that declares a field
-            of this name takes it over, and nothing is then discounted for it.
-        known_rewards: Whether the true mean rewards replace the model's. Static.
+        growth: An episode ends once a count has grown by this share: 1 doubles it, and 0.25
+            multiplies it by 1.25.
+        discount: Multiplies the next state's value in planning. A subclass that declares a field of
+            this name takes it over, and nothing is then discounted for it.
+        known_rewards: Whether the true mean rewards replace the model's, as in Remark 3 of Asadi
+            (2022). Static.
         is_randomized: A class attribute. If it is False, equal counts give equal plans but for
             ties, so a team whose agents share everything plans only once.
+
+    Examples:
+        >>> import jaxstruct as js
+        >>> class FixedRadius(js.Planner):
+        ...     width: float = 1.0
+        ...
+        ...     def model(self, key, estimate, fixed, time):
+        ...         radius = self.width / jnp.sqrt(jnp.maximum(estimate.visits, 1))
+        ...         reward_radius = self.width / jnp.sqrt(jnp.maximum(estimate.reward_visits, 1))
+        ...         return js.L1Set.around(estimate, radius, reward_radius / 2)
+        >>> estimate = js.pool(js.Counts.from_arrays([[[4]]]))
+        >>> FixedRadius().model(jax.random.key(0), estimate, None, 5).radius.tolist()
+        [[0.5]]
     """
 
     max_sweeps: ArrayLike = MAX_SWEEPS
@@ -63,11 +83,18 @@ class Planner(Learner):
     is_randomized: ClassVar[bool] = True
 
     def with_grouping(self, grouping: Grouping) -> Self:
-        """Return the same learner with another grouping.
+        """Make the same learner with another grouping.
 
-        >>> import jaxstruct as js
-        >>> js.psrl().with_grouping(js.known_classes()).told()
-        ('classes',)
+        Args:
+            grouping: A built-in one, such as `known_classes()`, or your own `Grouping`.
+
+        Returns:
+            A new learner.
+
+        Examples:
+            >>> import jaxstruct as js
+            >>> js.psrl().with_grouping(js.known_classes()).told()
+            ('classes',)
         """
         checks.expect_type("grouping", grouping, Grouping, "like known_classes()")
         return dataclasses.replace(self, grouping=grouping)
@@ -108,7 +135,19 @@ class Planner(Learner):
         return None
 
     def model(self, key: Array, estimate: Estimate, fixed: Memory, time: Array) -> Model:
-        """Return a pytree for `evi`. If it has `contains`, it is the plan's confidence set."""
+        """Build the model to plan with. A subclass must define this.
+
+        Args:
+            key: A new random key.
+            estimate: The pooled counts. Where a grouping pools no rewards, `estimate.reward_visits`
+                is below `estimate.visits`, so a reward's radius must use the former.
+            fixed: What `init_model` returned.
+            time: The number of the next step, counted from 1.
+
+        Returns:
+            A pytree for `evi`, such as an `L1Set`. If it has a method `contains(mdp)`, it is the
+            plan's confidence set, whose coverage can be checked.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define model")
 
     def told(self) -> tuple[str, ...]:

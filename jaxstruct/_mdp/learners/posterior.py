@@ -141,14 +141,31 @@ def psrl(
     max_sweeps: int = FEW_SWEEPS,
     discount: ArrayLike = 1.0,
 ) -> Planner:
-    """PSRL (Osband, Russo and Van Roy, 2013): each episode solves one MDP from the posterior.
+    r"""PSRL (Osband, Russo and Van Roy, 2013): each episode solves one MDP from the posterior.
 
-    Rows are drawn from Dirichlet(`prior` + counts), and mean rewards from Beta(1 + Σr, 1 + N − Σr).
-    It is told nothing, and has no confidence set. The other arguments are those of `ucrl2_l`;
-    a `growth` below 1 removes most of its heavy tail.
+    A pair with $n$ samples, the counts $N(s, a, \cdot)$ and the total reward $R$ draws
+
+    $$p \sim \mathrm{Dirichlet}(\text{prior} + N(s, a, \cdot)), \qquad
+    r \sim \mathrm{Beta}(1 + R, 1 + n - R).$$
+
+    Its mean regret comes from a few runs that keep a bad draw for a long episode. A `growth` of
+    0.25 makes about three times as many episodes, and removes most of those runs.
+
+    In an episodic MDP, the prior's mean reward is the median of the visited pairs' means, if that
+    is above ½. Otherwise every untried step of a task such as CliffWalking looks ruinous.
+
+    With the grouping `known_profiles` it draws once for each class. With any other it draws once
+    for each pair, from its class's counts.
 
     Args:
-        prior: The weight of each next state, by default 1 / S. Traced.
+        prior: The Dirichlet weight of each next state; by default 1 / S.
+        known_rewards: Tell the learner the mean rewards.
+        growth: An episode ends once a count has grown by this share; 1 is doubling.
+        max_sweeps: The cap on value iteration in each episode.
+        discount: Multiplies the next state's value in planning.
+
+    Returns:
+        A learner that is told nothing. Its draws are dense, so S × A × S may be at most 2²⁴.
     """
     weight = None if prior is None else _PRIOR.scalar(prior)
     return PosteriorSampling(
@@ -168,7 +185,23 @@ def c_psrl_known(
     max_sweeps: int = FEW_SWEEPS,
     discount: ArrayLike = 1.0,
 ) -> Planner:
-    """PSRL that draws once per class, from counts pooled as in `c_ucrl_known`."""
+    """`psrl` with one draw for each class, from counts pooled as in `c_ucrl_known`.
+
+    The states that a profile does not list follow it in one random order, fixed for the run.
+
+    Args:
+        classes: [S, A] labels, as numbers or text, in place of the true classes; right or wrong.
+        profiles: [S, A, k] each pair's likeliest successors in order, in place of the true ones.
+        by: "transitions" takes classes of transitions alone, and leaves each pair its own reward.
+        prior: The Dirichlet weight of each next state; by default 1 / S.
+        known_rewards: Tell the learner the mean rewards.
+        growth: An episode ends once a count has grown by this share; 1 is doubling.
+        max_sweeps: The cap on value iteration in each episode.
+        discount: Multiplies the next state's value in planning.
+
+    Returns:
+        A learner that is told the classes and the profiles. S × A × S may be at most 2²⁴.
+    """
     learner = psrl(
         prior=prior,
         known_rewards=known_rewards,

@@ -139,11 +139,21 @@ class QLearning(_Tabular):
 
 @constructs(OptimisticQ)
 def optimistic_q(discount: ArrayLike = 0.99, *, bonus: ArrayLike = 1.0) -> StepLearner:
-    """Optimistic Q-learning (Wei, Jafarnia-Jahromi, Luo, Sharma and Jain, 2020).
+    r"""Optimistic Q-learning (Wei, Jafarnia-Jahromi, Luo, Sharma and Jain, 2020).
 
-    With H = 1 / (1 − γ), a pair's Q moves on its nth visit by (H + 1) / (H + n) towards r + γ V(s′)
-    + `bonus` √(H / n). It starts at H. The learner plays the action whose least Q so far is
-    highest, and V is that value. Both numbers are traced.
+    With $H = 1 / (1 - \gamma)$, every $Q$ starts at $H$. A pair's $n$th visit makes the update
+
+    $$Q \leftarrow Q + \frac{H + 1}{H + n}
+    \Big( r + \gamma V(s') + c \sqrt{\frac{H}{n}} - Q \Big).$$
+
+    The learner plays the action whose least $Q$ so far is highest, and $V$ is that value.
+
+    Args:
+        discount: γ, at least 0 and below 1.
+        bonus: The factor $c$ on the bonus.
+
+    Returns:
+        A step learner that is told nothing, and keeps no model.
     """
     return OptimisticQ(discount=_DISCOUNT.scalar(discount), bonus=_BONUS.scalar(bonus))
 
@@ -152,14 +162,22 @@ def optimistic_q(discount: ArrayLike = 0.99, *, bonus: ArrayLike = 1.0) -> StepL
 def q_learning(
     discount: ArrayLike = 0.99, *, exploration: ArrayLike = 0.1, decay: ArrayLike = 0.6
 ) -> StepLearner:
-    """Q-learning (Watkins and Dayan, 1992) from values of 0, with ε-greedy exploration.
+    r"""Q-learning (Watkins and Dayan, 1992), with ε-greedy exploration.
 
-    That 0 is in the MDP's own units. If `reward_range` does not hold 0, the values start from the
-    nearer end of their range.
+    A pair's $n$th visit makes the update
+
+    $$Q \leftarrow Q + n^{-\omega} \big( r + \gamma \max_a Q(s', a) - Q \big).$$
+
+    The values start from 0 in the MDP's own units. If `reward_range` does not hold 0, they start
+    from the nearer end of their range.
 
     Args:
-        exploration: ε, the chance of a uniformly random action. Traced, as are the others.
-        decay: A pair's nth update has the step size n^(−`decay`).
+        discount: γ, at least 0 and below 1.
+        exploration: ε, the probability of a uniformly random action.
+        decay: The power ω in the step size, from 0 to 1.
+
+    Returns:
+        A step learner that is told nothing, and keeps no model.
     """
     return QLearning(
         discount=_DISCOUNT.scalar(discount),

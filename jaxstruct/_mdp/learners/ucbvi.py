@@ -96,14 +96,28 @@ def ucbvi(
     growth: ArrayLike = 1.0,
     discount: ArrayLike = 1.0,
 ) -> Planner:
-    """UCBVI (Azar, Osband and Munos, 2017): backward induction with a bonus on each pair.
+    r"""UCBVI (Azar, Osband and Munos, 2017): backward induction with a bonus on each pair.
 
-    With episodes of H steps and L = ln(5 S A t / δ), Hoeffding's bonus is 7 H L / √n. Values are
-    capped at the steps left. The printed constants are so large that it explores for very long, so
-    try a `radius_scale` of 0.001. The other arguments are those of `ucrl2_l`.
+    With episodes of $H$ steps and $L = \ln(5 S A t / \delta)$, a pair with $n$ samples gets
+    Hoeffding's bonus, $7 H L / \sqrt n$. Bernstein's is
+
+    $$\sqrt{\frac{8 L v}{n}} + \frac{14 H L}{3 n} + \sqrt{\frac{8}{n} \sum_x \hat p(x)
+    \min\Big(\frac{10^4 H^3 S^2 A L^2}{N(x)}, H^2\Big)},$$
+
+    where $v$ is the variance of the next value, and $N(x)$ counts the visits of a state. To that we
+    add $\sqrt{L / 2 n}$ unless the rewards are known. Values are capped at the steps left.
 
     Args:
-        bernstein: Use the paper's second bonus, from the variance of the next value.
+        delta: The risk δ, in (0, 1).
+        bernstein: Use Bernstein's bonus in place of Hoeffding's.
+        radius_scale: Multiplies the bonus. The printed constants are so large that it explores for
+            very long, so try 0.001.
+        known_rewards: Tell the learner the mean rewards.
+        growth: An episode ends once a count has grown by this share; 1 is doubling.
+        discount: Multiplies the next state's value in planning.
+
+    Returns:
+        A learner that is told nothing, and runs only on an MDP from `episodic`.
     """
     return Ucbvi(
         delta=checks.DELTA.scalar(delta),

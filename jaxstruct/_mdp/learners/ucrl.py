@@ -1,7 +1,4 @@
-"""UCRL2 and its successors: C-UCRL with one class for each pair, and other confidence sets.
-
-They take the arguments that `c_ucrl` describes.
-"""
+"""UCRL2 and its successors: C-UCRL with one class for each pair, and other confidence sets."""
 
 from jax.typing import ArrayLike
 
@@ -27,7 +24,26 @@ def ucrl2(
     max_sweeps: int = MAX_SWEEPS,
     discount: ArrayLike = 1.0,
 ) -> Planner:
-    """UCRL2 (Jaksch, Ortner and Auer, 2010), with the L1 radius √(14 S ln(2At/δ) / n)."""
+    r"""UCRL2 (Jaksch, Ortner and Auer, 2010), with its original radii.
+
+    It is as `ucrl2_l`, but at the step $t$ a pair with $n$ samples has the much wider radii
+
+    $$\lVert \hat p - p \rVert_1 \le \sqrt{\frac{14 S \ln(2 A t / \delta)}{n}}, \qquad
+    \lvert \hat r - r \rvert \le \sqrt{\frac{7 \ln(2 S A t / \delta)}{2 n}}.$$
+
+    `theory.ucrl2_regret_bound` bounds its regret.
+
+    Args:
+        delta: The risk δ, in (0, 1).
+        radius_scale: Multiplies both radii. Below 1 it voids any guarantee.
+        known_rewards: Tell the learner the mean rewards.
+        growth: An episode ends once a count has grown by this share; 1 is doubling.
+        max_sweeps: The cap on value iteration in each episode.
+        discount: Multiplies the next state's value in planning.
+
+    Returns:
+        A learner that is told nothing, and whose set holds the true MDP with high probability.
+    """
     return ucrl_with(jaksch_set, delta, radius_scale, known_rewards, growth, max_sweeps, discount)
 
 
@@ -41,7 +57,28 @@ def ucrl2_l(
     max_sweeps: int = MAX_SWEEPS,
     discount: ArrayLike = 1.0,
 ) -> Planner:
-    """UCRL2-L: UCRL2 with the tighter, time-uniform Laplace radii of Asadi (2022), (3.2)."""
+    r"""UCRL2-L (Asadi, 2022): UCRL2 with tighter radii, which hold at all times at once.
+
+    Before each episode it takes the set (3.2) of MDPs in which every pair, with its $n$ samples,
+    has
+
+    $$\lVert \hat p - p \rVert_1 \le \beta_n\Big(\frac{\delta}{S A}\Big), \qquad
+    \lvert \hat r - r \rvert \le \beta'_n\Big(\frac{\delta}{S A}\Big).$$
+
+    `radii.transition` and `radii.reward` give those radii. It finds the best policy of the best
+    such MDP with `evi`, and plays it until the count of some pair has doubled.
+
+    Args:
+        delta: The risk δ, in (0, 1).
+        radius_scale: Multiplies both radii. Below 1 it voids any guarantee.
+        known_rewards: Tell the learner the mean rewards.
+        growth: An episode ends once a count has grown by this share; 1 is doubling.
+        max_sweeps: The cap on value iteration in each episode.
+        discount: Multiplies the next state's value in planning.
+
+    Returns:
+        A learner that is told nothing, and whose set holds the true MDP with probability 1 − 2δ.
+    """
     return ucrl_with(laplace_set, delta, radius_scale, known_rewards, growth, max_sweeps, discount)
 
 
@@ -57,15 +94,32 @@ def ucrl3(
     max_sweeps: int = FEW_SWEEPS,
     discount: ArrayLike = 1.0,
 ) -> Planner:
-    """UCRL3 (Bourel, Maillard and Talebi, 2020). It is told nothing.
+    r"""UCRL3 (Bourel, Maillard and Talebi, 2020), which has an interval for each probability.
 
-    Each probability has its own time-uniform interval, `concentration.bernstein_interval`, and EVI
-    leaves out the unseen successors that could add little.
+    A probability $q$ is plausible, for the frequency $\hat p$ in $n$ samples, if
+
+    $$\lvert \hat p - q \rvert \le \min\Big( \sqrt{\frac{2 q (1 - q) \ell}{n}} + \frac{\ell}{3 n},
+    \; b \sqrt{g(q)} \Big), \qquad g(q) = \frac{1/2 - q}{\ln(1 / q - 1)}.$$
+
+    Here $\delta' = \delta / (S A (3 + 3 S))$, $\eta = 1.12$, $b = 2 \beta'_n(\delta')$ with the
+    radius of `radii.reward`, and
+    $\ell = \eta \ln(\ln(\eta n) \ln(\eta^2 n) / (\delta' \ln^2 \eta))$. A reward of variance $v$
+    has the radius $\min(b / 2, \sqrt{2 v \ell / n} + 7 \ell / 3 n)$. EVI leaves out the unseen
+    successors that could add little.
 
     Args:
+        delta: The risk δ, in (0, 1).
         minimal_support: Leave out all but the best of them, as statisticalrl-learners 2.2507 does.
             Its plans are then not optimistic.
         printed_interval: Use the interval as published, which is too tight above ½.
+        radius_scale: Multiplies both radii. Below 1 it voids any guarantee.
+        known_rewards: Tell the learner the mean rewards.
+        growth: An episode ends once a count has grown by this share; 1 is doubling.
+        max_sweeps: The cap on value iteration in each episode.
+        discount: Multiplies the next state's value in planning.
+
+    Returns:
+        A learner that is told nothing, and whose set holds the true MDP with high probability.
     """
     rule = UCRL3_SETS[bool(minimal_support), bool(printed_interval)]
     return ucrl_with(rule, delta, radius_scale, known_rewards, growth, max_sweeps, discount)
@@ -87,7 +141,24 @@ def c_ucrl3_known(
     max_sweeps: int = FEW_SWEEPS,
     discount: ArrayLike = 1.0,
 ) -> Planner:
-    """UCRL3 on counts pooled as in `c_ucrl_known`, whose arguments it takes."""
+    """`ucrl3` on counts that are pooled as in `c_ucrl_known`, with δ split over the classes.
+
+    Args:
+        delta: The risk δ, in (0, 1).
+        classes: [S, A] labels, as numbers or text, in place of the true classes; right or wrong.
+        profiles: [S, A, k] each pair's likeliest successors in order, in place of the true ones.
+        by: "transitions" takes classes of transitions alone, and leaves each pair its own reward.
+        printed_interval: Use the interval as published, which is too tight above ½.
+        radius_scale: Multiplies both radii. Below 1 it voids any guarantee.
+        known_rewards: Tell the learner the mean rewards.
+        growth: An episode ends once a count has grown by this share; 1 is doubling.
+        max_sweeps: The cap on value iteration in each episode.
+        discount: Multiplies the next state's value in planning.
+
+    Returns:
+        A learner whose set holds the true MDP with high probability, if its classes and profiles
+        are right.
+    """
     rule = UCRL3_SETS[False, bool(printed_interval)]
     learner = ucrl_with(rule, delta, radius_scale, known_rewards, growth, max_sweeps, discount)
     return learner.with_grouping(known_profiles(classes, profiles, by=by))
@@ -103,7 +174,25 @@ def kl_ucrl(
     max_sweeps: int = MAX_SWEEPS,
     discount: ArrayLike = 1.0,
 ) -> Planner:
-    """KL-UCRL (Filippi, Cappé and Garivier, 2010): Kullback-Leibler balls. It is told nothing."""
+    r"""KL-UCRL (Filippi, Cappé and Garivier, 2010), which plans over Kullback-Leibler balls.
+
+    At the step $t$, let $L = \ln \max(2, t)$, $B = \ln(2 e S^2 A L / \delta)$ and $D = B + 1 / L$.
+    A pair with $n$ samples has the radii
+
+    $$\mathrm{KL}(\hat p, p) \le \frac{S \, (B + (1 + 1 / D) \ln D)}{n}, \qquad
+    \lvert \hat r - r \rvert \le \sqrt{\frac{\ln(4 S A L / \delta)}{1.99 \, n}}.$$
+
+    Args:
+        delta: The risk δ, in (0, 1).
+        radius_scale: Multiplies both radii. Below 1 it voids any guarantee.
+        known_rewards: Tell the learner the mean rewards.
+        growth: An episode ends once a count has grown by this share; 1 is doubling.
+        max_sweeps: The cap on value iteration in each episode.
+        discount: Multiplies the next state's value in planning.
+
+    Returns:
+        A learner that is told nothing, and whose set holds the true MDP with high probability.
+    """
     return ucrl_with(kl_set, delta, radius_scale, known_rewards, growth, max_sweeps, discount)
 
 
@@ -117,5 +206,22 @@ def ucrl2b(
     max_sweeps: int = MAX_SWEEPS,
     discount: ArrayLike = 1.0,
 ) -> Planner:
-    """UCRL2B (Fruit, Pirotta and Lazaric, 2020): Bernstein intervals. It is told nothing."""
+    r"""UCRL2B (Fruit, Pirotta and Lazaric, 2020), with empirical Bernstein intervals.
+
+    Each probability and each mean reward, with the empirical variance $v$ in $n$ samples, has the
+    radius
+
+    $$2 \sqrt{\frac{v L}{n}} + \frac{6 L}{n}, \qquad L = \ln \frac{6 S A n}{\delta}.$$
+
+    Args:
+        delta: The risk δ, in (0, 1).
+        radius_scale: Multiplies both radii. Below 1 it voids any guarantee.
+        known_rewards: Tell the learner the mean rewards.
+        growth: An episode ends once a count has grown by this share; 1 is doubling.
+        max_sweeps: The cap on value iteration in each episode.
+        discount: Multiplies the next state's value in planning.
+
+    Returns:
+        A learner that is told nothing, and whose set holds the true MDP with high probability.
+    """
     return ucrl_with(ucrl2b_set, delta, radius_scale, known_rewards, growth, max_sweeps, discount)

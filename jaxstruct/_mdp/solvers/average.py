@@ -50,7 +50,7 @@ def solve(mdp: MDP, *, max_sweeps: int | None = None) -> Solution:
     g(s) + h(s) = \max_a \Big( r(s, a) + \sum_x p(x \mid s, a) \, h(x) \Big),$$
 
     where the second maximum is over the actions that attain the first. So periodic chains, several
-    recurrent classes and rare transitions are all solved rightly.
+    recurrent classes and rare transitions are all solved correctly.
 
     **`converged` is a proof.** The returned policy is evaluated, and both equations are checked at
     every pair, each against the size of its own terms. So the result is exact for an MDP whose

@@ -25,8 +25,8 @@ def diameter(mdp: MDP, *, max_sweeps: int | None = None) -> Array:
 
     Returns:
         The diameter, which is infinite if some state cannot reach another. It is NaN for an invalid
-            traced MDP. If it overflows, or is NaN because a travel time could not be found, a
-            warning says why.
+        traced MDP. If it overflows, or is NaN because a travel time could not be found, a warning
+        says why.
 
     Examples:
         >>> float(diameter(MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [1]])))
@@ -50,7 +50,7 @@ def one_way_diameter(mdp: MDP, *, max_sweeps: int | None = None) -> Array:
 
     Returns:
         A time that is at most the diameter. It is infinite if some state cannot get there, and NaN
-            in the same cases as `diameter`.
+        in the same cases as `diameter`.
     """
     mdp = checked_mdp(mdp)
     refuse_episodic(mdp, "one_way_diameter")

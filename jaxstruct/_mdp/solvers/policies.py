@@ -31,7 +31,7 @@ def evaluate(mdp: MDP, policy: ArrayLike, discount: ArrayLike = 1.0) -> Array:
 
     Returns:
         The gain from the start state, or [S] values at a discount below 1. In an episodic MDP, it
-            is the expected return of an episode. A bad traced policy gives NaN.
+        is the expected return of an episode. A bad traced policy gives NaN.
 
     Examples:
         >>> from jaxstruct import envs

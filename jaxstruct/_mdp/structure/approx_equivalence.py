@@ -123,7 +123,7 @@ def approx_equivalence(
 
     Returns:
         [S, A] labels from 0 to C − 1. A pair that was never visited stays alone. An unavailable one
-            gets −1, as do all pairs for bad traced input.
+        gets −1, as do all pairs for bad traced input.
 
     Examples:
         >>> counts = Counts.from_arrays([[[900, 100], [500, 500]], [[95, 905], [490, 510]]])

@@ -148,7 +148,7 @@ def exact_classes(mdp: MDP, *, tolerance: ArrayLike = TOLERANCE, by: str = BOTH)
 
     Returns:
         [S, A] labels from 0 to C − 1, numbered by first appearance. Unavailable pairs get −1, as do
-            all those of an invalid traced MDP.
+        all those of an invalid traced MDP.
 
     Examples:
         >>> from jaxstruct import envs

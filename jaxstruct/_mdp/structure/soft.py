@@ -131,8 +131,8 @@ def soft_pool(counts: Counts, weights: ArrayLike, profiles: Profiles | ArrayLike
 
     Returns:
         An estimate for `confidence_set` with `weighted=False`. Its `visits` are floats, its
-            `n_classes` is the sum over pairs of one over their total weight, and its `classes` are
-            singletons.
+        `n_classes` is the sum over pairs of one over their total weight, and its `classes` are
+        singletons.
     """
     counts = checked_counts(counts)
     visits, weights = checks.floats(counts.visits), checks.floats(weights)
