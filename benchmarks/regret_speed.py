@@ -73,7 +73,8 @@ def manual_learner(repeats: int) -> float:
     """The speed of the manual's example learner over that of `ucrl2-l`."""
     page = (Path(__file__).parent.parent / "docs" / "learners.md").read_text("utf-8")
     names: dict = {"__name__": __name__}
-    exec(page.split("```python")[1].split("```")[0], names)
+    blocks = (text.split("```")[0] for text in page.split("```python")[1:])
+    exec(next(block for block in blocks if "class SupportAware" in block), names)
     mdp, key = environment("ergodic-riverswim-25")(), jax.random.key(0)
     learners = names["SupportAware"](), js.ucrl2_l()
     work = [partial(js.simulate_many, key, mdp, learner, 2e5, runs=50) for learner in learners]
