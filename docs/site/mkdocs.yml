@@ -23,8 +23,6 @@ nav:
   - index.md
   - How to:
       - mdps.md
-      - data.md
-      - objectives.md
       - learners.md
       - simulation.md
       - figures.md
