@@ -219,7 +219,8 @@ def _bounds(job: Job, once: family.Once) -> dict[str, np.ndarray]:
 
 
 def _episodic_bound(truth: GroundTruth, times: np.ndarray) -> np.ndarray:
-    span, gaps = np.ptp(np.asarray(centred(truth.mdp).reward_range)), np.asarray(truth.gaps)
+    span = np.ptp(np.asarray(centred(truth.mdp).reward_range))
+    gaps = np.asarray(truth.gaps)[0]  # the bound sums over the first stage alone
     gaps = gaps[(gaps > TOLERANCE * span) & (gaps < np.inf)] / span
     return span * np.asarray(
         theory.episodic_gap_regret(times, gaps=gaps, episode_length=len(truth.gaps))

@@ -66,3 +66,11 @@ def test_river_swim_is_separated_by_its_smallest_reward_gap():
     expected = js.theory.samples_to_separate(0, 0.005, n_states=6, n_actions=2, delta=0.05)
     assert js.theory.sample_size(mdp, delta=0.05) == expected
     assert jax.jit(lambda m: js.theory.sample_size(m, delta=0.05))(mdp) == pytest.approx(expected)
+
+
+def test_a_studys_episodic_bound_takes_the_gaps_of_the_first_stage_alone():
+    one_state = js.MDP.from_arrays([[[1], [1]]], [[1, 2]], reward_range=(0, 2))
+    study = {"env": one_state, "learner": "random", "episode_length": 4, "horizon": 400, "runs": 1}
+    bound = js.sweep(study, bounds=True, progress=False)["gap_bound"]
+    # One gap, of half the range, at each of the four stages.
+    np.testing.assert_allclose(bound[..., -1], 2 * 4**2 / 0.5 * math.log(400), rtol=1e-5)
