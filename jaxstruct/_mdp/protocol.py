@@ -56,7 +56,8 @@ class Plan(PyTree):
         budget: When the episode ends, or None if it never does.
         gain: The gain that the learner's model predicts, on the [0, 1] scale, for the trace.
         converged: False if planning hit its cap; the engine counts such episodes.
-        confidence: The set that the learner planned with, for the coverage check.
+        confidence: The set that the learner planned with, for the coverage check. That calls its
+            method `contains(mdp)`.
     """
 
     policy: Array | None

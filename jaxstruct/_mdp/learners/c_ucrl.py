@@ -118,9 +118,7 @@ class LearnedClasses(Grouping):
     ) -> tuple[Estimate, None]:
         keys = random.children(key, 2)
         profiles = sort_profiles(keys[1], counts, highest_index_first=self.highest_index_first)
-        classes = cluster(
-            keys[0], counts, delta, self.alpha, self.rule, self.by
-        )  # ApproxEquivalence
+        classes = cluster(keys[0], counts, delta, self.alpha, self.rule, self.by)  # Algorithm 6
         return pool(counts, classes, profiles, by=self.by), memory
 
     def init(self, key: Array, briefing: Briefing) -> None:
@@ -373,9 +371,12 @@ def c_ucrl(
     r"""C-UCRL, told nothing: Algorithm 8 of Asadi (2022).
 
     Before each episode it clusters the pairs with `approx_equivalence`, sorts their counts to
-    estimate the profiles, and plans as `c_ucrl_known` does. With $C$ clusters, unvisited pairs
-    included, the cluster $c$ has the L1 radius $\beta_{N(c)}(\delta / C)$. An episode ends when the
-    count of a cluster or of a pair has doubled.
+    estimate the profiles, and plans as `c_ucrl_known` does. An episode ends when the count of a
+    cluster or of a pair has doubled. With $C$ clusters, unvisited pairs included, a cluster with
+    $n$ samples has the L1 radius
+
+    $$\beta_n(\delta / C) = \sqrt{\frac{2}{n} \Big(1 + \frac{1}{n}\Big)
+    \ln \frac{\sqrt{n + 1} \, (2^S - 2) \, C}{\delta}}.$$
 
     That radius is the one of the thesis's experiments. It has **no coverage guarantee**, and much
     of this learner's advantage comes from its narrowness, not from structure. So compare it with
