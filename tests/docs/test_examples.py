@@ -14,8 +14,11 @@ import tomllib
 from collections import defaultdict
 from decimal import Decimal
 
+import jax
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 import jaxstruct as js
 from jaxstruct._study import description
@@ -43,8 +46,14 @@ def pages_with(language):
     return pytest.mark.parametrize("page", found, ids=lambda page: page.name)
 
 
+def block_with(words, language):
+    """Return the one example of the manual that holds these words, on whichever page it is."""
+    (found,) = (block for page in PAGES for block in blocks(page, language) if words in block)
+    return found
+
+
 def own_learner():
-    return next(x for x in blocks(ROOT / "docs/learners.md", "python") if "class SupportAware" in x)
+    return block_with("class SupportAware", "python")
 
 
 def run_python(page):
@@ -116,6 +125,17 @@ def _users_files(tmp_path, monkeypatch):
     (tmp_path / "my_learners.py").write_text(own_learner())
 
 
+@pytest.fixture(autouse=True)
+def _undo_what_examples_leave():
+    """An example may name its own folder for compiled programs, and leave figures open."""
+    folder = jax.config.jax_compilation_cache_dir
+    yield
+    plt.close("all")
+    if jax.config.jax_compilation_cache_dir != folder:
+        jax.config.update("jax_compilation_cache_dir", folder)
+        compilation_cache.reset_cache()
+
+
 @pytest.fixture
 def small_studies(monkeypatch):
     def read(text, loads=tomllib.loads):
@@ -125,6 +145,14 @@ def small_studies(monkeypatch):
         return study
 
     monkeypatch.setattr(description.tomllib, "loads", read)
+
+
+def test_no_example_escapes_these_tests():
+    """A block must start its line and name its language, or it would not be run."""
+    known = {f"```{name}" for name in ("python", "toml", "sh", "text", "json", "bibtex")}
+    for page in PAGES:
+        fences = re.findall(r"^ *```.*", page.read_text("utf-8"), re.M)
+        assert set(fences[::2]) <= known, page.name
 
 
 def test_the_manuals_own_learner_learns():
@@ -165,7 +193,7 @@ def test_commands(page, small_studies, cli, tmp_path):
 
 @pytest.mark.slow
 def test_the_slurm_script_on_one_local_process(tmp_path):
-    (script,) = (block for block in blocks(ROOT / "docs/sweeps.md", "sh") if "#SBATCH" in block)
+    script = block_with("#SBATCH", "sh")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         script = script.replace("7777", str(probe.getsockname()[1]))
     (tmp_path / "study.toml").write_text('policy = "ucb"\nmeans = [0, 1]\nhorizon = 9\nruns = 2')
