@@ -1,7 +1,8 @@
 """An extension of Griffe, which reads the package for mkdocstrings.
 
 It reads the source. So it cannot see the `simulate` and `simulate_many` that a `Simulator` builds,
-nor that a subclass of `PyTree` is a dataclass. Those signatures come from the live objects.
+nor that a subclass of `PyTree` is a dataclass, nor the value of a named default. Those come from
+the live objects.
 """
 
 import dataclasses
@@ -42,10 +43,20 @@ class Reading(griffe.Extension):
                 function.docstring = griffe.Docstring(inspect.getdoc(value), parent=function)
                 self.on_instance(obj=function)
                 pkg.set_member(path, function)
-            elif inspect.isclass(value) and dataclasses.is_dataclass(value):
-                found = pkg[path]
-                owner = found.final_target if found.is_alias else found
-                owner.set_member("__init__", _function("__init__", value.__init__))
+            entry = pkg[path].final_target if pkg[path].is_alias else pkg[path]
+            if entry.is_class and dataclasses.is_dataclass(value):
+                entry.set_member("__init__", _function("__init__", value.__init__))
+            _show_defaults(entry, value)
+
+
+def _show_defaults(entry: griffe.Object, live: object) -> None:
+    """Write each default of a function, or of a class's methods, as its value and not its name."""
+    if entry.is_class:
+        for name, method in entry.functions.items():
+            _show_defaults(method, getattr(live, name))
+    elif entry.is_function:
+        for name, parameter in inspect.signature(live).parameters.items():
+            entry.parameters[name].default = _default(parameter.default)
 
 
 def _function(name: str, live: Callable[..., object]) -> griffe.Function:

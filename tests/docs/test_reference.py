@@ -28,3 +28,4 @@ def test_every_public_name_has_its_docstring_and_its_true_signature():
             shown = [(x.name, x.kind.name) for x in entry.parameters if x.name != "self"]
             live = inspect.signature(value).parameters.values()
             assert shown == [(x.name, x.kind.name.lower()) for x in live], name
+    assert package["c_ucrl"].parameters["delta"].default == "0.05"  # and not a constant's name
