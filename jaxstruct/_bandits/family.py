@@ -13,7 +13,7 @@ from jaxstruct._bandits.state import State
 from jaxstruct._core import checks
 from jaxstruct._runtime import Job, family
 from jaxstruct._runtime.family import Cell, Setting, Variable
-from jaxstruct._runtime.measures import Record
+from jaxstruct._runtime.measures import Record, at_horizon
 
 EXAMPLE_MEANS = [0.5, 0.4, 0.2]  # the commands' default; a study must give its own
 _CURVES = ("regret", "pseudo_regret", "simple_regret")
@@ -104,10 +104,10 @@ BANDITS = family.Family(
     gradients=family.ForGradients(
         environment_type=arms.Bandit,
         environment=_bandit,
-        job=lambda key, bandit, policy, horizon, *_: make_job(
-            key, bandit, policy, horizon, checkpoints=1
-        ),
-        measures={name: family.at_horizon(name) for name in _CURVES},
+        job=make_job,
+        measures={name: at_horizon(name) for name in _CURVES},
+        options=("checkpoints", "record"),
+        needs={"recorded": "record="},
         settings={"horizon": 10_000, "runs": 200, "means": EXAMPLE_MEANS}
         | dict.fromkeys(("rewards", "sigma")),
         searches={"delta": family.Search((1e-4, 1e-2, 0.1), 0.01, (1e-6, 0.5))},

@@ -7,6 +7,7 @@ from typing import NotRequired, TypedDict
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -15,14 +16,14 @@ from jaxstruct._colme.algorithms import catalog
 from jaxstruct._colme.algorithms.catalog import VARIANTS
 from jaxstruct._colme.protocol import Algorithm
 from jaxstruct._colme.simulation import populations, recorded
-from jaxstruct._colme.simulation.simulate import EPSILONS, SIMULATOR, make_job
+from jaxstruct._colme.simulation.simulate import EPSILONS, SIMULATOR, make_job, with_offset
 from jaxstruct._colme.simulation.state import State, checked_algorithm
 from jaxstruct._colme.view import ETA
 from jaxstruct._core import checks
 from jaxstruct._core.limits import HORIZON
-from jaxstruct._runtime import CHECKPOINTS, Job, family
+from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, family
 from jaxstruct._runtime.family import Cell, Plot, Search, Setting, Variable
-from jaxstruct._runtime.measures import Record
+from jaxstruct._runtime.measures import Measure, Record, at_horizon
 
 _AXES = {"error": "time", "precision": "time", "conv": "epsilon", "unsettled": "epsilon"}
 
@@ -77,22 +78,56 @@ def _measure_job(
     population: populations.Population,
     algorithm: Algorithm,
     horizon: float,
-    measure: str,
-    epsilon: ArrayLike,
+    *,
+    epsilon: ArrayLike | None = None,
+    epsilons: npt.ArrayLike = EPSILONS,
+    checkpoints: Checkpoints = CHECKPOINTS,
+    class_time: bool = False,
+    record: Record[State] | None = None,
+    held_out: bool = False,
 ) -> Job:
-    if measure == "held_out_error":
+    if held_out:
         population = recorded.held_out(population)
     elif population.levels is None:
         raise checks.InputError(
             "errors need the agents' true means: pass them to from_samples, or use "
-            'measure="held_out_error"'
+            'measure="held_out_error", or held_out=True with a measure of your own'
         )
     elif type(population) is recorded.Recorded:  # or all runs would be one, and error bars 0
         population.check(checks.whole_number("horizon", horizon, 1, HORIZON), checks.floats(0))
         population = recorded.resampled(population)
-    epsilons = checks.non_negative("epsilon").scalar(epsilon)
-    checkpoints = CHECKPOINTS if measure == "mean_error" else 1
-    return make_job(key, population, algorithm, horizon, epsilons=epsilons, checkpoints=checkpoints)
+    return make_job(
+        key,
+        population,
+        algorithm,
+        horizon,
+        epsilons=epsilons if epsilon is None else checks.non_negative("epsilon").scalar(epsilon),
+        checkpoints=checkpoints,
+        class_time=class_time,
+        record=record,
+    )
+
+
+_EPSILON = 0.01  # of "conv". Each ε costs a little at every step, so the others keep to this one.
+_FINAL = {"checkpoints": 1, "epsilons": _EPSILON}
+_MEASURES = {
+    "conv": Measure(
+        lambda run: run.overall.conv[0], _FINAL, censored=lambda run: run.overall.unsettled[0]
+    ),
+    "error": at_horizon("overall.error", epsilons=_EPSILON),
+    "squared_error": Measure(lambda run: jnp.nanmean(run.by_agent.error**2), _FINAL),
+    "mean_error": Measure(lambda run: jnp.nanmean(run.overall.error), {"epsilons": _EPSILON}),
+    "held_out_error": Measure(attrgetter("held_out_error"), _FINAL | {"held_out": True}),
+}
+_NEEDS = {
+    "recorded": "record=",
+    "held_out_error": "held_out=True",
+    **{f"{x}.class_time": "class_time=True" for x in ("overall", "by_class", "by_agent")},
+    **dict.fromkeys(
+        ("means", "class_means", "class_sizes", "overall", "by_class", "by_agent"),
+        "the true means: pass them to from_samples",
+    ),
+}
 
 
 def _variables() -> dict[str, Variable]:
@@ -149,15 +184,12 @@ COLME = family.Family(
         environment_type=populations.Population,
         environment=_population,
         job=_measure_job,
-        measures={
-            "conv": lambda run: run.overall.conv[0],
-            "error": family.at_horizon("overall.error"),
-            "mean_error": lambda run: jnp.nanmean(run.overall.error),
-            "held_out_error": attrgetter("held_out_error"),
-        },
-        censored={"conv": lambda run: run.overall.unsettled[0]},
-        settings={"horizon": None, "runs": 10}
-        | dict.fromkeys(("agents", "means", "sigma", "eta", "epsilon")),
+        measures=_MEASURES,
+        options=("checkpoints", "record", "epsilon", "epsilons", "class_time", "held_out"),
+        needs=_NEEDS,
+        finish=with_offset,
+        settings={"horizon": None, "runs": 10, "epsilon": _EPSILON}
+        | dict.fromkeys(("agents", "means", "sigma", "eta")),
         searches={
             "delta": Search((1e-4, 1e-3, 1e-2), catalog.DEFAULT_DELTA, (1e-6, 0.5)),
             "alpha": Search((0.0, 1.0, 4.0), 1.0, (0, 100), ("rr", "restricted")),

@@ -1,7 +1,7 @@
 """Expected results, differentiated by finite differences on common random numbers."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Unpack, cast
 
 import jax
@@ -11,12 +11,12 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks
-from jaxstruct._core.names import unknown
 from jaxstruct._gradients.environments import OUTSIDE, PREFIX, Adjustable
 from jaxstruct._gradients.parameters import Parameter, parameters_of, values_of, with_values
 from jaxstruct._gradients.problems import (
     Options,
     Problem,
+    RunOptions,
     make_problem,
     mean_and_error,
     probing,
@@ -25,6 +25,7 @@ from jaxstruct._gradients.problems import (
 from jaxstruct._mdp.model import MDP
 from jaxstruct._mdp.protocol import Learner
 from jaxstruct._runtime.lanes import not_differentiable
+from jaxstruct._runtime.measures import Record
 
 _FIRST_ORDER_ONLY = (
     "an expected result has first derivatives only, and those of sensitivity have none; for a "
@@ -54,11 +55,13 @@ def expected(
     horizon: float,
     *,
     runs: int,
-    measure: str | None = None,
-    epsilon: ArrayLike = 0.01,
+    measure: str | Callable[..., ArrayLike] | None = None,
+    record: Record | None = None,
+    epsilon: ArrayLike | None = None,
     tail: ArrayLike = 1.0,
     width: ArrayLike = 0.5,
     schedule: str = "auto",
+    **options: Unpack[RunOptions],
 ) -> Array:
     """The mean of a measure over `runs` seeds: a scalar that `jax.grad`, `jit` and `vmap` accept.
 
@@ -79,8 +82,11 @@ def expected(
         tail: Average only this share of the runs, the worst.
         width: Smaller means less bias and more noise.
     """
-    options = Options(measure=measure, epsilon=epsilon, tail=tail, width=width, schedule=schedule)
-    return expectation(*make_problem(key, Adjustable(env).built(), learner, horizon, runs, options))
+    own = Options(
+        measure=measure, record=record, epsilon=epsilon, tail=tail, width=width, schedule=schedule
+    )
+    env = Adjustable(env).built()
+    return expectation(*make_problem(key, env, learner, horizon, runs, own | options))
 
 
 DEFAULTS = expected.__kwdefaults__ or {}  # of its options
@@ -149,8 +155,6 @@ class Objective:
         scales: Mapping[str, str] | None,
         options: Options,
     ) -> None:
-        for name in options.keys() - DEFAULTS.keys():
-            raise unknown("option", name, DEFAULTS)
         self._env, options = Adjustable(env, scales), cast(Options, DEFAULTS | options)
         self._make = lambda env: make_problem(key, env, learner, horizon, runs, options)
         self.problem, self.algorithm = self._make(self._env.built())

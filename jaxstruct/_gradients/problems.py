@@ -3,46 +3,70 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._core import PyTree, checks, limits, random, static
 from jaxstruct._core.host import call_on_host
+from jaxstruct._core.names import unknown
 from jaxstruct._families import FAMILIES
+from jaxstruct._gradients.measures import TracedMeasure, traced
 from jaxstruct._gradients.parameters import Parameter, with_values
-from jaxstruct._runtime import Job
+from jaxstruct._runtime import Checkpoints, Job
 from jaxstruct._runtime.batch import Lane, Work, is_parallel
 from jaxstruct._runtime.family import Family
-from jaxstruct._runtime.status import raise_for
+from jaxstruct._runtime.measures import Measure, Record
+from jaxstruct._runtime.status import Status, raise_for
 
 _TAIL = checks.Domain("tail", "above 0 and at most 1", lambda x: (x > 0) & (x <= 1))
 
 
-class Options(TypedDict, total=False):
+class RunOptions(TypedDict, total=False):
+    """The arguments that `expected` passes on to a family's `simulate`."""
+
+    checkpoints: Checkpoints
+    coverage: bool
+    misclustering: bool
+    trace: bool | int
+    certificates: bool
+    discount: ArrayLike
+    relabel: bool
+    epsilons: npt.ArrayLike
+    class_time: bool
+    held_out: bool
+
+
+class Options(RunOptions, total=False):
     """The optional arguments of `expected`."""
 
-    measure: str | None
-    epsilon: ArrayLike
+    measure: str | Callable[..., ArrayLike] | None
+    record: Record | None
+    epsilon: ArrayLike | None
     tail: ArrayLike
     width: ArrayLike
     schedule: str
+
+
+_NOT_FOR_RUNS = ("measure", "tail", "width", "schedule")
 
 
 class Problem(PyTree):
     """The arguments of `expected`, apart from the algorithm, whose parameters are varied."""
 
     job: Job  # without its algorithm
+    measure: TracedMeasure
     tail: Array
     width: Array
     family: Family = static(None)
     runs: int = static(0)
-    measure: str = static("")
+    sign: int = static(1)  # −1 if a higher value is better
     parallel: bool = static(False)
 
     def reseeded(self, index: int | Array) -> "Problem":
@@ -63,20 +87,41 @@ def make_problem(
     if family is None:
         kinds = ", ".join(one.gradients.environment_type.__name__ for one in FAMILIES)
         raise checks.InputError(f"env must be one of {kinds}, not {type(env).__name__}")
-    measure = options["measure"] or next(iter(family.gradients.measures))
-    if measure not in list(family.gradients.measures):
-        known = ", ".join(family.gradients.measures)
-        raise checks.InputError(f"measure must be one of {known}, not {measure!r}")
-    job = family.gradients.job(key, env, algorithm, horizon, measure, options["epsilon"])
+    measure = _measure(family, options["measure"])
+    given = {name: x for name, x in options.items() if name not in _NOT_FOR_RUNS and x is not None}
+    for name in given.keys() - family.gradients.options:
+        raise unknown("option", name, [*_NOT_FOR_RUNS, *family.gradients.options])
+    job = family.gradients.job(key, env, algorithm, horizon, **{**measure.options, **given})
+    parallel = is_parallel(options["schedule"])
+    shapes = _whole_run(family, False).eval_shape(job)
     return Problem(
         job=job._replace(algorithm=None),
+        measure=traced(measure, shapes, family.gradients.needs),
         tail=_TAIL.scalar(options["tail"]),
         width=checks.positive("width").scalar(options["width"]),
         family=family,
         runs=checks.whole_number("runs", runs, 1, limits.RUNS),
-        measure=measure,
-        parallel=is_parallel(options["schedule"]),
+        sign=-1 if measure.is_higher_better else 1,
+        parallel=parallel,
     ), job.algorithm
+
+
+def _measure(family: Family, given: str | Callable[..., ArrayLike] | None) -> Measure:
+    known = family.gradients.measures
+    if callable(given):
+        return Measure(given)
+    if given is not None and given not in list(known):
+        raise checks.InputError(
+            f"measure must be one of {', '.join(known)}, or a function of a run, not {given!r}"
+        )
+    return known[given or next(iter(known))]
+
+
+@functools.cache
+def _whole_run(family: Family, parallel: bool) -> jax.stages.Wrapped:
+    """Return the function from a job to the run that its measure sees."""
+    program = family.simulator.program(parallel)
+    return jax.jit(lambda job: family.gradients.finish(job, program(*job)))
 
 
 class _Outcome(NamedTuple):
@@ -93,11 +138,10 @@ def _lane(varied: tuple[Parameter, ...]) -> Lane:
         problem, algorithm, table = shared
         variant, seed = jnp.divmod(index, problem.runs)
         algorithm = with_values(algorithm, varied, [column[variant] for column in table])
-        program = problem.family.simulator.program(problem.parallel)
-        run = program(*problem.reseeded(seed).job._replace(algorithm=algorithm))
-        censored = problem.family.gradients.censored.get(problem.measure)
-        share = None if censored is None else checks.floats(censored(run))
-        value = problem.family.gradients.measures[problem.measure](run)
+        job = problem.reseeded(seed).job._replace(algorithm=algorithm)
+        run = _whole_run(problem.family, problem.parallel)(job)
+        value, share = problem.measure(run)
+        value = jnp.where(run.status == Status.OK, value, jnp.nan)
         return _Outcome(value, share, run.status * (variant == 0), run.status * (variant > 0))
 
     return lane
@@ -121,27 +165,38 @@ def scores(
     )
     found = jax.tree.map(lambda x: x.reshape(-1, problem.runs), work.run(size))
     values, censored = found.value, found.censored
+    if not checks.is_traced(values):
+        _refuse_unless_finite(np.asarray(values)[0])
     if table:
         names, shapes = tuple(x.name for x in varied), (("values", values.shape, float),)
-        arrays = values, found.status.max(), found.probe_status.max(1), *table
+        arrays = values, found.probe_status.max(1), *table
         values = call_on_host(_unless_a_probe_failed, shapes, *arrays, names=names)["values"]
-    return _tail_scores(values, problem.tail), None if censored is None else censored.mean(1)
+    values = problem.sign * _tail_scores(problem.sign * values, problem.tail)
+    return values, None if censored is None else censored.mean(1)
+
+
+def _refuse_unless_finite(values: np.ndarray) -> None:
+    if (bad := values[~np.isfinite(values)]).size:
+        raise checks.InputError(
+            f"the measure is {bad[0]} in {bad.size:,} of {values.size:,} runs, so it has no mean"
+        )
 
 
 def _unless_a_probe_failed(
     values: np.ndarray,
-    status: np.ndarray,
     probe_status: np.ndarray,
     *table: np.ndarray,
     names: tuple[str, ...],
 ) -> dict[str, np.ndarray]:
     """Refuse, even under `jit`, a derivative that would be NaN where the value is not."""
-    for *member, variant in np.argwhere(probe_status * (status == 0)[..., None]):
+    is_finite = np.isfinite(values).all(-1)
+    for *member, variant in np.argwhere(is_finite[..., :1] & ~is_finite):
         for name, column in zip(names, table, strict=True):
             centre, probed = column[*member, 0], column[*member, variant]
             if (moved := centre != probed).any():
                 with probing(name, centre[moved][0], probed[moved][0]):
                     raise_for(probe_status[*member, variant])
+                    _refuse_unless_finite(values[*member, variant])
     return {"values": values}
 
 

@@ -116,7 +116,7 @@ def tune(
         found = objective.differences(varied, now, step + 1)
         value, (gradient,) = found.value, pulled_back([found.derivative[p.name] for p in varied])
         values.append(value)
-        unit = abs(float(values[0])) or 1.0
+        unit = objective.problem.sign * (abs(float(values[0])) or 1.0)
         scaled = {"value": value / unit, "grad": gradient / unit}
         scaled["value_fn"] = lambda x, seed=step + 1, unit=unit: value_at(x, seed) / unit
         updates, state = optimizer.update(scaled["grad"], state, position, **scaled)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NotRequired, TypedDict
 import jax
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxstruct._core import checks
 from jaxstruct._mdp import limits, theory
@@ -40,7 +39,7 @@ from jaxstruct._mdp.structure.approx_equivalence import ALPHA, DEFAULT_ALPHA
 from jaxstruct._mdp.structure.profiles import TOLERANCE, exact_classes
 from jaxstruct._runtime import Job, checkpoint_times, family
 from jaxstruct._runtime.family import Cell, Search, Setting, Variable
-from jaxstruct._runtime.measures import Record
+from jaxstruct._runtime.measures import Measure, Record, at_horizon
 
 if TYPE_CHECKING:
     import xarray
@@ -237,30 +236,28 @@ def _notes(data: "xarray.Dataset", learners: list[str]) -> list[str]:
     return [note for note in (capped, _CAVEAT if "c-ucrl" in learners else "") if note]
 
 
-def _measure_job(
-    key: Array, mdp: Environment, learner: Learner, horizon: float, measure: str, epsilon: ArrayLike
-) -> Job:
-    discount = None if measure in _DISCOUNTED else 1
-    job = jobs.make_job(
-        key,
-        mdp,
-        learner,
-        horizon,
-        checkpoints=1,
-        discount=discount,
-        epsilon=epsilon,
-        misclustering=measure in _MISCLUSTERING,
-    )
-    if _VARIABLES[measure].needs not in (None, *_records(job)):
-        what = (
-            "a learner whose discount is below 1 and not traced"
-            if measure in _DISCOUNTED
-            else "DeepSea"
-        )
-        raise checks.InputError(f"the measure {measure} needs {what}")
-    return job
-
-
+_FINAL = {"checkpoints": 1, "discount": 1}  # a discount below 1 would cost another solution
+_MEASURES = {
+    **{x: at_horizon(x, discount=1) for x in _REGRETS},
+    "coverage": Measure(
+        lambda run: ~run.left_confidence_set, _FINAL | {"coverage": True}, is_higher_better=True
+    ),
+    **{x: at_horizon(x, discount=1, misclustering=True) for x in _MISCLUSTERING},
+    **{x: at_horizon(x, epsilon=0.01) for x in _DISCOUNTED},
+    "time_to_solve": Measure(
+        attrgetter("time_to_solve"), _FINAL, censored=lambda run: run.time_to_solve > run.times[-1]
+    ),
+}
+_NEEDS = {
+    "recorded": "record=",
+    "left_confidence_set": "coverage=True",
+    **dict.fromkeys(_MISCLUSTERING, "misclustering=True"),
+    "trace": "trace=True",
+    **{f"trace.{x}": "certificates=True" for x in ("lower", "upper", "certificate")},
+    **dict.fromkeys(_DISCOUNTED, "discount=, or a learner with a discount below 1 and not traced"),
+    "time_to_solve": "DeepSea",
+    **dict.fromkeys(("policy", "classes"), "a learner that plans"),
+}
 MDPS = family.Family(
     name="MDPs",
     subject="learner",
@@ -319,10 +316,13 @@ MDPS = family.Family(
     gradients=family.ForGradients(
         environment_type=MDP,
         environment=environment,
-        job=_measure_job,
-        measures={name: family.at_horizon(name) for name in _REGRETS + _MISCLUSTERING + _DISCOUNTED}
-        | {"time_to_solve": attrgetter("time_to_solve")},
-        censored={"time_to_solve": lambda run: run.time_to_solve > run.times[-1]},
+        job=jobs.make_job,
+        measures=_MEASURES,
+        options=(
+            *("checkpoints", "record", "coverage", "misclustering", "trace", "certificates"),
+            *("discount", "epsilon", "relabel"),
+        ),
+        needs=_NEEDS,
         settings={"horizon": 20_000, "runs": 200},
         searches={
             "delta": Search((0.005, 0.05, 0.3), DEFAULT_DELTA, (1e-6, 0.5)),

@@ -7,15 +7,14 @@ family states its keys and their types in a `TypedDict`.
 import dataclasses
 import re
 from collections.abc import Callable, Mapping
-from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import numpy as np
-from jax import Array
 from jax.typing import ArrayLike
 from numpy.typing import DTypeLike
 
 from jaxstruct._core import checks, limits, names
+from jaxstruct._runtime.measures import Measure
 from jaxstruct._runtime.simulator import Job, Simulator
 from jaxstruct._runtime.times import CHECKPOINTS
 
@@ -144,19 +143,16 @@ class Search(NamedTuple):
     algorithms: tuple[str, ...] | None = None  # by default, all that have the parameter
 
 
-def at_horizon(curve: str) -> Callable[[object], Array]:
-    """The measure that is the last value of one of a run's curves."""
-    return lambda run: attrgetter(curve)(run)[-1]
-
-
 class ForGradients(NamedTuple):
     """What `expected` averages, and the defaults of the `sensitivity` and `tune` commands."""
 
     environment_type: type  # by which `expected` finds the family
     environment: Callable[..., object]  # of settings
-    job: Callable[..., Job]  # of key, environment, algorithm, horizon, measure and epsilon
-    measures: Mapping[str, Callable[..., Array]]  # of one run's results, the default first
-    censored: Mapping[str, Callable[..., Array]] = {}  # the share of a measure that was cut off
+    job: Callable[..., Job]  # of key, environment, algorithm and horizon, and options by name
+    measures: Mapping[str, Measure]  # the built-in ones, the default first
+    options: tuple[str, ...] = ()  # those of `job` that a user may give
+    needs: Mapping[str, str] = {}  # for each optional field of a run, what to pass to have it
+    finish: Callable[..., object] = lambda job, run: run  # completes a run as `simulate` does
     algorithm: Callable[..., object] = lambda settings, built: built  # as `expected` takes it
     settings: Mapping[str, object] = {}  # the commands' flags; None keeps the usual default
     searches: Mapping[str, Search] = {}  # the parameters that the commands vary

@@ -10,11 +10,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxstruct._core import checks, limits
+from jaxstruct._core import limits
+from jaxstruct._mdp.engine.state import State
 from jaxstruct._mdp.family import LEARNERS, MDPS, EnvironmentSettings, environment
 from jaxstruct._mdp.protocol import Learner
-from jaxstruct._runtime import Job, family
+from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, family
 from jaxstruct._runtime.family import Cell, Search, Setting, Variable
+from jaxstruct._runtime.measures import Measure, Record
 from jaxstruct._teams import types
 from jaxstruct._teams.sharing import SHARINGS
 from jaxstruct._teams.simulate import SIMULATOR, make_job
@@ -72,9 +74,24 @@ def _cell(settings: _Settings, build: Callable[..., Learner], once: family.Once)
 
 
 def _measure_job(
-    key: Array, env: Population, members: Team | Learner, horizon: float, *_: object
+    key: Array,
+    env: Population,
+    members: Team | Learner,
+    horizon: float,
+    *,
+    checkpoints: Checkpoints = CHECKPOINTS,
+    record: Record[State] | None = None,
 ) -> Job:
-    return make_job(key, env, members if isinstance(members, Team) else team(members), horizon, 1)
+    members = members if isinstance(members, Team) else team(members)
+    return make_job(key, env, members, horizon, checkpoints, record=record)
+
+
+_MEASURES = {
+    "regret": lambda run: run.regret[:, -1].sum(),
+    "pseudo_regret": lambda run: run.pseudo_regret[:, -1].sum(),
+    "rounds": attrgetter("rounds"),
+    "numbers_sent": attrgetter("numbers_sent"),
+}
 
 
 def _share_trusted(run: Run, same_type: bool) -> ArrayLike:
@@ -149,12 +166,9 @@ TEAMS = family.Family(
         environment_type=Population,
         environment=_population,
         job=_measure_job,
-        measures={
-            "regret": lambda run: run.regret[:, -1].sum(),
-            "pseudo_regret": lambda run: run.pseudo_regret[:, -1].sum(),
-            "rounds": lambda run: checks.floats(run.rounds),
-            "numbers_sent": attrgetter("numbers_sent"),
-        },
+        measures={name: Measure(read, {"checkpoints": 1}) for name, read in _MEASURES.items()},
+        options=("checkpoints", "record"),
+        needs={"recorded": "record="},
         algorithm=_team,
         settings={"horizon": 10_000, "runs": 50} | dict.fromkeys(("agents", "sharing", "types")),
         searches={

@@ -26,6 +26,7 @@ from jaxstruct._mdp.model import unit_rewards
 from jaxstruct._mdp.protocol import Memory
 from jaxstruct._mdp.simulation.observers import AtCheckpoints, Rows
 from jaxstruct._runtime import Status
+from jaxstruct._runtime.measures import Measures, measured, unless_failed
 from jaxstruct._teams import lockstep, sharing
 from jaxstruct._teams.sharing import Layout, Sums
 from jaxstruct._teams.team import Run, Team
@@ -40,11 +41,17 @@ Tree = TypeVar("Tree")
 class Request(PyTree):
     times: Array
     agents: int = static(1)
+    record: Measures[State] = static(())
 
 
-class _Regrets(AtCheckpoints):
+class _Curves(AtCheckpoints):
+    """Keeps each agent's regrets, and the user's measures of it."""
+
+    record: Measures[State] = static(())
+
     def row(self, state: State) -> tuple[Array, dict[str, Array]]:
-        return jnp.stack([state.regret, state.pseudo_regret]), {}
+        recorded = jax.vmap(lambda own: measured(self.record, own))(state)
+        return jnp.stack([state.regret, state.pseudo_regret]), recorded
 
 
 class _Talks(NamedTuple):
@@ -86,7 +93,7 @@ class _Runner:
         self._key, self._team, learner = key, team, team.learner
         self._agents, self._types = request.agents, min(types.count, request.agents)
         self._sharing = team.sharing if request.agents > 1 else "none"
-        self._regrets = _Regrets(times=request.times)
+        self._curves = _Curves(times=request.times, record=request.record)
 
         numbers = jnp.arange(request.agents, dtype=jnp.int32)
         truths = types.truths(random.child(key, DRAWING))
@@ -129,10 +136,11 @@ class _Runner:
             rounds=zero,
             numbers_sent=floats(0),
         )
-        return _Progress(members, talks, self._regrets.start(self._state(members)))
+        return _Progress(members, talks, self._curves.start(self._state(members)))
 
     def _state(self, members: Progress) -> State:
-        return State(setting=self._settings, progress=members._replace(memory=None))
+        memory = self._for_all(members.memory)
+        return State(setting=self._settings, progress=members._replace(memory=memory))
 
     def _planners(self, tree: Tree) -> Tree:
         """Keep the agents that plan."""
@@ -266,11 +274,11 @@ class _Runner:
         """Step together towards the next checkpoint, until any agent must stop."""
 
         def take_steps(now: _Progress) -> _Progress:
-            stop = jnp.minimum(self._regrets.next_stop(now.rows), now.talks.next_time)
+            stop = jnp.minimum(self._curves.next_stop(now.rows), now.talks.next_time)
             stop = jnp.where(self.is_running(now, until), jnp.minimum(stop, until), 0)
             after = self._step_together(episode.members, now.members.trajectory, stop)
             members = now.members._replace(trajectory=after)
-            rows = self._regrets.after_steps(now.rows, self._state(members))
+            rows = self._curves.after_steps(now.rows, self._state(members))
             return _Progress(members, now.talks, rows)
 
         return take_steps
@@ -304,7 +312,7 @@ class _Runner:
         status = last.members.status.max()
         curves = jnp.where(status == Status.OK, last.rows.curves.transpose(1, 2, 0), jnp.nan)
         return Run(
-            times=self._regrets.times,
+            times=self._curves.times,
             regret=curves[0],
             pseudo_regret=curves[1],
             rounds=last.talks.rounds,
@@ -314,6 +322,7 @@ class _Runner:
             episodes=last.episodes,
             cap_hits=self._planners(last.members.cap_hits).sum(dtype=jnp.int32),
             status=status,
+            recorded=unless_failed(last.rows.recorded, status),
         )
 
 

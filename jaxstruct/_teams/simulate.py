@@ -9,11 +9,13 @@ from jax.typing import ArrayLike
 from jaxstruct._core import checks, floats, random
 from jaxstruct._core.limits import HORIZON
 from jaxstruct._mdp import limits
+from jaxstruct._mdp.engine.state import State
 from jaxstruct._mdp.engine.truth import needs_classes
 from jaxstruct._mdp.protocol import Learner
 from jaxstruct._mdp.simulation.jobs import check_learner
 from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, Simulator, checkpoint_times
 from jaxstruct._runtime.family import Once
+from jaxstruct._runtime.measures import Record, checked_measures
 from jaxstruct._teams.run import Request, run_team
 from jaxstruct._teams.team import (
     DEFAULT_AGENTS,
@@ -38,6 +40,7 @@ def _job(
     alpha: ArrayLike | None = None,
     delta: ArrayLike | None = None,
     checkpoints: Checkpoints = CHECKPOINTS,
+    record: Record[State] | None = None,
 ) -> Job:
     """Run a team whose agents each take `horizon` steps with `learner`, in copies of their MDPs.
 
@@ -55,9 +58,11 @@ def _job(
         alpha: Under "learned", peers' counts of a pair are scaled down to this many times the
             agent's own; by default the number of agents. Traced.
         delta: The risk in that test of disagreement; by default the learner's, or 0.05. Traced.
+        record: Functions from one agent's `jaxstruct.State` to an array, by name. The state's
+            counts are the agent's own. `run.recorded` then has their values.
     """
     members = team(learner, sharing, period=period, alpha=alpha, delta=delta)
-    return make_job(key, population(mdps, agents), members, horizon, checkpoints)
+    return make_job(key, population(mdps, agents), members, horizon, checkpoints, record=record)
 
 
 def make_job(
@@ -67,6 +72,7 @@ def make_job(
     horizon: float,
     checkpoints: Checkpoints,
     once: Once = operator.call,
+    record: Record[State] | None = None,
 ) -> Job:
     key, times, agents = random.as_key(key), checkpoint_times(checkpoints, horizon), env.agents
     checks.within_limit("agents × horizon", agents * int(horizon), HORIZON)
@@ -81,7 +87,8 @@ def make_job(
         )
         if members.alpha is None:
             members = dataclasses.replace(members, alpha=floats(agents))
-    return Job(key, types, members, Request(times=times, agents=agents))
+    request = Request(times=times, agents=agents, record=checked_measures(record))
+    return Job(key, types, members, request)
 
 
 SIMULATOR = Simulator(

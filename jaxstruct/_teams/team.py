@@ -92,6 +92,7 @@ class Run(PyTree):
         episodes: The times that the members planned.
         cap_hits: The number of plans that stopped at their cap.
         status: A `Status` value.
+        recorded: The [checkpoints, agent, ...] values of each function in `record`, by name.
     """
 
     times: Array
@@ -104,3 +105,4 @@ class Run(PyTree):
     episodes: Array
     cap_hits: Array
     status: Array
+    recorded: dict[str, Array] | None = None

@@ -12,6 +12,7 @@ import jaxstruct as js
 from jaxstruct._core import PyTree, checks
 from jaxstruct._families import FAMILIES
 from jaxstruct._runtime import Job, Simulator, checkpoint_times, family
+from jaxstruct._runtime.measures import at_horizon
 from tests.helpers import KEY
 
 
@@ -36,7 +37,7 @@ def shoot(key, target, archer, request):
     return Result(request.times * target.distance * archer.delta * jax.random.uniform(key), 0)
 
 
-def make_job(key, target, archer, horizon, *_):
+def make_job(key, target, archer, horizon, **_):
     return Job(key, target, archer, Request(checkpoint_times(2, horizon)))
 
 
@@ -62,7 +63,7 @@ ARCHERY = family.Family(
         environment_type=Target,
         environment=target,
         job=make_job,
-        measures={"miss": family.at_horizon("miss")},
+        measures={"miss": at_horizon("miss")},
     ),
 )
 LUCK = np.mean([jax.random.uniform(jax.random.fold_in(KEY, run)) for run in range(50)])

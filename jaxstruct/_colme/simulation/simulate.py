@@ -81,7 +81,7 @@ def _warn_of_equal_runs(job: Job, runs: int | None) -> None:
     )
 
 
-def _restored(job: Job, run: Run) -> Run:
+def with_offset(job: Job, run: Run) -> Run:
     """Add the population's offset to the means and the estimates."""
     names, offset = ("estimates", "means", "class_means"), job.environment.offset
     return dataclasses.replace(run, **{x: restored_exactly(offset, getattr(run, x)) for x in names})
@@ -128,4 +128,4 @@ SIMULATOR = Simulator(
     refusal="colme.simulate cannot be differentiated, as its measures jump with the parameters; "
     "use jaxstruct.expected for their means, or colme.replay for the estimates on given samples",
 )
-simulate, simulate_many = SIMULATOR.entry_points(make_job, _restored, _warn_of_equal_runs)
+simulate, simulate_many = SIMULATOR.entry_points(make_job, with_offset, _warn_of_equal_runs)

@@ -26,6 +26,7 @@ from jaxstruct._mdp.simulation.observers import Coverage, Rows, users_trace
 from jaxstruct._runtime import Job, Simulator, Status
 from jaxstruct._runtime.batch import size_in_bytes
 from jaxstruct._runtime.lanes import lanewise
+from jaxstruct._runtime.measures import unless_failed
 from jaxstruct._runtime.simulator import FEW_STEPWISE_RUNS
 from jaxstruct._runtime.status import raise_for
 
@@ -117,10 +118,6 @@ def _results(state: State, request: Request) -> Run:
     if isinstance(solved, Array):
         solved = jnp.where(solved < 0, floats(-solved), floats(request.times[-1]) + 1)
         solved = jnp.where(is_ok, solved, jnp.nan)
-    recorded = {
-        name: jnp.where(is_ok, x, jnp.nan) if jnp.issubdtype(x.dtype, jnp.floating) else x
-        for name, x in rows.recorded.items()
-    }
     curves = jnp.where(is_ok, rows.curves.T, jnp.nan)
     return Run(
         times=request.times,
@@ -130,7 +127,7 @@ def _results(state: State, request: Request) -> Run:
         episodes=state.episodes,
         cap_hits=state.cap_hits,
         status=state.status,
-        recorded=recorded or None,
+        recorded=unless_failed(rows.recorded, state.status),
         left_confidence_set=lost if isinstance(lost, Array) else None,
         time_to_solve=solved if isinstance(solved, Array) else None,
         trace=users_trace(trace, state.setting) if isinstance(trace, Trace) else None,
