@@ -44,6 +44,7 @@ class _Settings(EnvironmentSettings):
     period: NotRequired[int]
     alpha: NotRequired[float]
     delta: NotRequired[float]
+    record: NotRequired[Record[State]]
 
 
 def _population(settings: _Settings, once: family.Once = operator.call) -> Population:
@@ -67,7 +68,15 @@ def _team(settings: _Settings, learner: Learner) -> Team:
 def _cell(settings: _Settings, build: Callable[..., Learner], once: family.Once) -> Cell:
     key, members = jax.random.key(settings["seed"]), _team(settings, build())
     agents = _population(settings, once)
-    job = make_job(key, agents, members, settings["horizon"], settings["checkpoints"], once)
+    job = make_job(
+        key,
+        agents,
+        members,
+        settings["horizon"],
+        settings["checkpoints"],
+        once,
+        record=settings.get("record"),
+    )
     states, actions = job.environment.mdp.rewards.shape
     constants = {"n_states": states, "n_actions": actions}
     return Cell(job, {"agent": settings["agents"]}, constants, unsolved=(agents,))
@@ -138,7 +147,7 @@ TEAMS = family.Family(
             "the risk of the learner, and of the test that cuts a peer (default 0.05)",
             kind=float,
         ),
-        **{x: MDPS.settings[x] for x in ("episode_length", "fresh_env")},
+        **{x: MDPS.settings[x] for x in ("episode_length", "fresh_env", "record")},
     },
     takes_mdp=True,
     simulator=SIMULATOR,
