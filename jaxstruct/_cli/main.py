@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
+import jax
+
 from jaxstruct._cli import bench, cache, classes, compare, gradients, results, sweep
 from jaxstruct._core import InputError
 from jaxstruct._io.files import printable
@@ -66,6 +68,8 @@ def main() -> None:
     gc.set_threshold(100_000, 50, 100)
     atexit.register(gc.freeze)
     cache.keep_compiled_programs()
+    # Only a profiler reads the Python tracebacks in a compiled program, and they slow compiling.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a label's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, _terminate)

@@ -27,6 +27,11 @@ def in_parallel(run: Callable[[Lane], Result], lanes: Lane) -> Result:
         return jax.vmap(run, axis_name=_AXIS)(lanes)
 
 
+def as_batch_of_one(run: Callable[[], Result]) -> Result:
+    """Call `run` on the parallel schedule, with no other lane beside it."""
+    return jax.tree.map(lambda leaf: leaf[0], in_parallel(lambda _: run(), jnp.zeros(1)))
+
+
 def is_parallel() -> bool:
     return _LANES.value is not None
 

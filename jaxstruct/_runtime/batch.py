@@ -76,9 +76,12 @@ def _run_sequential(
     """Run lanes one after another. Their number is traced, so one compilation serves any number."""
 
     def fill(slot: Array, results: Result) -> Result:
-        return jax.tree.map(
-            lambda all_, one: all_.at[slot].set(one), results, lane(first + slot, shared)
-        )
+        def stored(stack: Array, one: Array) -> Array:
+            return lax.dynamic_update_index_in_dim(
+                stack, one, slot, 0, allow_negative_indices=False
+            )
+
+        return jax.tree.map(stored, results, lane(first + slot, shared))
 
     shapes = jax.eval_shape(lane, first, shared)
     blank = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), shapes)

@@ -5,12 +5,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstruct._core import devices
 from jaxstruct._core.checks import is_traced
-from jaxstruct._core.schedule import in_parallel, is_parallel
+from jaxstruct._core.schedule import as_batch_of_one, in_parallel, is_parallel
 
 Result = TypeVar("Result")
 
@@ -39,8 +38,7 @@ def on_own_schedule(function: Callable[..., Result]) -> Callable[..., Result]:
         args = lax.optimization_barrier(args)
         if not devices.on_accelerator():
             return function(*args)
-        batch = in_parallel(lambda _: function(*args), jnp.zeros(1))
-        return jax.tree.map(lambda leaf: leaf[0], batch)
+        return as_batch_of_one(lambda: function(*args))
 
     @one_lane.def_vmap
     def many_lanes(size: int, is_batched: list[object], *args: object) -> tuple[Result, object]:

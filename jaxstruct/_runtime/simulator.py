@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr
 
 from jaxstruct._core import checks, devices, limits, random
+from jaxstruct._core.identity import identity
 from jaxstruct._runtime.batch import Lane, Options, Result, Work, check_results, is_parallel
 from jaxstruct._runtime.lanes import lanewise, not_differentiable
 from jaxstruct._runtime.status import raise_for
@@ -78,24 +78,23 @@ class Simulator(Generic[Result]):
         self._sequential = lanewise(run, refusal)
         self._parallel = not_differentiable(run, refusal)
 
-    def trace(self, job: Job) -> ClosedJaxpr:
-        """Return the jaxpr of a run as the algorithm's code now is, whatever JAX has cached."""
-        return jax.make_jaxpr(lambda job: self._run(*job))(job)
+    def for_current_code(self, job: Job) -> "tuple[str, Simulator[Result]]":
+        """Return the identity of a job's program as the algorithm's code now is, and its simulator.
 
-    def for_program(self, name: str) -> "Simulator[Result]":
-        """Return a simulator with caches of its own for each name.
-
-        JAX's caches know a function by its identity, and miss a change in what it refers to.
+        JAX's caches know a function by its identity, and miss a change in what it refers to. So
+        each program has a simulator with caches of its own, which begin with the trace made here.
         """
+        run = jax.jit(lambda *fields: self._run(*fields), inline=True)
+        name = identity(run.trace(*job).jaxpr)
         if name not in self._versions:
             self._versions[name] = Simulator(
-                self._run,
+                run,
                 result_bytes=self._result_bytes,
                 refusal=self._refusal,
                 is_narrow=self._is_narrow,
                 cpu_options=self._cpu_options,
             )
-        return self._versions[name]
+        return name, self._versions[name]
 
     def program(self, parallel: bool) -> Callable[..., Result]:
         return self._parallel if parallel else self._sequential

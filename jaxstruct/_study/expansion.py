@@ -23,6 +23,7 @@ from jaxstruct._mdp.model import checked_mdp
 from jaxstruct._runtime import Job, Simulator
 from jaxstruct._runtime.batch import check_results
 from jaxstruct._runtime.family import Cell, Once, Settings, Variable, recorded_variables
+from jaxstruct._runtime.times import CHECKPOINTS
 from jaxstruct._study.description import Study
 from jaxstruct._study.entries import Entry
 from jaxstruct._teams.types import unstacked
@@ -61,6 +62,7 @@ class _Inputs(NamedTuple):
 
 class _Program(NamedTuple):
     identity: str
+    simulator: Simulator
     shapes: dict[str, tuple[int, ...]]  # of the user's measures, at one checkpoint
 
 
@@ -209,7 +211,8 @@ class Expansion:
         with _naming(point):
             cell = self._family.studies.cell(inputs.settings, build, self.once)
             # With the checkpoints apart, the states of a run have one identity at any horizon.
-            job = with_times(cell.job, np.ones(1, np.int32))
+            # Their number is the default, so that most studies can run from this one trace.
+            job = with_times(cell.job, np.ones(CHECKPOINTS, np.int32))
             program = self._program(job, "record" in point.settings)
         recorded = recorded_variables(self._family, program.shapes)
         sizes = dict(cell.sizes)
@@ -223,20 +226,21 @@ class Expansion:
         return Case(
             cell._replace(sizes=sizes),
             Header(name, record, contents),
-            self._family.simulator.for_program(program.identity),
+            program.simulator,
             point.label,
             {**self._family.studies.variables, **recorded},
         )
 
     def _program(self, job: Job, has_measures: bool) -> _Program:
         if (kind := job.signature()) not in self._programs:
-            name = identity(self._family.simulator.trace(job))
-            run = self._family.simulator.for_program(name).program(parallel=False)
+            name, simulator = self._family.simulator.for_current_code(job)
+            run = simulator.program(parallel=False)
             rows = jax.eval_shape(run, *job).recorded if has_measures else {}
             for measure, row in rows.items():
                 if jax.dtypes.issubdtype(row.dtype, np.complexfloating):
                     raise InputError(f"the measure {measure} must be real, not {row.dtype}")
-            self._programs[kind] = _Program(name, {x: row.shape[1:] for x, row in rows.items()})
+            shapes = {measure: row.shape[1:] for measure, row in rows.items()}
+            self._programs[kind] = _Program(name, simulator, shapes)
         return self._programs[kind]
 
 

@@ -13,13 +13,12 @@ from jaxstruct._mdp.counts import Counts
 from jaxstruct._mdp.engine.decisions import Decision
 from jaxstruct._mdp.engine.results import Trace
 from jaxstruct._mdp.engine.state import Observer, Setting, State, totals, visits
+from jaxstruct._mdp.episode_rule import UNLIMITED
 from jaxstruct._mdp.learners.planner import Planner
 from jaxstruct._mdp.simulation.certificates import certify
 from jaxstruct._mdp.structure.profiles import TRANSITIONS
 from jaxstruct._mdp.structure.quality import misclustering
 from jaxstruct._runtime.measures import Measures, blank_rows, measured
-
-_NEVER = 2**31 - 1
 
 
 class Rows(NamedTuple):
@@ -40,7 +39,7 @@ class AtCheckpoints(Observer[Rows]):
         return Rows(jnp.int32(0), *blank_rows(lambda: self.row(state), self.times.size))
 
     def next_stop(self, note: Rows) -> Array:
-        return self.times.at[note.passed].get(mode="fill", fill_value=_NEVER)
+        return self.times.at[note.passed].get(mode="fill", fill_value=UNLIMITED)
 
     def after_steps(self, note: Rows, state: State) -> Rows:
         is_reached, tables = state.time.min() == self.next_stop(note), (note.curves, note.recorded)
@@ -183,7 +182,7 @@ class Solving(Observer[Array]):
         return jnp.int32(self.attempt_length)
 
     def next_stop(self, note: Array) -> Array:
-        return jnp.where(note > 0, note, _NEVER)
+        return jnp.where(note > 0, note, UNLIMITED)
 
     def after_steps(self, note: Array, state: State) -> Array:
         return lax.cond(state.time == note, lambda: self._test(state), lambda: note)
@@ -196,5 +195,5 @@ class Solving(Observer[Array]):
         short = attempts - self.one_in * jnp.minimum(successes, attempts // self.one_in + 1)
         wait = (short // (self.one_in - 1) + 1) * self.attempt_length
         return jnp.where(
-            short < 0, -state.time, state.time + jnp.minimum(wait, _NEVER - state.time)
+            short < 0, -state.time, state.time + jnp.minimum(wait, UNLIMITED - state.time)
         )

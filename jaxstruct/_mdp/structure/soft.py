@@ -95,11 +95,11 @@ def _soft_equivalence(
         apart = _update_last_distinct(apart, now.labels, table.balls(now.sums))
         return merge_round(key, table, hard_alpha, MergeRule(), now), apart
 
-    def all_rounds(_: Array) -> tuple[Clusters, _LastDistinct]:
+    def all_rounds() -> tuple[Clusters, _LastDistinct]:
         return lax.while_loop(lambda x: x[0].have_changed, next_round, (table.singletons(), blank))
 
     # The parallel form works on [pair, pair] tables, as the rest of this does, and suits `vmap`.
-    last, apart = jax.tree.map(lambda x: x[0], schedule.in_parallel(all_rounds, jnp.zeros(1)))
+    last, apart = schedule.as_batch_of_one(all_rounds)
     labels = last.labels
 
     radius = radii.transition(apart.samples, counts.n_states, delta, split * pairs)
