@@ -1,9 +1,14 @@
-"""Table 3.1 and the class maps of Figures 3.3 to 3.6 of Asadi (2022), on maps of our own."""
+"""Table 3.1 and the class maps of Figures 3.3 to 3.6 of Asadi (2022), on maps of our own.
+
+class-counts.csv has the state-action pairs and the exact classes of square grids of growing side.
+Pairs count free cells only. A dead end adds a seventh class to the 5×5 two-room, and the 5×5
+four-room is a ring with no open floor. The picture has one triangle for each action.
+"""
 
 from matplotlib.figure import Figure
 
 import jaxstruct as js
-from experiments.common import arguments, report
+from experiments.common import parse_out, write_figure, write_table
 
 OFFICES = """
     ###################
@@ -44,20 +49,21 @@ MAPS = {
 
 
 def main() -> None:
-    args = arguments(__doc__)
+    parse_out(__doc__)
     figure = Figure(figsize=(12, 3), layout="constrained")
     panels = figure.subplots(1, len(MAPS), width_ratios=[1, 1, 1.46, 1.46])
     for axes, (name, world) in zip(panels, MAPS.items(), strict=True):
         js.plots.classes(world, axes=axes)
         axes.set_title(axes.get_title().replace("true", name))
-    figure.savefig(args.out / "class-maps.png", dpi=100)
+    write_figure("class-maps", figure)
 
-    sizes, rows = (5, 7, 9, 100), []
+    rows = []
     for name, build in (("two-room", js.envs.two_room), ("four-room", js.envs.four_room)):
-        classes = [js.exact_classes(build(size)) for size in sizes]
-        rows.append([name, "pairs", *(f"{labels.size:,}" for labels in classes)])
-        rows.append([name, "classes", *(str(labels.max() + 1) for labels in classes)])
-    report(args.out / "table-3.1.md", rows, ["Environment", "", *(f"{n}×{n}" for n in sizes)])
+        for side in (5, 7, 9, 100):
+            labels = js.exact_classes(build(side))
+            n_classes = int(labels.max()) + 1
+            rows.append({"env": name, "side": side, "pairs": labels.size, "classes": n_classes})
+    write_table("class-counts", rows)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,10 @@
 """How often each concentration bound really fails, at one time and at any time.
 
+coverage.csv is from 20,000 Bernoulli sequences of 1,000 samples for each true mean. Each interval
+is two-sided at δ = 0.05. `fails_at_the_end` is the share of sequences whose interval lacks the true
+mean after the last sample, and `fails_at_some_time` the share in which it ever does. Theorems and
+lemmas are those of Asadi (2022).
+
 Exits non-zero if a bound fails more often than it promises, beyond four standard errors.
 """
 
@@ -8,10 +13,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from experiments.common import arguments, report
+from experiments.common import parse_out, write_table
 from jaxstruct import concentration as bounds
 
-DELTA, STEPS = 0.05, 1000
+DELTA, STEPS, RUNS = 0.05, 1000, 20_000
 CHANCES = (0.1, 0.5, 0.9)
 
 
@@ -42,24 +47,25 @@ def misses(interval: Callable, chance: float, successes: np.ndarray) -> np.ndarr
 
 
 def main() -> None:
-    args = arguments(__doc__, runs=20_000)
-    draws = np.random.default_rng(0).random((args.runs, STEPS))
-    allowed, rows, holds = DELTA + 4 * np.sqrt(DELTA / args.runs), [], True
+    parse_out(__doc__)
+    draws = np.random.default_rng(0).random((RUNS, STEPS))
+    allowed = DELTA + 4 * np.sqrt(DELTA / RUNS)
+    rows, holds = [], True
     for name, (interval, promise) in INTERVALS.items():
-        missed = [misses(interval, chance, (draws < chance).cumsum(1)) for chance in CHANCES]
-        shares = {
-            "one time": [m[:, -1].mean() for m in missed],
-            "any time": [m.any(1).mean() for m in missed],
-        }
-        holds &= max(shares.get(promise, [0])) <= allowed
-        rows.append(
-            [name, promise, *(" / ".join(f"{x:.2%}" for x in own) for own in shares.values())]
-        )
-    report(
-        args.out / "coverage.md",
-        rows,
-        ["Interval", "Promises", f"Fails at n = {STEPS:,}", "Fails at some n"],
-    )
+        for chance in CHANCES:
+            missed = misses(interval, chance, (draws < chance).cumsum(1))
+            shares = {"one time": missed[:, -1].mean(), "any time": missed.any(1).mean()}
+            holds &= shares.get(promise, 0) <= allowed
+            rows.append(
+                {
+                    "interval": name,
+                    "promises": promise,
+                    "true_mean": chance,
+                    "fails_at_the_end": f"{shares['one time']:.2%}",
+                    "fails_at_some_time": f"{shares['any time']:.2%}",
+                }
+            )
+    write_table("coverage", rows)
     if not holds:
         sys.exit("a bound fails more often than it promises")
 

@@ -1,7 +1,27 @@
-"""The league of league.toml: its figure for the manual, and the shorter one for the README."""
+"""The league: the final pseudo-regret of every learner on eleven environments.
+
+It needs the `gym` extra, and takes about 45 minutes on two cores. league.toml has the settings.
+
+league.csv has a row for each environment and learner, from 200 runs. The learners named `-classes`
+are told the true classes, and those named `-known` the profiles too. Three rows are controls that
+pool nothing, and only explore less or plan more often: `ucrl2-l, radii × 0.2`,
+`psrl, growth 0.25` and `frontier, lean 0.1`. Two rows are added here:
+
+- `imed-rl` solves an MDP at every step, so it gets 20 runs, and is not drawn.
+- Every other run has its states and actions relabelled at random, but `c-frontier-moves` relies on
+  an action's number meaning the same in every state, so it runs without. The row
+  `c-frontier-moves, actions shuffled` shows it relabelled.
+
+league-coordinates.csv is for two MDPs whose coordinates say nothing about their dynamics: a Garnet,
+and ergodic RiverSwim-25 with its coordinates shuffled. It has 200 runs of 10⁵ steps.
+
+A mean above its 95th percentile comes from a few stuck runs, and the median is then the better
+guide to a typical one. The table does not show the very worst run. On ergodic RiverSwim-25 that has
+103,717 for `frontier, lean 0.1`, and 360 for `c-frontier-moves`. With Bernoulli rewards it has
+7,498 for `frontier`, and 3,288 for `psrl, growth 0.25`.
+"""
 
 import dataclasses
-import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +31,17 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 import jaxstruct as js
-from experiments.common import arguments, study
+from experiments.common import (
+    Row,
+    lost_true_mdp,
+    parse_out,
+    rounded,
+    settings,
+    spread,
+    study,
+    write_figure,
+    write_table,
+)
 
 COLOURS = {"told nothing, or the coordinates": "C0", "told the classes": "C1"}
 FEW = [
@@ -41,7 +71,7 @@ def draw_final(axes: Axes, final: xarray.Dataset) -> None:
 
 
 def final_regrets(data: xarray.Dataset) -> xarray.Dataset:
-    final = data["pseudo_regret"].isel(time=-1).drop_sel(learner="optimal")  # whose is 0
+    final = data["pseudo_regret"].isel(time=-1)
     tail = final.quantile(0.95, "run").drop_vars("quantile")
     return xarray.Dataset({"mean": final.mean("run"), "median": final.median("run"), "tail": tail})
 
@@ -83,30 +113,47 @@ def readme_figure(data: xarray.Dataset) -> Figure:
     return figure
 
 
-def meaningless_coordinates(out: Path) -> xarray.Dataset:
-    """Compare learned moves with no pooling, where the coordinates say nothing of the dynamics."""
+def league_rows(data: xarray.Dataset, imed: xarray.Dataset) -> list[Row]:
+    rows = []
+    for env in data["env"].values:
+        for part in (data, imed):
+            for learner in part["learner"].values:
+                runs = part.sel(env=env, learner=learner).isel(time=-1)
+                row = {"env": env, "learner": learner, "horizon": int(runs["steps"])}
+                row["runs"] = runs.sizes["run"]
+                rows.append(row | spread(runs["pseudo_regret"]) | lost_true_mdp(runs))
+    return rows
+
+
+def meaningless_coordinates(out: Path) -> list[Row]:
     places = np.random.default_rng(0).permutation(25)
     river = dataclasses.replace(js.envs.river_swim(25, ergodic=True), coordinates=places)
     envs = ["garnet-20x3", {"name": river, "label": "ergodic-riverswim-25, shuffled coordinates"}]
-    settings = {"learner": ["frontier", "c-frontier-moves"], "horizon": 100_000, "runs": 200}
-    return js.sweep({"env": envs, **settings}, out / "league-coordinates")
+    compared = {"learner": ["frontier", "c-frontier-moves"], "horizon": 100_000, "runs": 200}
+    data = js.sweep({"env": envs, **compared}, out / "league-coordinates")
+    summary = js.summarize(data, measure="pseudo_regret")
+    return [
+        {"env": env, "learner": learner, "mean": rounded(own["mean"]), "p95": rounded(own["p95"])}
+        for (env, learner), own in summary.iterrows()
+    ]
 
 
 def main() -> None:
-    out = arguments(__doc__).out
-    data = study("league", out)
-    # IMED-RL solves an MDP at every step, so it gets a tenth of the runs, and is not drawn.
-    settings = tomllib.loads(Path(__file__).with_name("league.toml").read_text("utf-8"))
-    js.sweep(settings | {"learner": "imed-rl", "runs": 20}, out / "league-imed")
+    out = parse_out(__doc__)
+    relabelled = study("league", out)
+    imed = js.sweep(settings("league") | {"learner": "imed-rl", "runs": 20}, out / "league-imed")
     in_order = {"learner": "c-frontier-moves", "relabel": False}
-    moves = js.sweep(settings | in_order, out / "league-moves")
-    meaningless_coordinates(out)
-    order = data["learner"].values.tolist()
+    moves = js.sweep(settings("league") | in_order, out / "league-moves")
+
+    order = relabelled["learner"].values.tolist()
     order.insert(order.index("c-frontier") + 1, "c-frontier-moves")
-    both = [x[["pseudo_regret"]] for x in (data, moves)]
+    both = [x[["pseudo_regret", "left_confidence_set"]] for x in (relabelled, moves)]
     data = xarray.concat(both, "learner", coords="minimal", compat="override").sel(learner=order)
-    league_figure(final_regrets(data)).savefig(out / "league.png", dpi=100)
-    readme_figure(data).savefig(out / "readme.png", dpi=100)
+
+    write_table("league", league_rows(data, imed))
+    write_table("league-coordinates", meaningless_coordinates(out))
+    write_figure("league", league_figure(final_regrets(data)))
+    write_figure("readme", readme_figure(data))
 
 
 if __name__ == "__main__":

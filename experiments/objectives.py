@@ -1,13 +1,27 @@
-"""Draw discounted pooling, DeepSea's time to solve, and Bayesian regret on Garnet."""
+"""Pooling at a discount, the time to solve episodic DeepSea, and Bayesian regret on Garnet.
 
-from pathlib import Path
+discounted.csv tests the conjecture of Asadi (2022) that pooling lowers the sample complexity, with
+300 runs of 2·10⁵ steps at a discount of 0.99. `large_gaps` is the mean number of steps whose gap
+V*(s) − Q*(s, a) exceeds 0.01, and `gap_sum` the mean sum of all gaps. Most of the counts still grow
+at the horizon, so they are lower bounds on the sample complexity. `c-ucrl` and its control with
+narrower radii both lose the true MDP in every run.
+
+deep-sea.csv has the median, over 100 runs, of the steps until fewer than 90% of the episodes so far
+have missed the treasure. It is empty if that is beyond the horizon of 2·10⁵. With its printed bonus
+`ucbvi` does no better than random play: over 40% of its runs never solve size 4.
+
+garnet.csv has the pseudo-regret after 10⁵ steps, over 200 Garnet MDPs with 20 states, 4 actions,
+Bernoulli rewards and 2 or 5 successors for each pair. There is nothing to pool in them.
+"""
+
+import itertools
 
 import numpy as np
 import xarray
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from experiments.common import arguments, study
+from experiments.common import Row, parse_out, rounded, spread, study, write_figure, write_table
 
 
 def draw_means(axes: Axes, x: np.ndarray, values: xarray.DataArray, **style: object) -> None:
@@ -20,12 +34,12 @@ def draw_means(axes: Axes, x: np.ndarray, values: xarray.DataArray, **style: obj
     axes.grid(alpha=0.3)
 
 
-def save(figure: Figure, title: str, data: xarray.Dataset, file: Path) -> None:
+def save(figure: Figure, title: str, data: xarray.Dataset, name: str) -> None:
     figure.suptitle(f"{title}: mean of {data.sizes['run']} runs, shaded up to the 95th percentile")
     figure.legend(
         *figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False
     )
-    figure.savefig(file, dpi=100)
+    write_figure(name, figure)
 
 
 def curves(values: xarray.DataArray, across: str, label: str) -> Figure:
@@ -51,16 +65,59 @@ def deep_sea_figure(data: xarray.Dataset) -> Figure:
     return figure
 
 
+def discounted_rows(data: xarray.Dataset) -> list[Row]:
+    rows = []
+    for env, learner in itertools.product(data["env"].values, data["learner"].values):
+        runs = data.sel(env=env, learner=learner).isel(time=-1)
+        rows.append(
+            {
+                "env": env,
+                "learner": learner,
+                "large_gaps": f"{runs['large_gaps'].mean():.0f}",
+                "large_gaps_p95": f"{runs['large_gaps'].quantile(0.95):.0f}",
+                "gap_sum": f"{runs['discounted_gaps'].mean():.0f}",
+            }
+        )
+    return rows
+
+
+def deep_sea_rows(data: xarray.Dataset) -> list[Row]:
+    rows = []
+    for size, learner in itertools.product(data["env"].values, data["learner"].values):
+        median = data["time_to_solve"].sel(env=size, learner=learner).median()
+        is_solved = median <= data["time"].max()
+        rows.append(
+            {"size": size, "learner": learner, "median": rounded(median) if is_solved else ""}
+        )
+    return rows
+
+
+def garnet_rows(data: xarray.Dataset) -> list[Row]:
+    final = data["pseudo_regret"].isel(env=0, time=-1)
+    return [
+        {"successors": successors, "learner": learner}
+        | spread(final.sel(branching=successors, learner=learner))
+        for successors in data["branching"].values
+        for learner in data["learner"].values
+    ]
+
+
 def main() -> None:
-    out = arguments(__doc__).out
+    out = parse_out(__doc__)
+
     data = study("discounted", out)
+    write_table("discounted", discounted_rows(data))
     figure = curves(data["large_gaps"], "env", "steps with a gap above 0.01")
-    save(figure, "Discount 0.99", data, out / "discounted.png")
+    save(figure, "Discount 0.99", data, "discounted")
+
     data = study("deep-sea", out)
-    save(deep_sea_figure(data), "Episodic DeepSea", data, out / "deep-sea.png")
+    write_table("deep-sea", deep_sea_rows(data))
+    save(deep_sea_figure(data), "Episodic DeepSea", data, "deep-sea")
+
     data = study("garnet", out)
+    write_table("garnet", garnet_rows(data))
     figure = curves(data["pseudo_regret"].isel(env=0), "branching", "pseudo-regret")
-    save(figure, "Garnet", data, out / "garnet.png")
+    save(figure, "Garnet", data, "garnet")
 
 
 if __name__ == "__main__":

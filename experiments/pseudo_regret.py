@@ -1,15 +1,28 @@
-"""Check the newer learners' pseudo-regret, and the discounted gaps, against independent C.
+"""Check the newer learners, and the discounted gaps, against an independent C program.
+
+- reference-pseudo-regret.csv: the final pseudo-regret in pseudo-regret.toml, from 300 runs.
+- reference-structure.csv: the same for learned moves, and for the `-known` learners told classes
+  of transitions alone, in structure.toml, from 200 runs of 10⁵ steps.
+- reference-discounted.csv: the sum of discounted gaps in the first environment of discounted.toml.
 
 Exits non-zero if a mean is more than four combined standard errors from its reference.
 """
 
-import math
-import sys
 from pathlib import Path
 
-from jax.typing import ArrayLike
+import xarray
 
-from experiments.common import arguments, mean_and_error, report, study
+import jaxstruct as js
+from experiments.common import (
+    Reference,
+    References,
+    Row,
+    estimate,
+    parse_out,
+    settings,
+    study,
+    write_table,
+)
 
 # Means and standard errors, in the order of the environments of pseudo-regret.toml.
 PSEUDO_REGRET = {
@@ -53,47 +66,40 @@ DISCOUNTED_GAPS = {  # in the first environment of discounted.toml
 }
 
 
-def compared(values: ArrayLike, figure: tuple[float, float]) -> tuple[str, float]:
-    mean, error = mean_and_error(values)
-    score = (mean - figure[0]) / math.hypot(error, figure[1])
-    return f"{mean:,.1f} ± {error:,.1f}; {figure[0]:,} ({score:+.1f})", abs(score)
+def compared(
+    final: xarray.DataArray, figures: dict[str, dict[str, Reference]], references: References
+) -> list[Row]:
+    """A row for each of the `figures`, which are by learner and then by environment."""
+    rows = []
+    for learner, by_env in figures.items():
+        for env, figure in by_env.items():
+            values = final.sel(env=env, learner=learner)
+            row = {"env": env, "learner": learner} | estimate(values, decimals=1)
+            rows.append(row | references.compare(values, figure))
+    return rows
 
 
-def compare_structure(out: Path) -> list[tuple[str, float]]:
-    final = study("structure", out)["pseudo_regret"].isel(time=-1)
-    cells = {
-        (env, name): compared(final.sel(env=env, learner=name), figure)
-        for name, figures in STRUCTURE.items()
-        for env, figure in figures.items()
-    }
-    rows = [
-        [env, *(cells.get((env, name), [""])[0] for name in STRUCTURE)]
-        for env in final["env"].values
-    ]
-    report(out / "structure.md", rows, ["Environment", *STRUCTURE])
-    return list(cells.values())
+def discounted_gaps(out: Path, references: References) -> list[Row]:
+    env = "ergodic-riverswim-25"
+    checked = settings("discounted") | {"env": env, "learner": list(DISCOUNTED_GAPS)}
+    final = js.sweep(checked, out / "discounted-reference")["discounted_gaps"].isel(time=-1)
+    figures = {learner: {env: figure} for learner, figure in DISCOUNTED_GAPS.items()}
+    return compared(final, figures, references)
 
 
 def main() -> None:
-    out = arguments(__doc__).out
+    out, references = parse_out(__doc__), References()
+
     final = study("pseudo-regret", out)["pseudo_regret"].isel(time=-1)
-    gaps = study("discounted", out)["discounted_gaps"].isel(time=-1, env=0)
-    cells = [
-        [compared(own.sel(learner=name), figures[row]) for name, figures in PSEUDO_REGRET.items()]
-        for row, own in enumerate(final)
-    ]
-    rows = [
-        [env, *(text for text, _ in own)]
-        for env, own in zip(final["env"].values, cells, strict=True)
-    ]
-    report(out / "pseudo-regret.md", rows, ["Environment", *PSEUDO_REGRET])
-    cells.append([compared(gaps.sel(learner=name), x) for name, x in DISCOUNTED_GAPS.items()])
-    report(
-        out / "discounted-reference.md", [[text for text, _ in cells[-1]]], list(DISCOUNTED_GAPS)
-    )
-    cells.append(compare_structure(out))
-    if (worst := max(score for own in cells for _, score in own)) > 4:
-        sys.exit(f"a mean is {worst:.1f} combined standard errors from its reference")
+    envs = final["env"].values
+    figures = {name: dict(zip(envs, own, strict=True)) for name, own in PSEUDO_REGRET.items()}
+    write_table("reference-pseudo-regret", compared(final, figures, references))
+
+    final = study("structure", out)["pseudo_regret"].isel(time=-1)
+    write_table("reference-structure", compared(final, STRUCTURE, references))
+
+    write_table("reference-discounted", discounted_gaps(out, references))
+    references.exit_if_far()
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
-"""Check reference.toml's final regret against an independent C implementation.
+"""Check the final regret of the thesis's learners and of PSRL against an independent C program.
+
+reference-regret.csv has 200 runs for each setting of reference.toml, with the states and actions in
+their own order and relabelled at random. The C program always relabels, and made 100 to 500 runs.
+`lost_true_mdp` is over both of our sets of runs. Regret here is heavy-tailed, so use at least 200
+runs before calling a gap real.
 
 Exits non-zero if a mean is more than four combined standard errors from its reference.
 """
 
-import math
-import sys
-
-from experiments.common import arguments, mean_and_error, report, study
+from experiments.common import References, estimate, lost_true_mdp, parse_out, study, write_table
 
 # By learner, the mean and its standard error in each setting.
 REGRET: dict[str, list] = {
@@ -23,25 +25,19 @@ REGRET: dict[str, list] = {
 
 
 def main() -> None:
-    out = arguments(__doc__).out
-    final, rows, worst = study("reference", out).isel(time=-1), [], 0.0
+    final = study("reference", parse_out(__doc__)).isel(time=-1)
+    references, rows = References(), []
     for column, env in enumerate(final["env"].values):
-        for name, figures in REGRET.items():
+        for learner, figures in REGRET.items():
             if figures[column] is None:
                 continue
-            expected, expected_error = figures[column]
-            rows.append([env, name, f"{expected:,} ± {expected_error:,}"])
-            for regret in final["regret"].sel(env=env, learner=name):
-                mean, error = mean_and_error(regret)
-                score = (mean - expected) / math.hypot(error, expected_error)
-                worst = max(worst, abs(score))
-                rows[-1].append(f"{mean:,.0f} ± {error:,.0f} ({score:+.1f})")
-            lost = float(final["left_confidence_set"].sel(env=env, learner=name).mean(skipna=False))
-            rows[-1].append("-" if math.isnan(lost) else f"{lost:.0%}")
-    headers = ["Environment", "Learner", "Reference", "Ours (z)", "Relabelled (z)", "Lost true MDP"]
-    report(out / "reference.md", rows, headers)
-    if worst > 4:
-        sys.exit(f"a mean is {worst:.1f} combined standard errors from its reference")
+            runs = final.sel(env=env, learner=learner)
+            for relabel in (False, True):
+                regret = runs["regret"].sel(relabel=relabel)
+                row = {"env": env, "learner": learner, "relabelled": relabel} | estimate(regret)
+                rows.append(row | references.compare(regret, figures[column]) | lost_true_mdp(runs))
+    write_table("reference-regret", rows)
+    references.exit_if_far()
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import csv
 import operator
 import re
 import tomllib
@@ -47,11 +48,13 @@ def test_the_citation_has_the_packages_version():
 
 
 def test_the_papers_table_names_functions_and_tests_that_exist():
-    table = (ROOT / "docs/papers.md").read_text("utf-8").partition("\n## ")[2]
-    for name in re.findall(r"`([\w.]+)`", table):
-        assert callable(operator.attrgetter(name)(js))
-    tests = re.findall(r"([\w/]+)/(\w+)::(\w+)", table)
-    assert len(tests) == table.count("::")
-    for folder, file, test in tests:
-        source = (ROOT / "tests" / folder / f"test_{file}.py").read_text("utf-8")
-        assert f"def test_{test}(" in source
+    rows = list(csv.DictReader((ROOT / "docs/papers.csv").read_text("utf-8").splitlines()))
+    assert rows
+    for row in rows:
+        for name in row["code"].split():
+            assert (ROOT / name).is_file() or callable(operator.attrgetter(name)(js))
+        for test in row["tests"].split():
+            file, name = test.split("::")
+            assert f"def {name}(" in (ROOT / file).read_text("utf-8")
+    for name in re.findall(r"`([\w.]+)`", prose(ROOT / "docs/papers.md")):
+        operator.attrgetter(name)(js)

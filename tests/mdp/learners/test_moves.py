@@ -9,7 +9,8 @@ import pytest
 from scipy.special import gammaln
 
 import jaxstruct as js
-from experiments.pseudo_regret import STRUCTURE, compared
+from experiments.common import z_score
+from experiments.pseudo_regret import STRUCTURE
 from jaxstruct._mdp.engine.truth import find_truth, make_briefing
 from jaxstruct._mdp.structure import moves
 from tests.helpers import KEY, SLOW_TO_COMPILE, assert_same
@@ -207,7 +208,7 @@ def test_no_model_mixes_rewards_by_transitions(build):
 )
 def test_the_reference_figures_of_the_queue(name, learner):
     runs = js.simulate_many(KEY, js.envs.queue(), learner, 1e5, runs=40, checkpoints=1)
-    assert compared(runs.pseudo_regret[:, -1], STRUCTURE[name]["queue-30"])[1] < 3
+    assert abs(z_score(runs.pseudo_regret[:, -1], STRUCTURE[name]["queue-30"])) < 3
 
 
 def test_the_figure_of_classes_of_moves():
