@@ -1,7 +1,16 @@
-"""Figures from stored results and from runs. Each function returns a Matplotlib figure.
+"""Figures from batches of runs and from studies. Each function returns a Matplotlib figure.
 
-`data` is a result of `sweep` or `load_results`, or a selection from one. `measure` is by default
-the regret, or for ColME the error. Settings that a figure does not show get a panel each.
+The first four take as `data` whatever `summarize` takes: a result of `sweep` or `load_results`, or
+a selection from one; a batch from any family's `simulate_many`; or a dictionary from labels to
+batches. Their `measure` is a built-in or a recorded one, by default the regret, or for ColME the
+error.
+
+Each setting that a figure does not show gets a panel, up to 24, and panels of one environment
+share their y axis. With `ax`, which holds one Matplotlib `Axes` for each panel, a function draws
+into those, and leaves the size and the title of their figure alone.
+
+A label is drawn as it is, in any installed font that has its script. If none does, a warning names
+one to install.
 """
 
 from __future__ import annotations
@@ -10,13 +19,15 @@ from typing import TYPE_CHECKING
 
 from jaxstruct._report import curves as _curves
 from jaxstruct._report import finals as _finals
+from jaxstruct._report.batches import as_dataset as _as_dataset
 from jaxstruct._report.fonts import with_fonts as _with_fonts
 from jaxstruct._report.maps import classes, merging, policy, visits
-from jaxstruct._report.panels import whole as _whole
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-    from xarray import Dataset
+
+    from jaxstruct._report.batches import Data
+    from jaxstruct._report.report import Ax
 
 __all__ = [
     "curves",
@@ -30,28 +41,67 @@ __all__ = [
 ]
 
 
-def curves(data: Dataset, *, measure: str | None = None, log: bool = False) -> Figure:
-    """Each algorithm's mean against time, with Student's 95% interval."""
-    return _with_fonts(_curves.study_figure(_whole(data), measure, log))
+def curves(data: Data, *, measure: str | None = None, log: bool = False, ax: Ax = None) -> Figure:
+    """Draw each algorithm's mean against time, with Student's 95% interval.
+
+    Args:
+        data: Results, a batch, or a dictionary from labels to batches.
+        measure: The curve to draw. By default a new figure has the family's usual panels and one
+            for each recorded measure, and `ax` gets the main measure.
+        log: Use a logarithmic y axis. A band that nears 0 is then drawn above the mean only.
+        ax: Axes to draw in. Further calls add their lines to the same legend.
+    """
+    return _with_fonts(_curves.study_figure(_as_dataset(data), measure, log, ax))
 
 
-def against(data: Dataset, x: str, *, measure: str | None = None, log: bool = False) -> Figure:
-    """The mean final value against a setting, a size, or the mean of another measure.
+def against(
+    data: Data, x: str, *, measure: str | None = None, log: bool = False, ax: Ax = None
+) -> Figure:
+    """Draw the mean final value against a setting, with Student's 95% interval.
 
     Against `n_states`, `n_actions`, `horizon` or `agents` both axes are logarithmic, and the legend
-    gives each line's least-squares slope, with a 95% bootstrap interval over runs. A line whose
-    mean may be 0 gets none.
+    gives each line's slope, fitted by least squares to the logarithms of the means. Its interval is
+    a 95% bootstrap over runs, so it covers their noise, and not the error in assuming a power law.
+    A line whose mean may be 0 gets no slope.
+
+    Args:
+        data: Results, or a dictionary of batches whose keys are values of `x`, or pairs of a
+            line's label and such a value.
+        x: A setting. In a study it may also be a size, or another measure, whose mean is taken.
+        measure: The measure whose final value is drawn.
+        log: Use a logarithmic y axis.
+        ax: Axes to draw in.
     """
-    return _with_fonts(_curves.against_figure(_whole(data), x, measure, log))
+    return _with_fonts(_curves.against_figure(_as_dataset(data, [x]), x, measure, log, ax))
 
 
 def heat_map(
-    data: Dataset, x: str, y: str, *, measure: str | None = None, log: bool = False
+    data: Data, x: str, y: str, *, measure: str | None = None, log: bool = False, ax: Ax = None
 ) -> Figure:
-    """The mean final value for each pair of values of two settings, written in the cells."""
-    return _with_fonts(_finals.heat_figure(_whole(data), x, y, measure, log))
+    """Draw the mean final value for each pair of values of two settings, written in the cells.
+
+    Args:
+        data: Results, or a dictionary of batches whose keys are pairs of values of `x` and `y`. A
+            label before the pair gives each algorithm a panel.
+        x: The setting along the columns.
+        y: The setting along the rows.
+        measure: The measure whose final value is drawn.
+        log: Use logarithmic colours, as is done anyway for values that span a factor of 20.
+        ax: Axes to draw in.
+    """
+    return _with_fonts(_finals.heat_figure(_as_dataset(data, [x, y]), x, y, measure, log, ax))
 
 
-def distribution(data: Dataset, *, measure: str | None = None, log: bool = False) -> Figure:
-    """Every run's final value, with the median and the mean. It shows the runs that are stuck."""
-    return _with_fonts(_finals.distribution_figure(_whole(data), measure, log))
+def distribution(
+    data: Data, *, measure: str | None = None, log: bool = False, ax: Ax = None
+) -> Figure:
+    """Draw every run's final value, with the median and the mean. It shows the runs that are stuck.
+
+    Args:
+        data: Results, a batch, or a dictionary from labels to batches. Past 2,000 runs, that many
+            evenly spaced quantiles are drawn.
+        measure: The measure whose final value is drawn.
+        log: Use a logarithmic axis, as is done anyway for values that span a factor of 20.
+        ax: Axes to draw in.
+    """
+    return _with_fonts(_finals.distribution_figure(_as_dataset(data), measure, log, ax))

@@ -31,6 +31,8 @@ class Bandit(PyTree):
     offset: Offset | None = None
     centred: Array | None = None
 
+    _printed = ("means", "sigma")
+
     @property
     def levels(self) -> Array:
         """[arm] the means less the offset."""

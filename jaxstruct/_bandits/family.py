@@ -1,22 +1,20 @@
 """Describes multi-armed bandits to studies, gradients, reports and commands."""
 
 from collections.abc import Callable
-from operator import attrgetter
 from typing import NotRequired, TypedDict
 
 import jax
 import numpy as np
 
 from jaxstruct._bandits import arms, policies, theory
-from jaxstruct._bandits.simulate import SIMULATOR, make_job
+from jaxstruct._bandits.simulate import CURVES, SIMULATOR, Run, make_job
 from jaxstruct._bandits.state import State
 from jaxstruct._core import checks
 from jaxstruct._runtime import Job, family
-from jaxstruct._runtime.family import Cell, Setting, Variable
+from jaxstruct._runtime.family import Cell, Setting
 from jaxstruct._runtime.measures import Record, at_horizon
 
 EXAMPLE_MEANS = [0.5, 0.4, 0.2]  # the commands' default; a study must give its own
-_CURVES = ("regret", "pseudo_regret", "simple_regret")
 
 
 class _Settings(TypedDict):
@@ -94,18 +92,17 @@ BANDITS = family.Family(
     ),
     studies=family.ForStudies(
         cell=_cell,
-        variables={name: Variable(attrgetter(name), ("time",)) for name in _CURVES}
-        | {"pulls": Variable(attrgetter("pulls"), ("arm",), np.int32)},
+        variables=Run.variables,
         bounds=_bounds,
     ),
     reports=family.ForReports(
-        measures=_CURVES, plots=(family.Plot("regret"),), columns=("simple_regret",)
+        measures=CURVES, plots=(family.Plot("regret"),), columns=("simple_regret",)
     ),
     gradients=family.ForGradients(
         environment_type=arms.Bandit,
         environment=_bandit,
         job=make_job,
-        measures={name: at_horizon(name) for name in _CURVES},
+        measures={name: at_horizon(name) for name in CURVES},
         options=("checkpoints", "record"),
         needs={"recorded": "record="},
         settings={"horizon": 10_000, "runs": 200, "means": EXAMPLE_MEANS}

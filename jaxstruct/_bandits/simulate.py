@@ -3,6 +3,10 @@
 A policy decides at every step, so a run is one loop over steps, with no episodes around it.
 """
 
+from collections.abc import Mapping
+from operator import attrgetter
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +21,7 @@ from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, Simulator, Status,
 from jaxstruct._runtime.batch import size_in_bytes
 from jaxstruct._runtime.checkpoints import at_checkpoints
 from jaxstruct._runtime.measures import Measures, Record, checked_measures, measured
+from jaxstruct._runtime.results import Results, Variable
 from jaxstruct._runtime.simulator import FEW_STEPWISE_RUNS
 
 _REWARDS, _ORDER = range(2)  # the children of a run's key
@@ -28,7 +33,14 @@ class _Request(PyTree):
     record: Measures[State] = static(())
 
 
-class Run(PyTree):
+CURVES = ("regret", "pseudo_regret", "simple_regret")
+_VARIABLES = {
+    **{name: Variable(attrgetter(name), ("time",)) for name in CURVES},
+    "pulls": Variable(attrgetter("pulls"), ("arm",), np.int32),
+}
+
+
+class Run(Results):
     """The result of `simulate`.
 
     Attributes:
@@ -50,6 +62,9 @@ class Run(PyTree):
     reward_sums: Array
     status: Array
     recorded: dict[str, Array] | None = None
+
+    kinds: ClassVar[tuple[str, ...]] = ("policy",)
+    variables: ClassVar[Mapping[str, Variable]] = _VARIABLES
 
 
 def make_job(

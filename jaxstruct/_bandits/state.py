@@ -30,6 +30,8 @@ class State(PyTree):
     places: Array  # each arm's place in that order
     offset: Offset | None
 
+    _printed = ("time", "pulls")
+
     @property
     def time(self) -> Array:
         """The number of steps taken."""

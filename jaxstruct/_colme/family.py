@@ -16,16 +16,15 @@ from jaxstruct._colme.algorithms import catalog
 from jaxstruct._colme.algorithms.catalog import VARIANTS
 from jaxstruct._colme.protocol import Algorithm
 from jaxstruct._colme.simulation import populations, recorded
+from jaxstruct._colme.simulation.results import AXES, Run
 from jaxstruct._colme.simulation.simulate import EPSILONS, SIMULATOR, make_job, with_offset
 from jaxstruct._colme.simulation.state import State, checked_algorithm
 from jaxstruct._colme.view import ETA
 from jaxstruct._core import checks
 from jaxstruct._core.limits import HORIZON
 from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, family
-from jaxstruct._runtime.family import Cell, Plot, Search, Setting, Variable
+from jaxstruct._runtime.family import Cell, Plot, Search, Setting
 from jaxstruct._runtime.measures import Measure, Record, at_horizon
-
-_AXES = {"error": "time", "precision": "time", "conv": "epsilon", "unsettled": "epsilon"}
 
 
 class _Settings(TypedDict):
@@ -130,18 +129,6 @@ _NEEDS = {
 }
 
 
-def _variables() -> dict[str, Variable]:
-    found = {}
-    for name, axis in _AXES.items():
-        found[name] = Variable(attrgetter(f"overall.{name}"), (axis,))
-        found[f"class_{name}"] = Variable(attrgetter(f"by_class.{name}"), ("class", axis))
-    return found | {
-        "conv_sd": Variable(lambda run: run.by_agent.conv.std(1, dtype=float), ("epsilon",), float),
-        "class_size": Variable(attrgetter("class_sizes"), ("class",), np.int32),
-        "messages": Variable(attrgetter("messages")),
-    }
-
-
 COLME = family.Family(
     name="ColME",
     subject="variant",
@@ -173,10 +160,10 @@ COLME = family.Family(
         },
     ),
     studies=family.ForStudies(
-        cell=_cell, variables=_variables(), coordinates={"epsilon": list(EPSILONS)}, check=_check
+        cell=_cell, variables=Run.variables, coordinates={"epsilon": list(EPSILONS)}, check=_check
     ),
     reports=family.ForReports(
-        measures=(*_AXES, "messages"),
+        measures=(*AXES, "messages"),
         plots=(Plot("precision", "Class estimation"), Plot("error", "Mean estimation", log=True)),
         columns=(*(f"conv_{epsilon}" for epsilon in EPSILONS), "messages"),
     ),

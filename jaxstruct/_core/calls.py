@@ -89,6 +89,10 @@ class Configurable(PyTree):
         refuse_unknown(self, changes, arguments)
         return constructor_of(self)(**(arguments | changes))
 
+    def _description(self) -> tuple[str, dict[str, object]]:
+        """Return a name for it, and all its parameters."""
+        return constructor_of(self).__name__, arguments_of(self)
+
     def __repr__(self) -> str:
         """Show the main arguments, and any other that does not have its default.
 

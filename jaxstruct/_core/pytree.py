@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, dataclass_transform
+from typing import Any, ClassVar, dataclass_transform
 
 import jax
 import numpy as np
@@ -15,8 +15,11 @@ class PyTree:
     """Makes each subclass a frozen dataclass that JAX treats as a pytree.
 
     Fields are keyword-only, so that adding one breaks no caller. A field is traced unless it
-    is declared with `static`. It prints the fields that are not None, each in brief.
+    is declared with `static`. It prints those of its fields that are not None, each in brief, or
+    else the attributes that a subclass names in `_printed`.
     """
+
+    _printed: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
@@ -24,8 +27,7 @@ class PyTree:
         jax.tree_util.register_dataclass(cls)
 
     def __repr__(self) -> str:
-        given = {name: x for name, x in fields_of(self).items() if x is not None}
-        return written_call(type(self).__name__, given)
+        return written_call(type(self).__name__, printed_values(self))
 
 
 def static(default: object) -> Any:  # noqa: ANN401 (it stands for a value of any field)
@@ -36,6 +38,14 @@ def static(default: object) -> Any:  # noqa: ANN401 (it stands for a value of an
 def fields_of(tree: PyTree) -> dict[str, object]:
     fields = dataclasses.fields(tree)  # type: ignore[arg-type]  # every subclass is a dataclass
     return {field.name: getattr(tree, field.name) for field in fields}
+
+
+def printed_values(tree: PyTree) -> dict[str, object]:
+    try:
+        values = {name: getattr(tree, name) for name in tree._printed} or fields_of(tree)
+    except (AttributeError, IndexError, TypeError, ValueError):  # `tree.map` can leave any leaves
+        values = fields_of(tree)
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def written_call(name: str, arguments: Mapping[str, object]) -> str:

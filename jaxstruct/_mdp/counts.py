@@ -47,6 +47,8 @@ class Counts(SparseRows):
     state: Array | None = None
     precise_means: Array | None = None
 
+    _printed = ("n_states", "n_actions", "transitions", "reward_sums", "state")
+
     @property
     def available(self) -> Array:
         """[S, A] whether each action can be taken."""

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxstruct._core import checks
 from jaxstruct._mdp import limits, theory
-from jaxstruct._mdp.engine.results import Run
+from jaxstruct._mdp.engine.results import DISCOUNTED, MISCLUSTERING, REGRETS, Run
 from jaxstruct._mdp.engine.state import Observer, State
 from jaxstruct._mdp.engine.truth import DrawnMDPs, GroundTruth
 from jaxstruct._mdp.episode_rule import GROWTH
@@ -33,13 +33,14 @@ from jaxstruct._mdp.radii import DEFAULT_DELTA
 from jaxstruct._mdp.simulation import jobs
 from jaxstruct._mdp.simulation.jobs import DEFAULT_EPSILON
 from jaxstruct._mdp.simulation.observers import Coverage, Misclustering
-from jaxstruct._mdp.simulation.simulate import SIMULATOR
+from jaxstruct._mdp.simulation.simulate import SIMULATOR, constants
 from jaxstruct._mdp.solvers.diameter import diameter, one_way_diameter
 from jaxstruct._mdp.structure.approx_equivalence import ALPHA, DEFAULT_ALPHA
 from jaxstruct._mdp.structure.profiles import TOLERANCE, exact_classes
 from jaxstruct._runtime import Job, checkpoint_times, family
-from jaxstruct._runtime.family import Cell, Search, Setting, Variable
+from jaxstruct._runtime.family import Cell, Search, Setting
 from jaxstruct._runtime.measures import Measure, Record, at_horizon
+from jaxstruct._runtime.results import Variable
 
 if TYPE_CHECKING:
     import xarray
@@ -74,9 +75,6 @@ _CAVEAT = (
     "c-ucrl's radius has no coverage guarantee, and much of its lead is narrowness, not structure:"
     "\ncompare with ucrl2-l at a radius scale of 0.2."
 )
-_REGRETS = ("regret", "pseudo_regret")
-_MISCLUSTERING = ("misclustering_ratio", "misclustering_bias")
-_DISCOUNTED = ("discounted_gaps", "large_gaps")
 
 
 class EnvironmentSettings(TypedDict):
@@ -94,10 +92,6 @@ class _Settings(EnvironmentSettings):
     gap_epsilon: NotRequired[float]
     keep: NotRequired[list[str]]
     record: NotRequired[Record[State]]
-
-
-def _unsolved(run: Run) -> Array | None:
-    return None if run.time_to_solve is None else run.time_to_solve > run.times[:, -1]
 
 
 def _last_policy(run: Run) -> Array | None:
@@ -118,15 +112,6 @@ _KEPT = {
     },
     "last_policy": Variable(_last_policy, ("state",), np.int32, "policy", blank=-1),
     "last_classes": Variable(attrgetter("classes"), _PAIRS, np.int32, "classes", blank=-1),
-}
-_VARIABLES = {
-    **{name: Variable(attrgetter(name), ("time",)) for name in _REGRETS},
-    **{x: Variable(attrgetter(x), ("time",), needs="misclustering") for x in _MISCLUSTERING},
-    **{name: Variable(attrgetter(name), dtype=np.int32) for name in ("episodes", "cap_hits")},
-    "left_confidence_set": Variable(attrgetter("left_confidence_set")),
-    **{x: Variable(attrgetter(x), ("time",), needs="discount") for x in _DISCOUNTED},
-    "time_to_solve": Variable(attrgetter("time_to_solve"), needs="attempts"),
-    "unsolved": Variable(_unsolved, needs="attempts"),
 }
 
 
@@ -160,14 +145,12 @@ def _cell(settings: _Settings, build: Callable[..., Learner], once: family.Once)
         settings.get("record"),
         once,
     )
-    is_drawn = isinstance(truth := job.environment, DrawnMDPs)
-    shape, kept = truth.mdp.successors.shape, settings.get("keep", ())
-    constants = {"gain": np.nan if is_drawn else truth.exact_gain()}
-    constants |= {"n_states": shape[0], "n_actions": shape[1]}
+    shape, kept = job.environment.mdp.successors.shape, settings.get("keep", ())
     sizes = dict(zip(_SLOTS, shape, strict=True)) if kept else {}
     records = _records(job).union(kept)
     discount = settings.get("discount", getattr(learner, "discount", None))
-    return Cell(job, sizes, constants, records, (env, discount if "discount" in records else None))
+    unsolved = env, discount if "discount" in records else None
+    return Cell(job, sizes, constants(job), records, unsolved)
 
 
 def _records(job: Job) -> frozenset[str]:
@@ -238,12 +221,12 @@ def _notes(data: "xarray.Dataset", learners: list[str]) -> list[str]:
 
 _FINAL = {"checkpoints": 1, "discount": 1}  # a discount below 1 would cost another solution
 _MEASURES = {
-    **{x: at_horizon(x, discount=1) for x in _REGRETS},
+    **{x: at_horizon(x, discount=1) for x in REGRETS},
     "coverage": Measure(
         lambda run: ~run.left_confidence_set, _FINAL | {"coverage": True}, is_higher_better=True
     ),
-    **{x: at_horizon(x, discount=1, misclustering=True) for x in _MISCLUSTERING},
-    **{x: at_horizon(x, epsilon=0.01) for x in _DISCOUNTED},
+    **{x: at_horizon(x, discount=1, misclustering=True) for x in MISCLUSTERING},
+    **{x: at_horizon(x, epsilon=0.01) for x in DISCOUNTED},
     "time_to_solve": Measure(
         attrgetter("time_to_solve"), _FINAL, censored=lambda run: run.time_to_solve > run.times[-1]
     ),
@@ -251,10 +234,10 @@ _MEASURES = {
 _NEEDS = {
     "recorded": "record=",
     "left_confidence_set": "coverage=True",
-    **dict.fromkeys(_MISCLUSTERING, "misclustering=True"),
+    **dict.fromkeys(MISCLUSTERING, "misclustering=True"),
     "trace": "trace=True",
     **{f"trace.{x}": "certificates=True" for x in ("lower", "upper", "certificate")},
-    **dict.fromkeys(_DISCOUNTED, "discount=, or a learner with a discount below 1 and not traced"),
+    **dict.fromkeys(DISCOUNTED, "discount=, or a learner with a discount below 1 and not traced"),
     "time_to_solve": "DeepSea",
     **dict.fromkeys(("policy", "classes"), "a learner that plans"),
 }
@@ -305,12 +288,12 @@ MDPS = family.Family(
         },
     ),
     studies=family.ForStudies(
-        cell=_cell, variables=_VARIABLES | _KEPT, check=_check, bounds=_bounds
+        cell=_cell, variables={**Run.variables, **_KEPT}, check=_check, bounds=_bounds
     ),
     reports=family.ForReports(
-        measures=tuple(_VARIABLES),
+        measures=tuple(Run.variables),
         plots=(family.Plot("regret"), family.Plot("discounted_gaps")),
-        columns=(*_DISCOUNTED, "time_to_solve", "unsolved"),
+        columns=(*DISCOUNTED, "time_to_solve", "unsolved"),
         notes=_notes,
     ),
     gradients=family.ForGradients(

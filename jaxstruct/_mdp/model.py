@@ -72,6 +72,8 @@ class MDP(SparseRows):
     centred: Centred | None = None
     coordinates: Array | None = None
 
+    _printed = ("n_states", "n_actions", "start", "reward_range", "episode_length")
+
     @property
     def available(self) -> Array:
         """[S, A] whether each action can be taken. The row of one that cannot stays in place."""

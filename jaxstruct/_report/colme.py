@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tabulate import tabulate
 
 from jaxstruct._colme.simulation.simulate import EPSILONS
+from jaxstruct._io.combined import recorded_in
 from jaxstruct._io.store import TIMINGS
 from jaxstruct._report import curves, summaries, tables
 from jaxstruct._report.report import Report, json_number, json_rows
@@ -26,12 +27,19 @@ def _summary(data: Dataset) -> DataFrame:
         table[f"sd_{epsilon}"] = ((at["conv_sd"] ** 2).mean("run") + at["conv"].var("run")) ** 0.5
         table[f"unsettled_{epsilon}"] = at["unsettled"].mean("run")
     table["messages"] = data["messages"].mean("run") if "messages" in data else float("nan")
+    for name in recorded_in(data):
+        table[name] = summaries.final(data, name)[1].mean("run", skipna=False)
     spread = summaries.statistics(summaries.final(data, "error")[1]).drop_vars("mean")
     return table.to_dataframe().join(spread.to_dataframe().add_prefix("final_error_"))
 
 
 def _as_json(data: Dataset, summary: DataFrame) -> dict[str, object]:
-    fields = [*(f"conv_{epsilon}" for epsilon in EPSILONS), "final_error", *TIMINGS]
+    fields = [
+        *(f"conv_{epsilon}" for epsilon in EPSILONS),
+        "final_error",
+        *TIMINGS,
+        *recorded_in(data),
+    ]
     return {
         "variants": json_rows(summary, fields),
         "messages": summary["messages"].map(json_number).to_dict(),
@@ -40,7 +48,10 @@ def _as_json(data: Dataset, summary: DataFrame) -> dict[str, object]:
 
 def _as_text(data: Dataset, summary: DataFrame) -> str:
     headers = ["variant", *(h for e in EPSILONS for h in (f"conv({e})", "unsettled"))]
-    headers, rows = [*headers, "final error", "messages", "seconds"], []
+    others = ["messages", *recorded_in(data)]
+    headers += ["final error", *(name.replace("_", " ") for name in others), "seconds"]
+    aligned = ["left"] + ["right"] * (len(headers) - 1)
+    rows = []
     for name, row in summary.iterrows():
         rows.append([name])
         for e in EPSILONS:
@@ -48,11 +59,11 @@ def _as_text(data: Dataset, summary: DataFrame) -> str:
             rows[-1] += [f"{mean:,.1f} ± {spread:,.1f}", f"{unsettled:.0%}"]
         rows[-1] += [
             f"{row['final_error']:.2g}",
-            tables.number(row["messages"]),
+            *(tables.number(row[name]) for name in others),
             f"{row['seconds']:.2f}",
         ]
     return (
-        f"{tabulate(rows, headers, disable_numparse=True, colalign=['left'] + ['right'] * 7)}\n\n"
+        f"{tabulate(rows, headers, disable_numparse=True, colalign=aligned)}\n\n"
         "conv(e): the step from which an agent's error stays within e, as mean ± s.d. over agents "
         "and runs.\nAn agent still unsettled at the horizon counts as one step past it. "
         "Messages are those that an agent received."

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxstruct._core.names import unknown
+from jaxstruct._io.combined import recorded_in
 from jaxstruct._io.format1 import SIZES, with_sizes
 from jaxstruct._report import summaries
-from jaxstruct._report.panels import Panels, Style, lines_of, style
-from jaxstruct._report.report import name_ticks, printed
+from jaxstruct._report.panels import Panels, Style, lines_of
+from jaxstruct._report.report import Ax, name_ticks, printed
 from jaxstruct._runtime.family import Plot
 
 if TYPE_CHECKING:
@@ -45,10 +46,12 @@ def _draw_line(axes: Axes, x: np.ndarray, runs: DataArray, faint: bool, look: St
     )
 
 
-def _draw_bounds(axes: Axes, panel: Dataset, lines: list[tuple[str, dict[str, int]]]) -> None:
+def _draw_bounds(
+    axes: Axes, panel: Dataset, lines: list[tuple[str, dict[str, int]]], panels: Panels
+) -> None:
     for index, (name, place) in enumerate(lines):
         own = panel.isel(place)
-        curves = [("upper_bound", f"{name}: upper bound", style(index)["color"])]
+        curves = [("upper_bound", f"{name}: upper bound", panels.style(index)["color"])]
         if index == 0:
             curves += [
                 ("lower_bound", "lower bound for the worst instance of this size", "black"),
@@ -72,19 +75,30 @@ def _split(
     return lines_of(final, own), [str(x) for x in final.dims if x not in (*own, along, "run")]
 
 
-def study_figure(data: Dataset, measure: str | None = None, log: bool = False) -> Figure:
-    """Draw curves over time. By default each setting gets the panels of its family's `plots`."""
-    family, (name, final) = summaries.family_of(data), summaries.final(data, measure)
+def _usual_plots(data: Dataset, final: DataArray) -> list[Plot]:
+    """Leave out a curve that only some algorithms have."""
+    plots = [*summaries.family_of(data).reports.plots, *map(Plot, recorded_in(data))]
+    ends = {x: data[x.variable].isel(time=-1) for x in plots if x.variable in data}
+    return [plot for plot, end in ends.items() if (end.notnull() >= final.notnull()).all()]
+
+
+def study_figure(
+    data: Dataset, measure: str | None = None, log: bool = False, ax: Ax = None
+) -> Figure:
+    """Draw curves over time.
+
+    By default each setting gets the panels of its family's `plots`, and one for each of the user's
+    measures. In the user's axes it gets only that of the main measure.
+    """
+    name, final = summaries.final(data, measure)
     curves = [str(other) for other in data if data[other].dims[-2:] == ("run", "time")]
     if name not in curves:
         raise unknown("curve", name, curves, "; or add --against")
-    plots = [Plot(name)] if measure else [x for x in family.reports.plots if x.variable in data]
+    plots = [Plot(name)] if measure else _usual_plots(data, final)
+    if ax is not None:
+        plots = [plot for plot in plots if plot.variable == name] or [Plot(name)]
     lines, settings = _split(final)
-    if not measure:  # leave out a curve that only some algorithms have
-        plots = [
-            x for x in plots if (data[x.variable].isel(time=-1).notnull() >= final.notnull()).all()
-        ]
-    panels, is_many = Panels(final, settings, plots), len(lines) > _MANY_LINES
+    panels, is_many = Panels(final, settings, plots, ax=ax), len(lines) > _MANY_LINES
     has_bounds = any(str(variable).endswith("_bound") for variable in data)
     for axes, place, plot in panels.each:
         panel, with_bounds = (
@@ -97,10 +111,10 @@ def study_figure(data: Dataset, measure: str | None = None, log: bool = False) -
         for index, (label, own) in enumerate(lines):
             runs = panel[plot.variable].isel(own)
             marks = Style(markevery=(index / len(lines) / 4, 0.25)) if is_many else Style(marker="")
-            look = style(index) | marks | Style(label=label)
+            look = panels.style(index) | marks | Style(label=label)
             _draw_line(axes, _steps(runs), runs, is_many, look)
         if with_bounds:
-            _draw_bounds(axes, panel, lines)
+            _draw_bounds(axes, panel, lines, panels)
         axes.set(xlabel="time step", ylabel=printed(plot.variable), xmargin=0)
         axes.locator_params("x", nbins=5)
         axes.grid(alpha=0.3)
@@ -144,16 +158,15 @@ def slope(x: np.ndarray, runs: np.ndarray) -> tuple[float, float, float] | None:
 
 
 def against_figure(
-    data: Dataset, name: str, measure: str | None = None, log: bool = False
+    data: Dataset, name: str, measure: str | None = None, log: bool = False, ax: Ax = None
 ) -> Figure:
     """Draw the final value against a setting, a size or the mean of another measure."""
     measure, final = summaries.final(data, measure)
     abscissa, along = _abscissa(data, final, name)
     is_text, with_slope = abscissa.dtype.kind not in "iuf", name in _WITH_SLOPE
     lines, settings = _split(final, along)
-    panels = Panels(
-        final, settings, size=(5.5 if with_slope else 4, max(3.1, 0.2 * len(lines) * with_slope))
-    )
+    size = 5.5 if with_slope else 4, max(3.1, 0.2 * len(lines) * with_slope)
+    panels = Panels(final, settings, size=size, ax=ax)
     for axes, place, _ in panels.each:
         if (log or with_slope) and (final.isel(place).mean("run") > 0).any():
             axes.set_yscale("log")
@@ -166,17 +179,18 @@ def against_figure(
                 label += ": slope {:.2f} [{:.2f}, {:.2f}]".format(*fitted).replace(
                     " [nan, nan]", ""
                 )
-            _draw_line(axes, x, runs, len(lines) > _MANY_LINES, style(index) | Style(label=label))
+            look = panels.style(index) | Style(label=label)
+            _draw_line(axes, x, runs, len(lines) > _MANY_LINES, look)
         _label_abscissa(axes, abscissa.rename(name), is_text, with_slope)
         axes.set_ylabel(f"final {printed(measure)}")
         axes.grid(alpha=0.3)
         if with_slope:
-            labels = [str(x.get_label()) for x in axes.lines]
+            drawn = list(axes.lines)[-len(lines) :]
             legend = axes.legend(
-                list(axes.lines),
-                labels,
-                loc="center left",
-                bbox_to_anchor=(1, 0.5),
+                drawn,
+                [str(x.get_label()) for x in drawn],
+                loc="center left" if panels.is_own else "best",
+                bbox_to_anchor=(1, 0.5) if panels.is_own else None,
                 frameon=False,
                 fontsize=8,
             )
@@ -202,4 +216,4 @@ def _label_abscissa(axes: Axes, values: DataArray, is_text: bool, is_size: bool)
             axes.xaxis.minorticks_off()
     elif ticks[0] == 0 < 20 * ticks[1:2].sum() < ticks[-1]:
         axes.set_xscale("symlog", linthresh=ticks[1])
-    axes.set_xlabel(printed(str(values.name)))
+    axes.set_xlabel(printed(str(values.name)), parse_math=False)

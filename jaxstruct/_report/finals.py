@@ -10,7 +10,7 @@ from jaxstruct._core import InputError
 from jaxstruct._core.names import unknown
 from jaxstruct._report import summaries
 from jaxstruct._report.panels import Panels, lines_of, style
-from jaxstruct._report.report import name_ticks, printed
+from jaxstruct._report.report import Ax, name_ticks, printed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -45,7 +45,7 @@ def draw_cells(axes: Axes, means: DataArray, norm: Normalize) -> AxesImage:
 
 
 def heat_figure(
-    data: Dataset, x: str, y: str, measure: str | None = None, log: bool = False
+    data: Dataset, x: str, y: str, measure: str | None = None, log: bool = False, ax: Ax = None
 ) -> Figure:
     measure, final = summaries.final(data, measure)
     means = final.mean("run")
@@ -57,7 +57,8 @@ def heat_figure(
     for name in (name for name in (x, y) if means[name].dtype.kind in "if"):
         means = means.sortby(name)
     size = max(3.4, 0.6 * min(means.sizes[x], 20)), max(2.8, 0.3 * min(means.sizes[y], 20))
-    panels = Panels(means, [str(name) for name in means.dims if name not in (x, y)], size=size)
+    settings = [str(name) for name in means.dims if name not in (x, y)]
+    panels = Panels(means, settings, size=size, ax=ax)
     norm = colour_scale(means.values, log)
     images = [
         draw_cells(axes, means.isel(place).transpose(y, x), norm) for axes, place, _ in panels.each
@@ -68,12 +69,14 @@ def heat_figure(
     return panels.titled(data, f"mean of {data.sizes['run']:,} runs")
 
 
-def distribution_figure(data: Dataset, measure: str | None = None, log: bool = False) -> Figure:
+def distribution_figure(
+    data: Dataset, measure: str | None = None, log: bool = False, ax: Ax = None
+) -> Figure:
     measure, final = summaries.final(data, measure)
     family = summaries.family_of(final)
     own = [x for x in (family.subject, family.reports.line_axis) if x and x in final.dims]
     lines, settings = lines_of(final, own), [str(x) for x in final.dims if x not in (*own, "run")]
-    panels = Panels(final, settings, size=(4.5, 0.8 + 0.3 * len(lines)))
+    panels = Panels(final, settings, size=(4.5, 0.8 + 0.3 * len(lines)), ax=ax)
     for axes, place, _ in panels.each:
         for row, (_, line) in enumerate(lines):
             if (runs := np.sort(final.isel(place | line).dropna("run").values)).size:
@@ -90,7 +93,7 @@ def distribution_figure(data: Dataset, measure: str | None = None, log: bool = F
             axes.set_xscale("symlog", linthresh=10 ** np.ceil(np.log10(max(typical, -least))))
         axes.set_yticks(range(len(lines)), [label for label, _ in lines], parse_math=False)
         axes.set(xlabel=f"final {printed(measure)}", ylim=(len(lines) - 0.5, -0.5))
-        if slot := axes.get_subplotspec():
+        if panels.is_own and (slot := axes.get_subplotspec()):
             axes.tick_params(labelleft=slot.is_first_col())
         axes.grid(axis="x", alpha=0.3)
     panels.add_legend()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import numpy as np
@@ -19,11 +19,15 @@ from jaxstruct._mdp.model import MDP, checked_mdp
 from jaxstruct._mdp.solvers.average import solve
 from jaxstruct._mdp.structure.moves import exact_move_classes
 from jaxstruct._mdp.structure.profiles import BOTH, TRANSITIONS, exact_classes
-from jaxstruct._report.report import new_figure
+from jaxstruct._report.fonts import with_fonts
+from jaxstruct._report.report import Ax, given_axes, new_figure
+from jaxstruct._runtime.results import Results
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+Learned: TypeAlias = "Run | ArrayLike | Mapping[str, Run | ArrayLike]"
 
 # One triangle per action, as (x, y) about a cell's centre: up, down, left, right.
 _CORNERS = np.array([(-1, -1), (1, -1), (-1, 1), (1, 1), (0, 0)]) / 2
@@ -99,50 +103,62 @@ class _World:
             )
         return table
 
-    def panels(self, titles: list[str], axes: object) -> tuple[Figure, list[Axes]]:
-        from matplotlib.axes import Axes
-
-        if axes is None:
+    def panels(self, titles: list[str], ax: Ax) -> tuple[Figure, list[Axes]]:
+        if ax is None:
             aspect = 1.5 if self.cells is None else self.cells.shape[1] / self.cells.shape[0]
             width = 3.4 * min(max(aspect, 0.5), 2)
             columns = min(len(titles), 4)
             rows = -(-len(titles) // columns)
             figure = new_figure(0.8 + width * columns, 3.7 * rows)
-            axes = [figure.add_subplot(rows, columns, x + 1) for x in range(len(titles))]
-        panels = np.asarray(axes).ravel().tolist()
-        if len(panels) != len(titles):
-            raise InputError(f"axes must hold {len(titles)} panels, not {len(panels)}")
+            ax = [figure.add_subplot(rows, columns, x + 1) for x in range(len(titles))]
+        figure, panels = given_axes(ax, len(titles))
         for one, title in zip(panels, titles, strict=True):
-            checks.expect_type("each of axes", one, Axes, "Matplotlib's Axes")
-            one.set_title(title, fontsize=10)
-        return panels[0].figure, panels
+            one.set_title(title, fontsize=10, parse_math=False)
+        return with_fonts(figure), panels
+
+
+def _labelled(learned: Learned) -> dict[str, Run | ArrayLike]:
+    """Return one run or table for each panel, by its title. A batch gives its first run."""
+    found: dict[str, Run | ArrayLike] = {}
+    for label, one in (learned if isinstance(learned, Mapping) else {"learned": learned}).items():
+        if isinstance(one, Results) and not isinstance(one, Run):
+            raise InputError("a map shows what a single learner learned in an MDP")
+        if isinstance(one, Run) and one.times.ndim == 2:
+            found[f"{label}, first run"] = jax.tree.map(lambda x: np.asarray(x)[0], one)
+        else:
+            found[str(label)] = one
+    return found
 
 
 def policy(
     world: str | os.PathLike[str],
-    learned: Run | ArrayLike,
+    learned: Learned,
     *,
     slip: float = grid.SLIP,
-    axes: Axes | Sequence[Axes] | None = None,
+    ax: Ax = None,
+    axes: Ax = None,
 ) -> Figure:
     """Draw a policy beside all the optimal actions. An action that is not optimal is red.
 
     Args:
         world: The name of a room, such as "four-room-9", or a text map or its file.
-        learned: One `Run`, or its [S] actions, such as one run's `last_policy` in a study.
+        learned: A `Run`, or its [S] actions, such as one run's `last_policy` in a study. Of a
+            batch, the first run is drawn. A dictionary from labels to those gets a map for each.
         slip: That of the world.
-        axes: Panels to draw in, one for each map; by default those of a new figure.
+        ax: Matplotlib axes to draw in, one for each map; by default those of a new figure.
+        axes: Another name for `ax`.
     """
     own = _World.read(world, slip)
-    chosen = learned.policy if isinstance(learned, Run) else learned
-    if (chances := np.asarray(chosen)).ndim == 2 and chances.dtype.kind == "f":
-        chosen = chances.argmax(-1)
-    taken = own.table("policy", chosen, 1)[:, None] == np.arange(4)
     is_best = np.asarray(solve(own.mdp).gaps) <= 1e-6
-    figure, panels = own.panels(
-        [f"learned: {(taken & ~is_best).sum()} not optimal", "optimal"], axes
-    )
-    for panel, mask in zip(panels, (taken, is_best), strict=True):
+    masks = {}
+    for label, one in _labelled(learned).items():
+        chosen = one.policy if isinstance(one, Run) else one
+        if (chances := np.asarray(chosen)).ndim == 2 and chances.dtype.kind == "f":
+            chosen = chances.argmax(-1)
+        taken = own.table("policy", chosen, 1)[:, None] == np.arange(4)
+        masks[f"{label}: {(taken & ~is_best).sum()} not optimal"] = taken
+    figure, panels = own.panels([*masks, "optimal"], axes if ax is None else ax)
+    for panel, mask in zip(panels, [*masks.values(), is_best], strict=True):
         own.draw(panel)
         state, action = np.nonzero(mask)
         x, y = np.asarray(own.mdp.coordinates)[state, ::-1].T
@@ -165,26 +181,37 @@ def policy(
 
 def visits(
     world: str | os.PathLike[str],
-    learned: Run | ArrayLike,
+    learned: Learned,
     *,
     slip: float = grid.SLIP,
-    axes: Axes | Sequence[Axes] | None = None,
+    ax: Ax = None,
+    axes: Ax = None,
 ) -> Figure:
     """Draw a run's visits to each pair, beside those of an optimal policy over as many steps.
 
-    `learned` is one `Run`, or [S, A] visits. The other arguments are those of `policy`.
+    Args:
+        world: As for `policy`.
+        learned: As for `policy`, or [S, A] visits. The optimal policy takes as many steps as the
+            longest run.
+        slip: That of the world.
+        ax: Matplotlib axes to draw in, one for each map.
+        axes: Another name for `ax`.
     """
     from matplotlib import cm, colors
 
     own = _World.read(world, slip)
-    seen = own.table("visits", learned.counts.visits if isinstance(learned, Run) else learned, 2)
+    seen = {
+        label: own.table("visits", one.counts.visits if isinstance(one, Run) else one, 2)
+        for label, one in _labelled(learned).items()
+    }
     # The gain's derivative in a pair's reward is that pair's share of the steps.
     shares = jax.grad(lambda x: solve(dataclasses.replace(own.mdp, rewards=x)).gain)(
         own.mdp.rewards
     )
-    tables = seen, np.round(seen.sum() * np.asarray(shares))
+    steps = max((table.sum() for table in seen.values()), default=0)
+    tables = [*seen.values(), np.round(steps * np.asarray(shares))]
     scale = cm.ScalarMappable(colors.LogNorm(1, max(np.max(tables), 10)), "YlGnBu")
-    figure, panels = own.panels(["learned", "optimal"], axes)
+    figure, panels = own.panels([*seen, "optimal"], axes if ax is None else ax)
     for panel, table in zip(panels, tables, strict=True):
         own.draw(panel, np.where(table[..., None] > 0, scale.to_rgba(table.clip(1)), 1))
     figure.colorbar(scale, ax=panels, label="visits", shrink=0.8)
@@ -193,69 +220,83 @@ def visits(
 
 def classes(
     world: str | os.PathLike[str] | MDP,
-    learned: Run | ArrayLike | None = None,
+    learned: Learned | None = None,
     *,
     by: str = BOTH,
     slip: float = grid.SLIP,
-    axes: Axes | Sequence[Axes] | None = None,
+    ax: Ax = None,
+    axes: Ax = None,
 ) -> Figure:
     """Draw learned classes beside the true ones, or the true ones alone, one triangle an action.
 
-    `learned` is one `Run`, or [S, A] labels. A learned class has the colour of the true class that
-    most of it is in, paler if a larger one has that colour. A pair that is alone is white.
+    A learned class has the colour of the true class that most of it is in, paler if a larger one
+    has that colour. A pair that is alone is white.
 
     Args:
         world: As for `policy`, or any MDP, whose pairs are then drawn as a table.
+        learned: As for `policy`, or [S, A] labels.
         by: Which classes are the true ones: as for `exact_classes`, or "moves" for those that
             `learned_moves` looks for.
+        slip: That of the world.
+        ax: Matplotlib axes to draw in, one for each map.
+        axes: Another name for `ax`.
     """
     own = _World(checked_mdp(world)) if isinstance(world, MDP) else _World.read(world, slip)
-    labels = learned.classes if isinstance(learned, Run) else learned
-    return _class_maps(
-        own, {} if learned is None else {"learned": own.table("classes", labels, 2)}, by, axes
-    )
+    tables = {
+        label: own.table("classes", one.classes if isinstance(one, Run) else one, 2)
+        for label, one in _labelled({} if learned is None else learned).items()
+    }
+    return _class_maps(own, tables, by, axes if ax is None else ax)
 
 
 def merging(
     world: str | os.PathLike[str],
-    run: Run,
+    run: Run | Mapping[str, Run],
     *,
     maps: int = 7,
     by: str = BOTH,
     slip: float = grid.SLIP,
-    axes: Axes | Sequence[Axes] | None = None,
+    ax: Ax = None,
+    axes: Ax = None,
 ) -> Figure:
-    """Draw a run's classes, as `classes` does, at `maps` times that grow geometrically.
+    """Draw a run's classes over time, as `classes` does.
 
-    The run needs `trace=True`.
+    Args:
+        world: As for `policy`.
+        run: A run with `trace=True`, a batch of them, or a dictionary from labels to those.
+        maps: The number of times, at most 23, which grow geometrically. Times that fall in one
+            episode share a map.
+        by: As for `classes`.
+        slip: That of the world.
+        ax: Matplotlib axes to draw in, one for each map and one for the true classes.
+        axes: Another name for `ax`.
     """
-    trace, own = getattr(run, "trace", None), _World.read(world, slip)
-    if trace is None or trace.start.ndim != 1 or run.episodes > len(trace.start):
-        raise InputError("merging needs one run with a whole trace: use simulate(..., trace=True)")
-    starts, count = (
-        np.asarray(trace.start)[: int(run.episodes)],
-        checks.whole_number("maps", maps, 1, 23),
-    )
-    times = np.geomspace(starts[-1] + 1, min(own.mdp.rewards.size, starts[-1] + 1), count)
-    episodes = np.unique(np.searchsorted(starts, times, "right") - 1)
-    return _class_maps(
-        own,
-        {f"step {starts[x]:,}": own.table("classes", trace.classes[x], 2) for x in episodes},
-        by,
-        axes,
-    )
+    own, count = _World.read(world, slip), checks.whole_number("maps", maps, 1, 23)
+    tables = {}
+    for label, one in _labelled(run).items():
+        if not isinstance(one, Run) or one.trace is None or one.episodes > len(one.trace.start):
+            raise InputError(
+                "merging needs a run with a whole trace: use simulate(..., trace=True)"
+            )
+        starts = np.asarray(one.trace.start)[: int(one.episodes)]
+        times = np.geomspace(starts[-1] + 1, min(own.mdp.rewards.size, starts[-1] + 1), count)
+        prefix = "" if one is run else f"{label}\n"
+        for episode in np.unique(np.searchsorted(starts, times, "right") - 1):
+            labels = own.table("classes", one.trace.classes[episode], 2)
+            tables[f"{prefix}step {starts[episode]:,}"] = labels
+    return _class_maps(own, tables, by, axes if ax is None else ax)
 
 
-def _class_maps(own: _World, learned: dict[str, np.ndarray], by: str, axes: object) -> Figure:
+def _class_maps(own: _World, learned: dict[str, np.ndarray], by: str, ax: Ax) -> Figure:
     by = names.look_up("word for by", by, (BOTH, TRANSITIONS, "moves"))
     true = np.asarray(
         exact_move_classes(own.mdp) if by == "moves" else exact_classes(own.mdp, by=by)
     )
     titles = [
         f"{name}: {np.unique(x[x >= 0]).size} classes"
-        for name, x in (learned | {"true": true}).items()
+        for name, x in [*learned.items(), ("true", true)]
     ]
-    figure, panels = own.panels(titles, axes)
+    figure, panels = own.panels(titles, ax)
     for panel, labels in zip(panels, learned.values(), strict=False):
         own.draw(panel, _matched_colours(labels, true))
     own.draw(panels[-1], class_colours(true))

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 import numpy as np
 
-from jaxstruct._core import InputError
 from jaxstruct._families import FAMILIES
 from jaxstruct._io.results import study_of
-from jaxstruct._report.report import new_figure, printed, shown
+from jaxstruct._report.report import Ax, given_axes, new_figure, printed, shown
 from jaxstruct._runtime.family import Plot
 
 if TYPE_CHECKING:
@@ -31,16 +30,6 @@ class Style(TypedDict, total=False):
     marker: str
     markevery: tuple[float, float]
     label: str | None
-
-
-def whole(data: object) -> Dataset:
-    """Check a dataset of runs, and restore its axis of algorithms if that was selected away."""
-    from xarray import Dataset
-
-    if isinstance(data, Dataset) and "run" in data.dims:
-        for subject in (x.subject for x in FAMILIES if x.subject in data.coords):
-            return data if subject in data.dims else data.expand_dims(subject)
-    raise InputError("data must be results with runs, as from sweep or load_results")
 
 
 def style(index: int) -> Style:
@@ -71,7 +60,8 @@ class Panel(NamedTuple):
 class Panels:
     """A figure with a panel of each kind for each combination of `settings` that has results.
 
-    Panels of one kind and one environment share their y axis.
+    Panels of one kind and one environment share their y axis. If `ax` is given, those are
+    the panels, and the rest of their figure is left as it is.
     """
 
     def __init__(
@@ -80,6 +70,7 @@ class Panels:
         settings: list[str],
         kinds: Sequence[Plot] = (_ANY_PLOT,),
         size: tuple[float, float] = (4, 3.1),
+        ax: Ax = None,
     ) -> None:
         places = [
             dict(zip(settings, x, strict=True))
@@ -90,23 +81,23 @@ class Panels:
                 [x for x in places if values.isel(x).notnull().any()] or places[:1], kinds
             )
         )
-        count, self._wanted = min(len(wanted), _MOST_PANELS), len(wanted)
-        columns = 2 if count == 4 else min(count, 3 if count <= 12 else 4)
-        rows, self._values = math.ceil(count / columns), values
-        self.figure = new_figure(3 + size[0] * columns, 1.2 + size[1] * rows)
-        self.each: list[Panel] = []
-        firsts: dict[tuple[int | None, Plot], Axes] = {}
-        for number, (place, kind) in enumerate(wanted[:count], 1):
-            group = place.get("env"), kind
-            axes = self.figure.add_subplot(rows, columns, number, sharey=firsts.get(group))
-            firsts.setdefault(group, axes)
+        self._wanted, self._values, self.is_own = len(wanted), values, ax is None
+        if ax is None:
+            wanted = wanted[:_MOST_PANELS]
+            self.figure, panels = _new_panels([(x.get("env"), kind) for x, kind in wanted], size)
+        else:
+            self.figure, panels = given_axes(ax, len(wanted))
+        self.each = [Panel(axes, *own) for axes, own in zip(panels, wanted, strict=True)]
+        self._earlier = panels[0].get_legend_handles_labels()
+        self._earlier_lines = {line for axes in panels for line in axes.lines}
+        for axes, place, kind in self.each:
             titles = [self._title(name, index) for name, index in place.items()]
-            axes.set_title(
-                ", ".join(filter(None, [kind.title, *titles])),
-                parse_math=False,
-                fontsize=10,
-            )
-            self.each.append(Panel(axes, place, kind))
+            if title := ", ".join(filter(None, [kind.title, *titles])):
+                axes.set_title(title, parse_math=False, fontsize=10)
+
+    def style(self, index: int) -> Style:
+        """Go on from the styles of any lines that the user's axes already label."""
+        return style(len(self._earlier[1]) + index)
 
     def _title(self, name: str, index: int) -> str:
         value = shown(self._values[name].values.tolist()[index])
@@ -117,26 +108,48 @@ class Panels:
         )
 
     def add_legend(self) -> None:
-        figure = self.figure
-        lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
-        lines = {label: line for label, line in lines.items() if not label.startswith("_child")}
-        columns = max(1, int(figure.get_figwidth() / (1 + 0.08 * max(map(len, lines), default=0))))
-        figure.set_figheight(figure.get_figheight() + 0.22 * math.ceil(len(lines) / columns))
-        legend = figure.legend(
-            lines.values(),
-            lines,
-            loc="outside lower center",
-            ncols=columns,
-            frameon=False,
-            handlelength=3,
-        )
+        """Put it below a figure of our own, or else in the first of the user's axes."""
+        drawn = [x for panel in self.each for x in panel.axes.lines if x not in self._earlier_lines]
+        lines = {str(line.get_label()): line for line in drawn}
+        if self.is_own:
+            figure, longest = self.figure, max(map(len, lines), default=0)
+            columns = max(1, int(figure.get_figwidth() / (1 + 0.08 * longest)))
+            figure.set_figheight(figure.get_figheight() + 0.22 * math.ceil(len(lines) / columns))
+            legend = figure.legend(
+                lines.values(),
+                lines,
+                loc="outside lower center",
+                ncols=columns,
+                frameon=False,
+                handlelength=3,
+            )
+        else:
+            handles, labels = self._earlier
+            legend = self.each[0].axes.legend(
+                [*handles, *lines.values()], [*labels, *lines], frameon=False
+            )
         for text in legend.get_texts():
             text.set_parse_math(False)
 
     def titled(self, data: Dataset, what: str) -> Figure:
+        if not self.is_own:
+            return self.figure
         env = study_of(data).get("env")
         heading = f"{env}: {what}" if isinstance(env, str) else what[0].upper() + what[1:]
         if len(self.each) < self._wanted:
             heading += f"; {len(self.each)} of {self._wanted} panels, see plot --select"
         self.figure.suptitle(heading, parse_math=False, fontsize=11)
         return self.figure
+
+
+def _new_panels(groups: Sequence[Hashable], size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
+    """Make a figure with a panel for each entry. Those with equal entries share their y axis."""
+    count = len(groups)
+    columns = 2 if count == 4 else min(count, 3 if count <= 12 else 4)
+    rows = math.ceil(count / columns)
+    figure = new_figure(3 + size[0] * columns, 1.2 + size[1] * rows)
+    firsts: dict[Hashable, Axes] = {}
+    for number, group in enumerate(groups, 1):
+        axes = figure.add_subplot(rows, columns, number, sharey=firsts.get(group))
+        firsts.setdefault(group, axes)
+    return figure, figure.axes

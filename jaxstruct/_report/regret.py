@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from tabulate import tabulate
 
+from jaxstruct._io.combined import recorded_in
 from jaxstruct._io.store import TIMINGS
 from jaxstruct._mdp.family import MDPS
 from jaxstruct._report import curves, summaries, tables
@@ -24,11 +25,14 @@ def _summary(data: Dataset) -> DataFrame:
     return table[list(dict.fromkeys([*first, "share_left_confidence_set", *table]))]
 
 
+def _others(summary: DataFrame) -> list[str]:
+    return [name for name in MDPS.reports.columns if name in summary]
+
+
 def _as_json(data: Dataset, summary: DataFrame) -> dict[str, object]:
-    learners = json_rows(
-        summary, ["regret", "se", *TIMINGS, *(x for x in MDPS.reports.columns if x in summary)]
-    )
-    return {"gain": json_number(data.gain), "classes": data.classes, "learners": learners}
+    learners = json_rows(summary, ["regret", "se", *TIMINGS, *_others(summary), *recorded_in(data)])
+    gain, classes = data.attrs["gain"], data.attrs["classes"]
+    return {"gain": json_number(gain), "classes": classes, "learners": learners}
 
 
 def _as_text(data: Dataset, summary: DataFrame) -> str:
@@ -39,11 +43,8 @@ def _as_text(data: Dataset, summary: DataFrame) -> str:
         "se": ("s.e.", ".2g" if small else usual),
         "median": ("median", usual),
         "p95": ("95th perc.", usual),
-        **{
-            name: (name.replace("_", " "), usual)
-            for name in MDPS.reports.columns
-            if name in summary
-        },
+        **{name: (name.replace("_", " "), usual) for name in _others(summary)},
+        **{name: (name.replace("_", " "), ".4g") for name in recorded_in(data)},
         "episodes": ("episodes", ",.0f"),
         "share_left_confidence_set": ("lost true MDP", ".0%"),
         "seconds": ("seconds", ".2f"),

@@ -1,15 +1,21 @@
 """The record that says how one command's results are summarised, printed and drawn."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+import numpy as np
+
+from jaxstruct._core.checks import InputError, expect_type
 from jaxstruct._report.fonts import with_fonts
 
 if TYPE_CHECKING:
     import pandas
     import xarray
+    from matplotlib.axes import Axes
     from matplotlib.axis import Axis
     from matplotlib.figure import Figure
+
+Ax: TypeAlias = "Axes | Sequence[Axes] | np.ndarray | None"  # as from `pyplot.subplots`
 
 _SYMBOLS = {"delta": "δ", "alpha": "α", "sigma": "σ", "eta": "η", "epsilon": "ε"}
 _SYMBOLS |= {"n_states": "states", "n_actions": "actions", "pseudo_regret": "pseudo-regret"}
@@ -29,9 +35,22 @@ class Report(NamedTuple):
 
 
 def new_figure(width: float, height: float) -> "Figure":
-    from matplotlib.figure import Figure  # slow to import, and most calls draw nothing
+    from jaxstruct._report.figure import Figure  # slow to import, and most calls draw nothing
 
     return Figure(figsize=(width, height), layout="constrained")
+
+
+def given_axes(ax: object, count: int) -> tuple["Figure", list["Axes"]]:
+    """Check the user's own axes for so many panels. Return their figure, and them in a list."""
+    from matplotlib.axes import Axes
+
+    given = np.asarray(ax).ravel().tolist()
+    panels = [expect_type("each of ax", one, Axes, "Matplotlib's Axes") for one in given]
+    if len(panels) != count:
+        raise InputError(f"this figure has {count} panels, but ax holds {len(panels)}")
+    figure = panels[0].get_figure(root=True)
+    assert figure is not None
+    return figure, panels
 
 
 def printed(name: str) -> str:

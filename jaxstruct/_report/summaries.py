@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from jaxstruct._core import InputError
-from jaxstruct._core.checks import expect_type
 from jaxstruct._core.names import unknown
 from jaxstruct._io.combined import family_of, recorded_in
 from jaxstruct._io.results import study_of
+from jaxstruct._report.batches import Data, as_dataset
 
 if TYPE_CHECKING:
     import pandas
@@ -93,25 +93,36 @@ def statistics(values: "xarray.DataArray", baseline: str | None = None) -> "xarr
 
 
 def summarize(
-    data: "xarray.Dataset", *, measure: str | None = None, baseline: str | None = None
+    data: Data, *, measure: str | None = None, baseline: str | None = None
 ) -> "pandas.DataFrame":
-    """A pandas table of results with runs, one row a setting.
+    """Summarise runs in a pandas table, with a row for each algorithm and setting.
 
-    The columns `mean`, `se`, `low`, `high`, `median` and `p95` describe the measure at the horizon;
-    `low` and `high` are a 95% bootstrap interval for the mean. `difference`, with its own interval,
-    and `share_below_baseline` compare each run with the baseline's on the same seed. The other
-    measures' means follow.
+    | Columns | Hold |
+    |---|---|
+    | `mean`, `se`, `median`, `p95` | The measure at the horizon, over the runs |
+    | `low`, `high` | A 95% bootstrap interval for that mean |
+    | `difference`, `difference_low`, `difference_high` | The same for the gap to the baseline |
+    | `share_below_baseline` | The share of runs in which the measure is below the baseline's |
+    | The rest | The mean of each other measure, recorded ones included |
+
+    Run i is compared with the baseline's run i, so give every batch the same key. Batches must be
+    of one family and have the same checkpoints. If their numbers of runs differ, all are cut to
+    the fewest, with a warning. A failed run makes its row NaN.
 
     Args:
-        measure: By default `regret`, or for ColME `error`.
+        data: A result of `sweep` or `load_results`, or a selection from one; a result of any
+            family's `simulate_many` or `simulate`; or a dictionary from labels to such batches.
+        measure: The name of a built-in measure, or of a recorded one that is a single number. By
+            default it is `regret`, or for ColME `error`.
         baseline: The label of an algorithm, by default the first.
     """
     import xarray
 
-    expect_type("data", data, xarray.Dataset, "results, as from sweep or load_results")
+    results = as_dataset(data)
+    baseline = None if baseline is None else str(baseline)
 
     def of_first(runs: int | None) -> "xarray.Dataset":
-        part = data.isel(run=slice(runs), missing_dims="ignore")
+        part = results.isel(run=slice(runs), missing_dims="ignore")
         name, values = final(part, measure)
         table = statistics(values, baseline)
         for other, numbers in finals(part).items():
@@ -120,11 +131,13 @@ def summarize(
                 table[column] = numbers.mean("run", skipna=False)
         return table
 
-    counts = study_of(data).get("runs")
+    record = study_of(results)
+    counts = record.get("runs")
     if isinstance(counts, list):
         table = xarray.concat(map(of_first, counts), "runs").assign_coords(runs=counts)
         table = table.transpose(..., "runs")
     else:
         table = of_first(None)
     frame = table.to_dataframe(table["mean"].dims)
-    return frame if "versions" in data.attrs else frame.dropna(subset="mean")  # joined, with gaps
+    is_joined = "versions" not in results.attrs and record.get("command") == "sweep"
+    return frame.dropna(subset="mean") if is_joined else frame  # joined folders leave gaps

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tabulate import tabulate
 
 from jaxstruct._core.names import unknown
+from jaxstruct._io.combined import recorded_in
 from jaxstruct._io.records import Table, listed
 from jaxstruct._io.results import study_of
 from jaxstruct._report import summaries
@@ -102,7 +103,7 @@ def of_runs(
         caption += ": " + " / ".join(cells)
         cells = _spread(cells.agg(" / ".join, axis=1), columns)
     else:
-        for extra in family.reports.columns:
+        for extra in (*family.reports.columns, *recorded_in(data)):
             if extra in summary and summary[extra].notna().any():
                 cells[extra.replace("_", " ")] = summary[extra].map(number)
         if data.sizes[subject] > 1:

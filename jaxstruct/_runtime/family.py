@@ -5,16 +5,14 @@ family states its keys and their types in a `TypedDict`.
 """
 
 import dataclasses
-import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import numpy as np
-from jax.typing import ArrayLike
-from numpy.typing import DTypeLike
 
 from jaxstruct._core import checks, limits, names
 from jaxstruct._runtime.measures import Measure
+from jaxstruct._runtime.results import Variable
 from jaxstruct._runtime.simulator import Job, Simulator
 from jaxstruct._runtime.times import CHECKPOINTS
 
@@ -77,16 +75,6 @@ class ForCommands(NamedTuple):
     name: str
     purpose: str
     flags: Mapping[checks.Domain, str]  # the algorithms' parameters that have flags, with help
-
-
-class Variable(NamedTuple):
-    """An array that a study stores for each run."""
-
-    read: Callable[..., ArrayLike | None]  # from the stacked results of several runs
-    axes: tuple[str, ...] = ()
-    dtype: DTypeLike | None = None  # by default, JAX's floats
-    needs: str | None = None  # if so, it is stored only where a cell `records` this
-    blank: int = 0  # what pads an array of integers
 
 
 class Cell(NamedTuple):
@@ -188,43 +176,3 @@ class Family:
             for name, x in self.settings.items()
             if x.needs != name or name not in found
         }
-
-
-# The names of a dataset's axes and constants, of a summary's columns, and of the stored arrays.
-_RESERVED = re.compile(
-    r"run|runs|time|steps|gain|n_states|n_actions|class_mean|.*_bound"
-    r"|mean|se|low|high|median|p95|difference(_low|_high)?|(conv|se|sd|unsettled)_0\.0?1"
-    r"|share_(below_baseline|left_confidence_set)|final_error.*"
-    r"|(compile_)?seconds|header|kept|versions|devices|file|allow_pickle"
-)
-_NETCDF_NAME = re.compile(r"[^\W_]([\w .+-]{0,58}\w)?")
-
-
-def recorded_variables(
-    family: Family, shapes: Mapping[str, tuple[int, ...]]
-) -> dict[str, Variable]:
-    """Return the variables for the user's measures, from the shape of each at one checkpoint.
-
-    A measure that is an array has the further axes `NAME_0`, `NAME_1` and so on.
-    """
-    built_in = family.studies.variables
-    axes = {name: [f"{name}_{i}" for i in range(len(shape))] for name, shape in shapes.items()}
-    taken = {*family.kinds, *built_in, *(axis for x in built_in.values() for axis in x.axes)}
-    taken.update(*axes.values())
-    for name in shapes:
-        if not _NETCDF_NAME.fullmatch(name):
-            raise checks.InputError(
-                f"a measure cannot be stored as {name!r}; give it a name of up to 60 letters, "
-                "digits, underscores and spaces, which starts with a letter or a digit"
-            )
-        if name in taken or _RESERVED.fullmatch(name):
-            raise checks.InputError(
-                f"a measure cannot be stored as {name!r}, as the results use that name; rename it"
-            )
-    return {  # float64 holds every count exactly, and the NaN that pads a shorter axis
-        name: Variable(_recorded(name), ("time", *axes[name]), np.float64) for name in shapes
-    }
-
-
-def _recorded(name: str) -> Callable[..., ArrayLike]:
-    return lambda run: run.recorded[name]

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, ParamSpec
 
 import jax
@@ -15,6 +15,7 @@ from jaxstruct._core import checks, devices, limits, random
 from jaxstruct._core.identity import identity
 from jaxstruct._runtime.batch import Lane, Options, Result, Work, check_results, is_parallel
 from jaxstruct._runtime.lanes import lanewise, not_differentiable
+from jaxstruct._runtime.results import Results, with_origin
 from jaxstruct._runtime.status import raise_for
 
 Arguments = ParamSpec("Arguments")
@@ -140,6 +141,7 @@ class Simulator(Generic[Result]):
         make_job: Callable[Arguments, Job],
         finish: Callable[[Job, Result], Result] = lambda job, run: run,
         check: Callable[[Job, int | None], None] = lambda job, runs: None,
+        constants: Callable[[Job], Mapping[str, float]] = lambda job: {},
     ) -> tuple[Callable[Arguments, Result], Callable[..., Result]]:
         """Return a family's `simulate` and `simulate_many`.
 
@@ -148,12 +150,19 @@ class Simulator(Generic[Result]):
         Args:
             finish: Completes the results on the host.
             check: Is given the job and the number of runs, or None for `simulate`, beforehand.
+            constants: The numbers that a study stores beside a job's runs.
         """
+
+        def finished(job: Job, run: Result) -> Result:
+            run = finish(job, run)
+            if not isinstance(run, Results) or checks.is_traced(job, run):
+                return run
+            return with_origin(run, job.algorithm, constants(job))
 
         def simulate(*args: Arguments.args, **options: Arguments.kwargs) -> Result:
             job = make_job(*args, **options)
             check(job, None)
-            return finish(job, self.run_one(job))
+            return finished(job, self.run_one(job))
 
         def simulate_many(
             *args: object,
@@ -176,7 +185,7 @@ class Simulator(Generic[Result]):
             job = untyped_make_job(*args, **options)
             runs = checks.whole_number("runs", runs, 1, limits.RUNS)
             check(job, runs)
-            return finish(job, self.run_many(job, runs, schedule, progress))
+            return finished(job, self.run_many(job, runs, schedule, progress))
 
         untyped_make_job: Callable[..., Job] = make_job
         own = list(inspect.signature(make_job).parameters.values())

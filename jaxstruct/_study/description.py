@@ -19,7 +19,7 @@ from jaxstruct._io.files import read_text
 from jaxstruct._io.imports import imported
 from jaxstruct._io.records import VECTORS, Record, is_axis, listed
 from jaxstruct._runtime.family import Family, Settings
-from jaxstruct._study.entries import OF_ENVIRONMENTS, Entry, normalize_keys, read_entry
+from jaxstruct._study.entries import OF_ENVIRONMENTS, Entry, normalize_keys, read_entry, told_apart
 
 Description = str | os.PathLike[str] | Mapping[str, object]
 
@@ -204,7 +204,7 @@ def _plain(value: object) -> object:
 
 def _distinct(kind: str, entries: list[Entry]) -> list[Entry]:
     by_label: dict[str, Entry] = {}
-    for entry in entries:
+    for entry in told_apart(entries):
         first = by_label.setdefault(entry.label, entry)
         if first is not entry and (first.record() != entry.record() or entry.origin != "catalog"):
             raise InputError(

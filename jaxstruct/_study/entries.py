@@ -1,5 +1,6 @@
 """The environments and algorithms that a study names, with their own options."""
 
+import functools
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -7,6 +8,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from jaxstruct._core import InputError, PyTree, names
+from jaxstruct._core.calls import Configurable
+from jaxstruct._core.pytree import brief, printed_values
 from jaxstruct._io.environments import environment
 from jaxstruct._io.files import printable
 from jaxstruct._io.imports import imported
@@ -86,7 +89,7 @@ def read_entry(
     what, label = options.pop("name"), options.pop("label", None)
     function: Callable[..., object]
     if isinstance(what, PyTree):
-        name, function, origin = type(what).__name__, lambda: what, "object"
+        name, function, origin = _described(what)[0], lambda: what, "object"
     elif callable(what):
         inner = getattr(what, "func", what)
         name, function, origin = getattr(inner, "__name__", type(inner).__name__), what, "function"
@@ -107,3 +110,41 @@ def read_entry(
     shown = ", ".join(f"{key}={value}" for key, value in options.items() if key != "horizon")
     label = str(label) if label is not None else f"{name} ({shown})" if shown else name
     return Entry(printable(name), printable(label), options, function, origin)
+
+
+def told_apart(entries: list[Entry]) -> list[Entry]:
+    """Label the objects and partial functions that share a name by what differs between them."""
+    labelled = []
+    for entry in entries:
+        others = [x for x in entries if x is not entry and x.name == entry.name]
+        is_python = entry.origin == "object" or isinstance(entry.function, functools.partial)
+        if others and is_python and entry.origin != "catalog" and entry.label == entry.name:
+            entry = entry._replace(label=printable(_label_among(entry, others)))
+        labelled.append(entry)
+    return labelled
+
+
+def _label_among(entry: Entry, others: list[Entry]) -> str:
+    theirs = [_values(other) for other in others]
+    differences = [
+        f"{name}={value}"
+        for name, value in _values(entry).items()
+        if any(values.get(name) != value for values in theirs)
+    ]
+    return f"{entry.name} ({', '.join(differences)})" if differences else f"{entry.name}()"
+
+
+def _values(entry: Entry) -> dict[str, str]:
+    """Return the value of each parameter, as text."""
+    if entry.origin == "object":
+        values = _described(entry.function())[1]
+    else:
+        values = entry.parameters() | entry.arguments(entry.options)
+    return {name: brief(x) for name, x in values.items() if x is not inspect.Parameter.empty}
+
+
+def _described(made: object) -> tuple[str, dict[str, object]]:
+    if isinstance(made, Configurable):
+        return made._description()
+    assert isinstance(made, PyTree)
+    return type(made).__name__, printed_values(made)

@@ -22,7 +22,8 @@ from jaxstruct._io.store import Header, Index
 from jaxstruct._mdp.model import checked_mdp
 from jaxstruct._runtime import Job, Simulator
 from jaxstruct._runtime.batch import check_results
-from jaxstruct._runtime.family import Cell, Once, Settings, Variable, recorded_variables
+from jaxstruct._runtime.family import Cell, Once, Settings
+from jaxstruct._runtime.results import Variable, recorded_variables
 from jaxstruct._runtime.times import CHECKPOINTS
 from jaxstruct._study.description import Study
 from jaxstruct._study.entries import Entry
@@ -214,7 +215,8 @@ class Expansion:
             # Their number is the default, so that most studies can run from this one trace.
             job = with_times(cell.job, np.ones(CHECKPOINTS, np.int32))
             program = self._program(job, "record" in point.settings)
-        recorded = recorded_variables(self._family, program.shapes)
+        built_in = self._family.studies.variables
+        recorded = recorded_variables(self._family.kinds, built_in, program.shapes)
         sizes = dict(cell.sizes)
         for measure, shape in program.shapes.items():
             sizes.update(zip(recorded[measure].axes[1:], shape, strict=True))
@@ -228,7 +230,7 @@ class Expansion:
             Header(name, record, contents),
             program.simulator,
             point.label,
-            {**self._family.studies.variables, **recorded},
+            {**built_in, **recorded},
         )
 
     def _program(self, job: Job, has_measures: bool) -> _Program:

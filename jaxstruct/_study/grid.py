@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 from tqdm import tqdm
@@ -23,7 +22,8 @@ from jaxstruct._runtime.batch import (
     is_parallel,
     spans_of,
 )
-from jaxstruct._runtime.family import Cell, Variable
+from jaxstruct._runtime.family import Cell
+from jaxstruct._runtime.results import Variable
 from jaxstruct._study.compiling import compile_side_by_side
 from jaxstruct._study.expansion import Expansion
 from jaxstruct._study.processes import Processes
@@ -38,15 +38,11 @@ _RESERVED = "run time steps mean se low high median difference"  # by axes and s
 def read(cell: Cell, variables: Mapping[str, Variable], results: object) -> Piece:
     """Return what a study stores of a cell's stacked results."""
     return {
-        name: np.asarray(values, _dtype(variable))
+        name: np.asarray(values, variable.array_type)
         for name, variable in variables.items()
         if variable.needs in (None, *cell.records)
         and (values := variable.read(results)) is not None
     }
-
-
-def _dtype(variable: Variable) -> np.dtype:
-    return np.dtype(variable.dtype or jnp.result_type(float))
 
 
 class Grid:
@@ -78,7 +74,9 @@ class Grid:
         taken -= {"n_states", "n_actions"}  # an axis of that name stands for the constant
         for key in taken & self._axes.keys():
             raise InputError(f"{key} cannot vary, as the results use that name; rename it")
-        sizes = [math.prod(self._shape(x)) * _dtype(x).itemsize for x in self._variables.values()]
+        sizes = [
+            math.prod(self._shape(x)) * x.array_type.itemsize for x in self._variables.values()
+        ]
         check_results(sum(sizes))
 
     def _shape(self, variable: Variable) -> list[int]:
@@ -89,7 +87,7 @@ class Grid:
         self._done = np.zeros((len(self._cells), self._runs), bool)
         self._seconds = np.zeros((len(TIMINGS), len(self._cells)))
         self._arrays = {
-            name: np.full(self._shape(variable), _blank(variable), _dtype(variable))
+            name: np.full(self._shape(variable), _blank(variable), variable.array_type)
             for name, variable in self._variables.items()
         }
         self._versions, self._devices = set[str](), set[str]()
@@ -270,7 +268,7 @@ class Grid:
 
 
 def _blank(variable: Variable) -> float:
-    return np.nan if _dtype(variable).kind == "f" else variable.blank
+    return np.nan if variable.array_type.kind == "f" else variable.blank
 
 
 def _lanes(shares: _Shares) -> tuple[np.ndarray, np.ndarray]:

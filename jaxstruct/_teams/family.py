@@ -6,20 +6,18 @@ from operator import attrgetter
 from typing import NotRequired
 
 import jax
-import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxstruct._core import limits
 from jaxstruct._mdp.engine.state import State
 from jaxstruct._mdp.family import LEARNERS, MDPS, EnvironmentSettings, environment
 from jaxstruct._mdp.protocol import Learner
 from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, family
-from jaxstruct._runtime.family import Cell, Search, Setting, Variable
+from jaxstruct._runtime.family import Cell, Search, Setting
 from jaxstruct._runtime.measures import Measure, Record
 from jaxstruct._teams import types
 from jaxstruct._teams.sharing import SHARINGS
-from jaxstruct._teams.simulate import SIMULATOR, make_job
+from jaxstruct._teams.simulate import SIMULATOR, constants, make_job
 from jaxstruct._teams.team import (
     DEFAULT_AGENTS,
     DEFAULT_SHARING,
@@ -77,9 +75,7 @@ def _cell(settings: _Settings, build: Callable[..., Learner], once: family.Once)
         once,
         record=settings.get("record"),
     )
-    states, actions = job.environment.mdp.rewards.shape
-    constants = {"n_states": states, "n_actions": actions}
-    return Cell(job, {"agent": settings["agents"]}, constants, unsolved=(agents,))
+    return Cell(job, {"agent": settings["agents"]}, constants(job), unsolved=(agents,))
 
 
 def _measure_job(
@@ -103,22 +99,6 @@ _MEASURES = {
 }
 
 
-def _share_trusted(run: Run, same_type: bool) -> ArrayLike:
-    """Return the share of the other agents, of its own type or of others, that an agent trusts."""
-    own = np.asarray(run.types[0])
-    chosen = ((own[:, None] == own) == same_type) & ~np.eye(own.size, dtype=bool)
-    return run.trust[:, chosen].mean(1) if chosen.any() else np.full(len(run.trust), np.nan)
-
-
-_VARIABLES = {
-    "regret": Variable(lambda run: run.regret.sum(1), ("time",)),
-    "pseudo_regret": Variable(lambda run: run.pseudo_regret.sum(1), ("time",)),
-    "regret_per_agent": Variable(lambda run: run.regret.mean(1), ("time",)),
-    "numbers_sent": Variable(attrgetter("numbers_sent")),
-    **{x: Variable(attrgetter(x), dtype=np.int32) for x in ("rounds", "episodes", "cap_hits")},
-    "trust_within_types": Variable(lambda run: _share_trusted(run, True)),
-    "trust_across_types": Variable(lambda run: _share_trusted(run, False)),
-}
 TEAMS = family.Family(
     name="teams",
     subject="member",
@@ -160,13 +140,12 @@ TEAMS = family.Family(
     ),
     studies=family.ForStudies(
         cell=_cell,
-        variables=_VARIABLES
-        | {"agent_regret": Variable(lambda run: run.regret[..., -1], ("agent",))},
+        variables=Run.variables,
         check=lambda settings, build: _team(settings, build()),
         takes_stacks=True,
     ),
     reports=family.ForReports(
-        measures=tuple(_VARIABLES),
+        measures=tuple(name for name, x in Run.variables.items() if "agent" not in x.axes),
         plots=(family.Plot("regret"),),
         columns=("pseudo_regret", "rounds", "numbers_sent", "trust_across_types"),
         line_axis="sharing",

@@ -91,10 +91,15 @@ def make_job(
     return Job(key, types, members, request)
 
 
+def constants(job: Job) -> dict[str, float]:
+    states, actions = job.environment.mdp.rewards.shape
+    return {"n_states": states, "n_actions": actions}
+
+
 SIMULATOR = Simulator(
     run_team,
     result_bytes=lambda job: job.request.agents * (8 * job.request.times.size + job.request.agents),
     refusal="teams.simulate cannot be differentiated, as one run is a step function of its "
     "parameters; use jaxstruct.expected with teams.population and teams.team",
 )
-simulate, simulate_many = SIMULATOR.entry_points(_job)
+simulate, simulate_many = SIMULATOR.entry_points(_job, constants=constants)

@@ -1,8 +1,11 @@
 """A team's members and its rule of sharing; and what a run of it returns."""
 
+from collections.abc import Mapping
+from operator import attrgetter
 from typing import ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -10,6 +13,7 @@ from jaxstruct._core import PyTree, checks, limits, names, static
 from jaxstruct._core.calls import Configurable, constructs
 from jaxstruct._mdp.protocol import Learner, StepLearner
 from jaxstruct._mdp.radii import DEFAULT_DELTA
+from jaxstruct._runtime.results import Results, Variable
 from jaxstruct._teams.sharing import SHARINGS
 from jaxstruct._teams.types import MOST_AGENTS, MDPs
 
@@ -77,7 +81,26 @@ def team(
     )
 
 
-class Run(PyTree):
+def _share_trusted(run: "Run", same_type: bool) -> ArrayLike:
+    """Return the share of the other agents, of its own type or of others, that an agent trusts."""
+    own = np.asarray(run.types[0])
+    chosen = ((own[:, None] == own) == same_type) & ~np.eye(own.size, dtype=bool)
+    return run.trust[:, chosen].mean(1) if chosen.any() else np.full(len(run.trust), np.nan)
+
+
+_VARIABLES = {
+    "regret": Variable(lambda run: run.regret.sum(1), ("time",)),
+    "pseudo_regret": Variable(lambda run: run.pseudo_regret.sum(1), ("time",)),
+    "regret_per_agent": Variable(lambda run: run.regret.mean(1), ("time",)),
+    "numbers_sent": Variable(attrgetter("numbers_sent")),
+    **{x: Variable(attrgetter(x), dtype=np.int32) for x in ("rounds", "episodes", "cap_hits")},
+    "trust_within_types": Variable(lambda run: _share_trusted(run, True)),
+    "trust_across_types": Variable(lambda run: _share_trusted(run, False)),
+    "agent_regret": Variable(lambda run: run.regret[..., -1], ("agent",)),
+}
+
+
+class Run(Results):
     """The result of `teams.simulate`, in the MDPs' reward units.
 
     Attributes:
@@ -106,3 +129,6 @@ class Run(PyTree):
     cap_hits: Array
     status: Array
     recorded: dict[str, Array] | None = None
+
+    kinds: ClassVar[tuple[str, ...]] = ("env", "member")
+    variables: ClassVar[Mapping[str, Variable]] = _VARIABLES

@@ -47,7 +47,7 @@ def tune(**options):
         (lambda: js.teams.team(js.ucrl2_l(), True), "sharing"),
         (lambda: js.summarize("results"), "data"),
         (lambda: js.plots.curves("results"), "data"),
-        (lambda: js.plots.classes("SG", axes="left"), "each of axes"),
+        (lambda: js.plots.classes("SG", axes="left"), "each of ax"),
         (lambda: js.concentration.chernoff(1, 2, [1]), "log_mgf"),
         (lambda: tune(bounds=[0.01, 0.5]), "bounds"),
         (lambda: tune(optimizer="adam"), "optimizer"),

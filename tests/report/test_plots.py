@@ -1,9 +1,11 @@
 import json
 
+import jax
 import numpy as np
 import pytest
 import xarray
 from matplotlib import font_manager
+from matplotlib.figure import Figure
 
 import jaxstruct as js
 from tests.helpers import DATA, KEY
@@ -115,3 +117,9 @@ def test_what_a_run_learned():
     learned, optimal, _ = js.plots.visits("four-room", run).axes
     unused = [(x.collections[0].get_facecolor() == 1).all(1).sum() for x in (learned, optimal)]
     assert unused[0] == (run.counts.visits == 0).sum() < unused[1]
+    both = {"one": run, "many": jax.tree.map(lambda x: np.stack([x, 0 * x]), run)}
+    for draw in (js.plots.policy, js.plots.visits, js.plots.classes):
+        one, many, _ = panels = Figure().subplots(1, 3)
+        draw("four-room", both, ax=panels)
+        assert many.get_title() == one.get_title().replace("one", "many, first run")
+    assert len(js.plots.merging("four-room", both, maps=2).axes) == 2 * 2 + 1

@@ -82,7 +82,12 @@ def _warn_of_equal_runs(job: Job, runs: int | None) -> None:
 
 
 def with_offset(job: Job, run: Run) -> Run:
-    """Add the population's offset to the means and the estimates."""
+    """Add the population's offset to the means and the estimates, and say what ε the run had."""
+    epsilons = checks.in_numpy_if_known(job.request.epsilons)
+    shape = *run.times.shape[:-1], epsilons.size
+    run = dataclasses.replace(
+        run, epsilons=checks.array_module(epsilons).broadcast_to(epsilons, shape)
+    )
     names, offset = ("estimates", "means", "class_means"), job.environment.offset
     return dataclasses.replace(run, **{x: restored_exactly(offset, getattr(run, x)) for x in names})
 

@@ -39,6 +39,8 @@ class State(PyTree):
     offset: Offset | None = None  # taken from all samples, if the first lay far from 0
     means: Array | None = None
 
+    _printed = ("algorithm", "time", "estimates", "status")
+
     @property
     def _local(self) -> Local:
         """Without gaps `local` does not keep count, since a second counter costs a GPU a kernel."""

@@ -1,10 +1,16 @@
 """What a run returns."""
 
+from collections.abc import Mapping
+from operator import attrgetter
+from typing import ClassVar
+
+import numpy as np
 from jax import Array
 
 from jaxstruct._core import PyTree, static
 from jaxstruct._mdp.counts import Counts
 from jaxstruct._mdp.engine.state import State
+from jaxstruct._runtime.results import Results, Variable
 
 
 class Trace(PyTree):
@@ -43,7 +49,25 @@ class Snapshot(PyTree):
     times: tuple[int, ...] = static(())  # the checkpoints
 
 
-class Run(PyTree):
+def _unsolved(run: "Run") -> Array | None:
+    return None if run.time_to_solve is None else run.time_to_solve > run.times[:, -1]
+
+
+REGRETS = ("regret", "pseudo_regret")
+MISCLUSTERING = ("misclustering_ratio", "misclustering_bias")
+DISCOUNTED = ("discounted_gaps", "large_gaps")
+_VARIABLES = {
+    **{name: Variable(attrgetter(name), ("time",)) for name in REGRETS},
+    **{x: Variable(attrgetter(x), ("time",), needs="misclustering") for x in MISCLUSTERING},
+    **{name: Variable(attrgetter(name), dtype=np.int32) for name in ("episodes", "cap_hits")},
+    "left_confidence_set": Variable(attrgetter("left_confidence_set")),
+    **{x: Variable(attrgetter(x), ("time",), needs="discount") for x in DISCOUNTED},
+    "time_to_solve": Variable(attrgetter("time_to_solve"), needs="attempts"),
+    "unsolved": Variable(_unsolved, needs="attempts"),
+}
+
+
+class Run(Results):
     """The result of `simulate`, in the MDP's reward units. What was not requested is None.
 
     Attributes:
@@ -87,3 +111,6 @@ class Run(PyTree):
     classes: Array | None = None
     recorded: dict[str, Array] | None = None
     state: State | None = None
+
+    kinds: ClassVar[tuple[str, ...]] = ("env", "learner")
+    variables: ClassVar[Mapping[str, Variable]] = _VARIABLES

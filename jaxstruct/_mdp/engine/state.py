@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxstruct._core import PyTree, checks, random, static
 from jaxstruct._core.offsets import Offset
+from jaxstruct._core.pytree import written_call
 from jaxstruct._mdp import partitions
 from jaxstruct._mdp.counts import Counts, observed, shifted_counts
 from jaxstruct._mdp.engine.decisions import Decision
@@ -197,7 +198,9 @@ class State(PyTree):
         return jnp.where(self.status == Status.OK, total, jnp.nan)
 
     def __repr__(self) -> str:
-        return f"State(learner={type(self.setting.learner).__name__}, time={self.time})"
+        """Show only what needs no program to be compiled."""
+        shown = {"time": self.time, "episodes": self.episodes, "status": self.status}
+        return written_call("State", {"learner": self.setting.learner} | shown)
 
 
 def totals(state: State) -> Totals:

@@ -120,6 +120,13 @@ class Planner(Learner):
         base = self._base()
         return super().__repr__() if base is self else f"{base!r}.with_grouping({self.grouping!r})"
 
+    def _description(self) -> tuple[str, dict[str, object]]:
+        if (base := self._base()) is self:
+            return super()._description()
+        name, arguments = base._description()
+        grouping, more = self.grouping._description()
+        return f"{name} with {grouping}", arguments | more
+
     def _base(self) -> Self:
         """Return the named learner that `with_grouping` made this one from, or else this one."""
         if constructor_of(self) is not type(self):

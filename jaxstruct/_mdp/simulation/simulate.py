@@ -166,6 +166,12 @@ def _finish(job: Job, run: Run) -> Run:
     return dataclasses.replace(run, state=state)
 
 
+def constants(job: Job) -> dict[str, float]:
+    truth = job.environment
+    gain = np.nan if isinstance(truth, DrawnMDPs) else truth.exact_gain()
+    return {"gain": gain, "n_states": truth.mdp.n_states, "n_actions": truth.mdp.n_actions}
+
+
 def _is_narrow(job: Job, runs: int) -> bool:
     is_stepwise = isinstance(job.algorithm, StepLearner) or job.environment.mdp.episode_length
     return runs < FEW_STEPWISE_RUNS if is_stepwise else runs == 1
@@ -179,4 +185,4 @@ SIMULATOR = Simulator(
     ),
     refusal=_REFUSAL,
 )
-simulate, simulate_many = SIMULATOR.entry_points(jobs.make_job, _finish, _check_runs)
+simulate, simulate_many = SIMULATOR.entry_points(jobs.make_job, _finish, _check_runs, constants)
