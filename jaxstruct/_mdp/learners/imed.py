@@ -140,7 +140,12 @@ def imed_rl(*, max_sweeps: int = 100) -> StepLearner:
     + \ln N.$$
 
     As in its authors' code, each pair starts with one sample that pays ½ and goes to a uniform
-    state. Its guarantee is for ergodic MDPs. It solves an MDP after every step, so it is slow.
+    state, which keeps the empirical MDP ergodic. Its guarantee is for ergodic MDPs. It solves an
+    MDP after every step, so it is slow.
+
+    To keep memory fixed, a transition's rewards are taken as two values with their mean and
+    variance, which is exact for fixed and Bernoulli rewards. The divergence is the paper's. That of
+    statisticalrl-learners 2.2507 is too large by $\ln B$, so it explores less.
 
     Args:
         max_sweeps: The cap on value iteration after each step, which starts from the last bias.

@@ -154,6 +154,8 @@ def psrl(
     In an episodic MDP, the prior's mean reward is the median of the visited pairs' means, if that
     is above ½. Otherwise every untried step of a task such as CliffWalking looks ruinous.
 
+    A drawn MDP can be all but multichain, so sweeps are capped sooner than in `ucrl2_l`.
+
     With the grouping `known_profiles` it draws once for each class. With any other it draws once
     for each pair, from its class's counts.
 

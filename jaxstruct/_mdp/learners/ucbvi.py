@@ -107,6 +107,9 @@ def ucbvi(
     where $v$ is the variance of the next value, and $N(x)$ counts the visits of a state. To that we
     add $\sqrt{L / 2 n}$ unless the rewards are known. Values are capped at the steps left.
 
+    The paper has the horizon in $L$, and plans before every episode. A learner is not told the
+    horizon, so $t$ is the current step. Planning is the main cost, so ours waits for `growth`.
+
     Args:
         delta: The risk δ, in (0, 1).
         bernstein: Use Bernstein's bonus in place of Hoeffding's.

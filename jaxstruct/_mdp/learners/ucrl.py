@@ -104,13 +104,19 @@ def ucrl3(
     Here $\delta' = \delta / (S A (3 + 3 S))$, $\eta = 1.12$, $b = 2 \beta'_n(\delta')$ with the
     radius of `radii.reward`, and
     $\ell = \eta \ln(\ln(\eta n) \ln(\eta^2 n) / (\delta' \ln^2 \eta))$. A reward of variance $v$
-    has the radius $\min(b / 2, \sqrt{2 v \ell / n} + 7 \ell / 3 n)$. EVI leaves out the unseen
-    successors that could add little.
+    has the radius $\min(b / 2, \sqrt{2 v \ell / n} + 7 \ell / 3 n)$. Above ½, the published upper
+    end has the variance $q (1 - q)$ where the sub-Gaussian bound needs the larger $g(q)$, so it is
+    too low near 1.
+
+    EVI's support is a pair's $k$ seen successors and the best state. It grows while the states left
+    out are worth more than it, or than $10 k / N^{2/3}$ times the span of the values, where $N$ is
+    the largest count. This can cycle, so sweeps are capped sooner than in `ucrl2_l`, and a run's
+    `cap_hits` counts how often.
 
     Args:
         delta: The risk δ, in (0, 1).
-        minimal_support: Leave out all but the best of them, as statisticalrl-learners 2.2507 does.
-            Its plans are then not optimistic.
+        minimal_support: Never grow the support, so that plans are not optimistic. This matches
+            statisticalrl-learners 2.2507, whose rule sums a dictionary's keys and so adds no state.
         printed_interval: Use the interval as published, which is too tight above ½.
         radius_scale: Multiplies both radii. Below 1 it voids any guarantee.
         known_rewards: Tell the learner the mean rewards.
