@@ -15,6 +15,10 @@ pool nothing, and only explore less or plan more often: `ucrl2-l, radii × 0.2`,
 league-coordinates.csv is for two MDPs whose coordinates say nothing about their dynamics: a Garnet,
 and ergodic RiverSwim-25 with its coordinates shuffled. It has 200 runs of 10⁵ steps.
 
+On the random MDP every pair is its own class, so `c-ucrl`'s gain on `ucrl2-l` there comes from
+merges that are all wrong. Nor is its lead elsewhere evidence that structure helps, since it loses
+the true MDP as its control does.
+
 A mean above its 95th percentile comes from a few stuck runs, and the median is then the better
 guide to a typical one. The table does not show the very worst run. On ergodic RiverSwim-25 that has
 103,717 for `frontier, lean 0.1`, and 360 for `c-frontier-moves`. With Bernoulli rewards it has
