@@ -2,7 +2,9 @@
 
 from jaxstruct._colme.algorithms.catalog import (
     b_colme,
+    b_oracle,
     c_colme,
+    c_oracle,
     collaborative,
     james_stein,
     local,
@@ -22,6 +24,8 @@ from jaxstruct._colme.algorithms.weightings import (
 )
 from jaxstruct._colme.estimation.fit import fit, validate
 from jaxstruct._colme.graphs import random_regular_graph
+from jaxstruct._colme.protocol import Algorithm
+from jaxstruct._colme.simulation.custom import population
 from jaxstruct._colme.simulation.online import init, peers, replay, step
 from jaxstruct._colme.simulation.populations import bernoulli, gaussian, linear
 from jaxstruct._colme.simulation.recorded import from_samples
@@ -33,9 +37,9 @@ from jaxstruct._report.estimates import plot
 
 __all__ = [
     "fit", "validate", "plot",
-    "gaussian", "bernoulli", "linear", "from_samples", "random_regular_graph",
-    "collaborative", "local", "oracle", "b_colme", "c_colme",
-    "james_stein", "mixture", "regression",
+    "gaussian", "bernoulli", "linear", "from_samples", "population", "random_regular_graph",
+    "collaborative", "local", "oracle", "b_colme", "c_colme", "b_oracle", "c_oracle",
+    "james_stein", "mixture", "regression", "Algorithm",
     "simulate", "simulate_many", "draw", "State", "init", "step", "replay", "peers",
     "View", "radius", "optimistic_distance", "optimistic_class", "soft_class",
     "round_robin", "restricted_round_robin",

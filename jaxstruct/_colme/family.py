@@ -87,7 +87,7 @@ def _measure_job(
 ) -> Job:
     if held_out:
         population = recorded.held_out(population)
-    elif population.levels is None:
+    elif not population.has_means:
         raise checks.InputError(
             "errors need the agents' true means: pass them to from_samples, or use "
             'measure="held_out_error", or held_out=True with a measure of your own'

@@ -29,6 +29,10 @@ class Noise(NamedTuple):
     variances: Array | None = None  # [coordinate, agent]
     tolerated: Array | None = None  # [coordinate, agent] the largest variance of a peer
 
+    def of(self, agents: Array) -> "Noise":
+        """Return the noise as far as the radii of these agents need it."""
+        return Noise(of_agents(self.sigma, agents), self.is_known)
+
     def if_known(self, width: Array) -> Array:
         """Return a radius or a σ, or infinity until σ can be estimated."""
         return width if self.is_known is None else jnp.where(self.is_known, width, jnp.inf)

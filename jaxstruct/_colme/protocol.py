@@ -1,102 +1,88 @@
-"""The interface that every estimation algorithm provides."""
+"""The interface between a run and an algorithm."""
 
-from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxstruct._colme.local import Local
-from jaxstruct._colme.noise import Noise, estimated_noise
-from jaxstruct._colme.view import ETA, radius
 from jaxstruct._core import checks
 from jaxstruct._core.calls import Configurable
 from jaxstruct._core.checks import SIGMA
-from jaxstruct._runtime.lanes import warning_if_differentiated
 
 Memory = TypeVar("Memory")
-Tree = TypeVar("Tree")
-
-
-class PeerCounts(NamedTuple):
-    """For each agent, the sizes of its estimated and true classes, itself included."""
-
-    kept: Array  # in its estimated class
-    right: Array  # of those, in its true class
-    possible: Array  # in its true class, and its neighbours if there is a graph
 
 
 class Algorithm(Configurable, Generic[Memory]):
-    """The base class. Its own methods are those of the Local baseline.
+    """The base class of algorithms for mean estimation. A subclass defines `init` and `step`.
 
-    `sigma` is one number, one for each agent, or None if it is to be estimated.
+    A subclass is a frozen, keyword-only dataclass and a pytree, and its methods must be pure. Its
+    fields are traced, so a new value causes no new compilation, and derivatives can be taken with
+    respect to them. Declare a size, a string or a function with
+    `dataclasses.field(metadata={"static": True})`. A field may hold another algorithm, whose `init`
+    and `step` it then calls.
+
+    It acts for all agents at once, and sees only their samples, never their true means. Its errors
+    are measured from each agent's own true mean.
+
+    Attributes:
+        shift_invariant: Set this class attribute if adding a constant to all samples would add it
+            to all estimates, and do nothing else. Samples that lie far from 0 then arrive less an
+            offset, and keep their digits in float32. By default they arrive in your own units, and
+            are refused if float32 would round them by a thousandth of their spread.
+        scales: How `expected` may vary each float field, as for a `Learner`.
+
+    Examples:
+        >>> from jaxstruct import colme
+        >>> class Smoothed(colme.Algorithm):
+        ...     rate: float = 0.5
+        ...
+        ...     def init(self, key, n_agents):
+        ...         return jnp.zeros(n_agents)
+        ...
+        ...     def step(self, key, memory, samples):
+        ...         estimates = memory + self.rate * (samples - memory)
+        ...         return estimates, estimates
+        >>> colme.step(colme.init(Smoothed(), 2), [1.0, 3.0]).estimates.tolist()
+        [0.5, 1.5]
     """
 
-    sigma: Array | None
-    delta: Array
-    eta: Array
-    radius_scale: Array
+    shift_invariant: ClassVar[bool] = False
+    scales: ClassVar[dict[str, str]] = {}
 
-    has_prior: ClassVar[bool] = False  # if so, an agent with no sample has an estimate
-    takes_features: ClassVar[bool] = False  # if so, they are a sample's first coordinates
+    def init(self, key: Array, n_agents: int) -> Memory:
+        """Return the memory before any sample: a pytree of fixed shapes and dtypes.
 
-    def sized(self, n_agents: int, dimension: int | None) -> Self:
-        """Check the sizes, and fill in what depends on them. Runs outside `jit`."""
-        return self
+        It may take two more parameters, which are then filled in by name. `dimension` is d if the
+        samples are vectors, and otherwise None. `gaps` says whether a sample may be missing.
 
-    def is_valid(self) -> Array:
-        valid = checks.RADIUS_SCALE.holds(self.radius_scale) & checks.DELTA.holds(self.delta)
-        return valid & ETA.holds(self.eta) & SIGMA.holds(self.resolution)
+        Args:
+            key: A random key.
+            n_agents: The number of agents, as a Python integer.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define init(key, n_agents)")
 
-    @property
-    def resolution(self) -> Array:
-        """The least σ that rounding must not hide; 0 if none is known, and NaN if one is bad."""
-        if self.sigma is None:
-            return checks.floats(0)
-        return jnp.where(SIGMA.holds(self.sigma), self.sigma, jnp.nan).min()
+    def step(self, key: Array, memory: Memory, samples: Array) -> tuple[Memory, Array]:
+        """Return the new memory and each agent's estimate, in the shape of the samples.
 
-    def noise(self, local: Local) -> Noise:
-        if self.sigma is None:
-            return estimated_noise(local.squares, local.freedom)
-        return Noise(self.sigma)
+        Args:
+            key: A new random key at each step.
+            memory: What `init` or the last step returned.
+            samples: `[agent]` or `[agent, d]`, with NaN for an agent that has none at this step.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define step(key, memory, samples)")
 
-    def radius(self, n: ArrayLike, noise: Noise, events: int) -> Array:
-        """Return each agent's radius β at n samples, with δ shared among so many events."""
-        sigma = self.radius_scale * noise.sigma
-        return noise.if_known(radius(n, sigma=sigma, delta=self.delta, n_agents=events))
+    def is_valid(self) -> ArrayLike:
+        """Optional: whether the fields are usable. If not, the run is refused, or NaN if traced."""
+        return True
 
-    def needs_means(self) -> bool:
-        return False
-
-    def start(self, local: Local, means: Array | None) -> Memory | None:
-        """The memory before any sample. `means` is None unless `needs_means`."""
+    def peers(self, memory: Memory) -> Array | None:
+        """Optional: the `[peer, agent]` mask of each agent's class; else precision is NaN."""
         return None
 
-    def update(
-        self, key: Array, memory: Memory, local: Local, samples: Array
-    ) -> tuple[Memory, Array]:
-        """The memory and the estimates, once `local` includes this step's samples."""
-        return memory, local.means
-
-    def messages(self, memory: Memory, time: Array, n_agents: int) -> Array:
-        """The number of messages that an agent has received, on average."""
-        return checks.floats(0)
-
-    def peers(self, memory: Memory) -> Array:
-        raise checks.InputError("only ColME and its versions have peers")
-
-    def count_peers(self, memory: Memory, means: Array, class_sizes: Array) -> PeerCounts:
-        alone = jnp.ones_like(class_sizes)
-        return PeerCounts(alone, alone, class_sizes)
-
-
-def warning_of_steps(parameters: Tree) -> Tree:
-    """Return the parameters of a hard test, and warn if a derivative is taken through them."""
-    return warning_if_differentiated(
-        parameters,
-        "these estimates are step functions of delta and sigma, so autodiff gives 0; "
-        "use jaxstruct.expected, or collaborative(temperature=...)",
-    )
+    def messages(self, memory: Memory, time: Array) -> ArrayLike:
+        """Optional: how many messages an agent has had in `time` steps, on average; else NaN."""
+        return jnp.nan
 
 
 def checked_sigma(sigma: object) -> Array | None:

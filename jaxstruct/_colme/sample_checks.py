@@ -8,6 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxstruct._colme import limits
+from jaxstruct._colme.builtin import BuiltIn, traits
 from jaxstruct._colme.protocol import Algorithm
 from jaxstruct._core import checks
 from jaxstruct._core.checks import Numbers
@@ -74,6 +75,16 @@ def refuse_unresolvable(values: np.ndarray, sigma: np.ndarray) -> None:
         )
 
 
+def refuse_unresolvable_offset(algorithm: Algorithm, offset: Offset, spread: np.ndarray) -> None:
+    """Refuse samples that would be too coarse once their offset is added back."""
+    if not resolvable(largest := np.max(np.abs(offset.exact())), spread):
+        raise checks.InputError(
+            f"{jnp.result_type(float)} cannot resolve a spread of {spread:.3g} in samples near "
+            f"{largest:.3g}; enable x64, or set shift_invariant = True in "
+            f"{type(algorithm).__name__} if that holds"
+        )
+
+
 def own_range(samples: np.ndarray) -> np.ndarray:
     """Return the widest range of one agent's samples, which stands in for an unknown σ."""
     return np.nanmax(np.fmax.reduce(samples) - np.fmin.reduce(samples), initial=0)
@@ -92,7 +103,9 @@ def refuse_infinite(samples: np.ndarray, first_step: int = 1) -> None:
 
 def warn_if_contradicted(algorithm: Algorithm, squares: ArrayLike, freedom: ArrayLike) -> None:
     """Warn if sums of squared deviations contradict the algorithm's σ, if it has one."""
-    if not algorithm.takes_features and algorithm.resolution > 0:
+    if not isinstance(algorithm, BuiltIn) or algorithm.window:  # which expects the means to move
+        return
+    if not algorithm.takes_features and traits(algorithm).resolution > 0:
         variances = np.asarray(algorithm.sigma, float) ** 2
         warn_if_sigma_is_off(variances, not algorithm.has_prior, squares, freedom, None)
 

@@ -1,6 +1,8 @@
 """What an agent knows of its peers, and the class that it infers from that."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ from jaxstruct._stats import laplace
 
 EXPONENT = checks.non_negative("alpha")
 ETA = checks.non_negative("eta")
+Radius = Callable[..., ArrayLike]  # with the signature of `radius`
 
 
 def radius(n: ArrayLike, *, sigma: ArrayLike, delta: ArrayLike, n_agents: ArrayLike) -> Array:
@@ -24,7 +27,21 @@ def radius(n: ArrayLike, *, sigma: ArrayLike, delta: ArrayLike, n_agents: ArrayL
     0.2895
     """
     risk = laplace.log_risk(delta, 8 * checks.floats(n_agents))
-    return jnp.where(jnp.asarray(n) > 0, SIGMA.or_nan(sigma) * laplace.radius(n, 2, risk), jnp.inf)
+    beta, counts = SIGMA.or_nan(sigma) * laplace.radius(n, 2, risk), jnp.asarray(n)
+    if jnp.issubdtype(counts.dtype, jnp.floating):
+        beta /= jnp.sqrt(jnp.where((counts > 0) & (counts < 1), counts, 1))
+    return jnp.where(counts > 0, beta, jnp.inf)
+
+
+def own_radius(function: Radius, n: ArrayLike, scale: Array, **parameters: ArrayLike) -> Array:
+    """Call a user's radius on positive float counts. With no sample the radius is infinite."""
+    counts = checks.floats(n)
+    radii = checks.floats(function(jnp.where(counts > 0, counts, 1), **parameters))
+    if radii.shape not in ((), counts.shape, jnp.shape(parameters["sigma"])):
+        raise checks.InputError(
+            f"radius must return one number for each count, not shape {list(radii.shape)}"
+        )
+    return jnp.where(counts > 0, scale * radii, jnp.inf)
 
 
 class View(PyTree):
@@ -70,17 +87,33 @@ def blank_view(local: Local, radii: Array, eta: Array, temperature: Array | None
     )
 
 
+class Answers(NamedTuple):
+    """One entry of the view for each agent. One number stands for all agents."""
+
+    means: Array
+    counts: Array
+    radii: Array
+
+
+def answers_of(peer: Array, local: Local, radii: Array) -> Answers:
+    """Return the local mean, count and radius of each agent's `peer`."""
+    own = local.means, checks.floats(local.counts), radii
+    return Answers(*(of_agents(values, peer) for values in own))
+
+
 def with_own_means(view: View, local: Local, radii: Array) -> View:
     """Bring each agent's own mean, count and radius up to date."""
     view = dataclasses.replace(view, own_mean=_own_mean(local), own_radius=radii)
-    return _stored(view, jnp.arange(local.n_agents, dtype=jnp.int32), local, None)
+    agent = jnp.arange(local.n_agents, dtype=jnp.int32)
+    return with_entries(view, agent, answers_of(agent, local, radii))
 
 
-def with_replies(view: View, peer: Array, local: Local, noise: Noise) -> View:
-    """Store the mean, count and radius of each agent's `peer`, which may be the agent itself."""
+def with_answers(view: View, peer: Array, answers: Answers, noise: Noise) -> View:
+    """Store the answer of each agent's `peer`, which may be the agent itself."""
     agent = jnp.arange(peer.size, dtype=jnp.int32)
-    listens = noise.listens(agent, peer)
-    view = _stored(view, peer, local, None if listens is None else listens | (peer == agent))
+    if (listens := noise.listens(agent, peer)) is not None:
+        answers = answers._replace(counts=jnp.where(listens | (peer == agent), answers.counts, 0))
+    view = with_entries(view, peer, answers)
     return dataclasses.replace(view, last=jnp.where(peer == agent, view.last, peer))
 
 
@@ -88,7 +121,8 @@ def _own_mean(local: Local) -> Array:
     return local.means[:, None] if local.means.ndim > 1 else local.means
 
 
-def _stored(view: View, peer: Array, local: Local, is_used: Array | None) -> View:
+def with_entries(view: View, peer: Array, entries: Answers) -> View:
+    """Write each agent's entry for its `peer` into the tables."""
     cells = peer * peer.size + jnp.arange(peer.size, dtype=jnp.int32)  # one index is the fastest
 
     def store(table: Array, values: Array) -> Array:
@@ -97,12 +131,11 @@ def _stored(view: View, peer: Array, local: Local, is_used: Array | None) -> Vie
             values, mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False
         ).reshape(table.shape)
 
-    counts = of_agents(checks.floats(local.counts), peer)
     return dataclasses.replace(
         view,
-        means=store(view.means, of_agents(local.means, peer)),
-        counts=store(view.counts, counts if is_used is None else jnp.where(is_used, counts, 0)),
-        radii=store(view.radii, of_agents(view.own_radius, peer)),
+        means=store(view.means, entries.means),
+        counts=store(view.counts, entries.counts),
+        radii=store(view.radii, entries.radii),
     )
 
 

@@ -1,6 +1,7 @@
 """The base class of the package's containers, and how their values print."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar, dataclass_transform
 
@@ -73,6 +74,10 @@ def brief(value: object) -> str:
         return written_call(type(value).__name__, value._asdict())
     if isinstance(value, tuple):
         return f"({', '.join(map(brief, value))}{',' * (len(value) == 1)})"
+    if isinstance(value, functools.partial):  # JAX's `Partial` keeps a partial under `func.fun`
+        parts = [*map(brief, (getattr(value.func, "fun", value.func), *value.args))]
+        parts += [f"{key}={brief(x)}" for key, x in value.keywords.items()]
+        return f"{type(value).__name__}({', '.join(parts)})" if parts[1:] else parts[0]
     return getattr(value, "__name__", repr(value)) if callable(value) else repr(value)
 
 

@@ -52,8 +52,8 @@ _REASONS = {
         "unavailable"
     ),
     Status.INVALID_SAMPLES: (
-        "a sample is infinite, or is too far from the others for the precision in use at this "
-        "sigma; enable jax_enable_x64"
+        "a sample is infinite or a true mean is not finite; or a sample is too far from the others "
+        "for the precision in use at this sigma, so enable jax_enable_x64"
     ),
     Status.INVALID_RESUME: "resume is from a run with another key, MDP, learner, counts or options",
     Status.INVALID_COUNTS: "the counts hold NaN, or have another reward_range than the MDP",

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxstruct import colme
-from tests.helpers import KEY, make_variant
+from tests.helpers import KEY, SLOW_TO_COMPILE, make_variant
 from tests.oracles import colme as literal
 
 MEANS = np.array([0, 0, 0, 1, 1, 0.25, 0.5, 3, 0])
@@ -27,6 +27,8 @@ def last_step(mask):
         ("eta-colme", 0.25),
         ("b-colme", 0),
         ("c-colme", 0),
+        pytest.param("b-oracle", 0.25, marks=SLOW_TO_COMPILE),
+        ("c-oracle", 0),
     ],
 )
 def test_steps_and_measures(x64, variant, eta):
@@ -41,7 +43,11 @@ def test_steps_and_measures(x64, variant, eta):
         table[tuple(np.transpose(edges))] = True
         return table | table.T
 
-    if on_graph:
+    if on_graph and variant.endswith("oracle"):  # its algorithm, on edges that are never cut
+        within = [edge for edge in EDGES if true[edge]]
+        steps = literal.on_graph(samples, f"{variant[0]}-colme", within, 1e9, DELTA)
+        true = true & mask(EDGES)
+    elif on_graph:
         steps, true = literal.on_graph(samples, variant, EDGES, SIGMA, DELTA), true & mask(EDGES)
     else:
         steps = literal.colme(samples, variant, SIGMA, DELTA, eta, MEANS)

@@ -15,7 +15,7 @@ from experiments.colme import REFERENCE
 from jaxstruct import colme
 from jaxstruct._colme.algorithms.strategies import next_member
 from jaxstruct._colme.family import VARIANTS
-from tests.helpers import KEY, assert_same, lane, make_variant, quick_for
+from tests.helpers import DATA, KEY, assert_same, lane, make_variant, quick_for
 from tests.oracles.colme import beta
 
 THESIS = colme.gaussian([0.2, 0.4, 0.8], 0.5, n_agents=200)
@@ -131,6 +131,16 @@ def test_pickles_of_earlier_versions_find_their_classes():
     assert stored("dense", "Dense") is type(colme.collaborative())
     assert stored("state", "State") is colme.State
     assert stored("weightings", "soft_weighting") is colme.soft_weighting
+
+
+def test_pickled_states_of_version_0_2_go_on():
+    """The file holds, by algorithm, a state after five steps, a sixth row and its estimates."""
+    for state, samples, estimates in pickle.loads(
+        (DATA / "colme-0.2.pickle").read_bytes()
+    ).values():
+        state = colme.step(state, samples)
+        np.testing.assert_allclose(state.estimates, estimates, rtol=1e-5)
+        np.testing.assert_array_equal(state.counts, 6)
 
 
 def test_batches_traced_parameters_and_flags():

@@ -31,6 +31,8 @@ OTHER_VALUES = {
     "pooling": "local",
     "strategy": js.colme.round_robin,
     "weighting": js.colme.soft_weighting,
+    "radius": js.colme.radius,
+    "reply": js.colme.estimate,  # any function with a public name, since it is never called
     "alpha": 2.5,
     "window": 20,
 }

@@ -14,21 +14,34 @@ def beta(n, sigma, gamma):
     return sigma * math.sqrt(2 / n * (1 + 1 / n) * math.log(math.sqrt(n + 1) / gamma))
 
 
-def colme(samples, variant, sigma, delta, eta=0.0, true_means=None):
-    """Samples may be vectors or NaN, and sigma one for each agent."""
+def colme(
+    samples,
+    variant,
+    sigma,
+    delta,
+    eta=0.0,
+    true_means=None,
+    *,
+    window=math.inf,
+    reply=None,
+    beta=beta,
+):
+    """Samples may be vectors or NaN, sigma one for each agent, and true means one row a step."""
     size, events = samples.shape[1], 8 * samples[0].size
-    x, n = np.zeros((size, *samples.shape[1:])), np.zeros((size, size), int)
+    x, n = np.zeros((size, *samples.shape[1:])), np.zeros((size, size))
     last, sigma = list(range(size)), np.broadcast_to(sigma, size)
+    heard_at = np.zeros((size, size))
 
     def radius(a, peer):
-        return beta(n[a, peer], sigma[peer], delta / events)
+        return beta(n[a, peer], sigma[peer], delta / events) if n[a, peer] else math.inf
 
     def gap(a, b):
         return np.max(abs(x[a, a] - x[a, b]))
 
     def class_of(a):
         if variant == "oracle":
-            return {b for b in range(size) if abs(true_means[a] - true_means[b]) <= eta}
+            means = np.broadcast_to(true_means, samples.shape)[t]
+            return {b for b in range(size) if abs(means[a] - means[b]) <= eta}
         return {b for b in range(size) if gap(a, b) - radius(a, a) - radius(a, b) <= eta}
 
     def weight(a, b):
@@ -48,15 +61,17 @@ def colme(samples, variant, sigma, delta, eta=0.0, true_means=None):
             return x[a, a] * np.nan
         return np.average([x[a, b] for b in peers], 0, [weight(a, b) for b in peers])
 
-    for row in samples:
-        for a in (a for a in range(size) if not np.isnan(row[a]).any()):
-            n[a, a] += 1
-            x[a, a] += (row[a] - x[a, a]) / n[a, a]
+    for t in range(len(samples)):
+        x[t - heard_at >= window], n[t - heard_at >= window] = 0, 0
+        for a in range(size):
+            own = [y for y in samples[max(0, t + 1 - window) : t + 1, a] if not np.isnan(y).any()]
+            x[a, a], n[a, a] = np.mean(own, 0) if own else 0, len(own)
         for a in range(size):
             allowed = set(range(size)) if variant == "rr" else class_of(a)
             cycle = [(last[a] + i) % size for i in range(1, size + 1)]
             for b in [b for b in cycle if b in allowed and b != a][:1]:
-                x[a, b], n[a, b], last[a] = x[b, b], n[b, b], b
+                x[a, b], n[a, b] = reply(b, x[b, b], n[b, b]) if reply else (x[b, b], n[b, b])
+                last[a], heard_at[a, b] = b, t
         classes = [class_of(a) for a in range(size)]
         yield [estimate(a, peers) for a, peers in enumerate(classes)], classes, n.T > 0
 

@@ -14,12 +14,15 @@ from jaxstruct._colme.algorithms import strategies, weightings
 from jaxstruct._colme.algorithms.colme import ColME
 from jaxstruct._colme.algorithms.on_graph import Consensus, Messages
 from jaxstruct._colme.algorithms.regression import BOUND, POOLINGS, RIDGE, Regression
+from jaxstruct._colme.algorithms.replies import Reply
 from jaxstruct._colme.algorithms.shrinkage import JamesStein, Mixture
 from jaxstruct._colme.algorithms.strategies import Strategy, restricted_round_robin
 from jaxstruct._colme.algorithms.weightings import Weighting, simple_weighting
+from jaxstruct._colme.builtin import Alone, traits
 from jaxstruct._colme.graphs import checked_edges
+from jaxstruct._colme.parameters import traceable
 from jaxstruct._colme.protocol import Algorithm, checked_sigma
-from jaxstruct._colme.view import ETA, EXPONENT
+from jaxstruct._colme.view import ETA, EXPONENT, Radius
 from jaxstruct._core import checks, names
 from jaxstruct._core.calls import constructs
 
@@ -37,6 +40,9 @@ def collaborative(
     radius_scale: ArrayLike = 1.0,
     alpha: ArrayLike | None = None,
     temperature: ArrayLike | None = None,
+    reply: Reply | None = None,
+    radius: Radius | None = None,
+    window: int | None = None,
 ) -> Algorithm:
     """ColME, Algorithm 9 of Asadi (2022). All agents perceive, then all query, then all estimate.
 
@@ -63,26 +69,33 @@ def collaborative(
         weighting=weighting,
         alpha=None if alpha is None else EXPONENT.scalar(alpha),
         temperature=None if temperature is None else checks.TEMPERATURE.scalar(temperature),
+        reply=None if reply is None else traceable("reply", reply),
+        radius=None if radius is None else traceable("radius", radius),
+        window=_window(window),
         **_parameters(sigma, delta, eta, radius_scale),
     )
 
 
-@constructs(Algorithm)
-def local(*, eta: ArrayLike = 0.0) -> Algorithm:
+@constructs(Alone)
+def local(*, eta: ArrayLike = 0.0, window: int | None = None) -> Algorithm:
     """The baseline with no collaboration. `eta` only sets the mean that errors refer to."""
-    return Algorithm(**_parameters(0.0, 0.5, eta, 1.0))
+    return Alone(window=_window(window), **_parameters(0.0, 0.5, eta, 1.0))
 
 
 @constructs(ColME, oracle=True)
-def oracle(*, eta: ArrayLike = 0.0) -> Algorithm:
+def oracle(*, eta: ArrayLike = 0.0, window: int | None = None) -> Algorithm:
     """Each agent is told its true class, cycles over it, and weighs its peers by their samples."""
     parameters = _parameters(0.0, 0.5, eta, 1.0)
     return ColME(
-        strategy=restricted_round_robin, weighting=simple_weighting, oracle=True, **parameters
+        strategy=restricted_round_robin,
+        weighting=simple_weighting,
+        oracle=True,
+        window=_window(window),
+        **parameters,
     )
 
 
-@constructs(Messages)
+@constructs(Messages, oracle=False)
 def b_colme(
     sigma: npt.ArrayLike | None = None,
     delta: ArrayLike = DEFAULT_DELTA,
@@ -104,7 +117,7 @@ def b_colme(
     return Messages(depth=depth, **_graph(edges), **_parameters(sigma, delta, eta, radius_scale))
 
 
-@constructs(Consensus)
+@constructs(Consensus, oracle=False)
 def c_colme(
     sigma: npt.ArrayLike | None = None,
     delta: ArrayLike = DEFAULT_DELTA,
@@ -120,6 +133,37 @@ def c_colme(
     An agent with no neighbour left uses its local mean. The arguments are those of `b_colme`.
     """
     return Consensus(**_graph(edges), **_parameters(sigma, delta, eta, radius_scale))
+
+
+@constructs(Messages, oracle=True)
+def b_oracle(
+    *, edges: npt.ArrayLike | None = None, depth: int = 4, eta: ArrayLike = 0.0
+) -> Algorithm:
+    """B-ColME for agents that are told which of their neighbours are in their true class.
+
+    Only the edges within a class carry messages, from the first step on. So it shows what
+    `b_colme` loses by having to find those edges. Its time and memory are those of `b_colme`.
+
+    Args:
+        edges: `[E, 2]` undirected pairs of agents; by default `random_regular_graph(n_agents)`.
+        depth: The number of edges over which samples are pooled.
+        eta: Agents whose means are within this gap share a class.
+    """
+    depth = checks.whole_number("depth", depth, 1, limits.MESSAGE_DEPTH)
+    return Messages(depth=depth, oracle=True, **_graph(edges), **_parameters(0.0, 0.5, eta, 1.0))
+
+
+@constructs(Consensus, oracle=True)
+def c_oracle(*, edges: npt.ArrayLike | None = None, eta: ArrayLike = 0.0) -> Algorithm:
+    """C-ColME for agents that are told which of their neighbours are in their true class.
+
+    It is to `c_colme` what `b_oracle` is to `b_colme`.
+
+    Args:
+        edges: `[E, 2]` undirected pairs of agents; by default `random_regular_graph(n_agents)`.
+        eta: Agents whose means are within this gap share a class.
+    """
+    return Consensus(oracle=True, **_graph(edges), **_parameters(0.0, 0.5, eta, 1.0))
 
 
 @constructs(JamesStein)
@@ -183,10 +227,14 @@ def regression(
 
 def for_features(algorithm: Algorithm) -> Algorithm:
     """Return the algorithm for a regression. `local` and `oracle` become its baselines."""
-    if algorithm.takes_features:
+    if traits(algorithm).takes_features:
         return algorithm
-    if type(algorithm) is Algorithm or algorithm.needs_means():
-        return regression(0.0, pooling="oracle" if algorithm.needs_means() else "local")
+    if isinstance(algorithm, Alone | ColME) and algorithm.window is not None:
+        raise checks.InputError("a regression cannot have a window")
+    if isinstance(algorithm, Alone):
+        return regression(0.0, pooling="local")
+    if isinstance(algorithm, ColME) and algorithm.oracle:
+        return regression(0.0, pooling="oracle")
     raise checks.InputError("samples with features need regression(), local() or oracle()")
 
 
@@ -213,6 +261,10 @@ def _parameters(
     }
 
 
+def _window(window: int | None) -> int | None:
+    return None if window is None else checks.whole_number("window", window, 1, limits.SAMPLES)
+
+
 def _graph(edges: npt.ArrayLike | None) -> _Graph:
     if edges is None:
         return {"graph": None, "fewest_agents": 0}
@@ -220,7 +272,12 @@ def _graph(edges: npt.ArrayLike | None) -> _Graph:
     return {"graph": jnp.asarray(pairs.T), "fewest_agents": int(pairs.max(initial=-1)) + 1}
 
 
-GRAPH_VARIANTS = {"b-colme": b_colme, "c-colme": c_colme}
+GRAPH_VARIANTS: dict[str, Callable[..., Algorithm]] = {
+    "b-colme": b_colme,
+    "c-colme": c_colme,
+    "b-oracle": b_oracle,
+    "c-oracle": c_oracle,
+}
 VARIANTS: dict[str, Callable[..., Algorithm]] = {
     "rr": partial(collaborative, strategy=strategies.round_robin),
     "restricted": collaborative,

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxstruct._colme import limits
-from jaxstruct._colme.classes import same_class
+from jaxstruct._colme.builtin import BuiltIn, Knowledge, expect_told, warning_of_steps
+from jaxstruct._colme.classes import PeerCounts, same_class
 from jaxstruct._colme.graphs import random_regular_graph
 from jaxstruct._colme.local import Local, of_agents
-from jaxstruct._colme.protocol import Algorithm, PeerCounts, warning_of_steps
 from jaxstruct._core import checks, materialize, rows, static
 from jaxstruct._core.limits import HORIZON
 
@@ -27,6 +27,7 @@ class Memory(NamedTuple, Generic[Own]):
     means: Array  # the local means of the last step
     counts: Array  # and their numbers of samples
     own: Own  # whatever else the algorithm keeps, for each coordinate
+    true_edges: Array | None = None  # [E] those within a class, for the oracle
 
 
 class Links(NamedTuple):
@@ -36,9 +37,10 @@ class Links(NamedTuple):
     cut: Array  # [E] whether it was cut just now
 
 
-class OnGraph(Algorithm[Memory[Own]]):
+class OnGraph(BuiltIn[Memory[Own]]):
     graph: Array | None  # [2, E]; None until `sized` draws the default
     fewest_agents: int = static(0)
+    oracle: bool = static(False)
 
     @property
     def edges(self) -> Array | None:
@@ -61,9 +63,9 @@ class OnGraph(Algorithm[Memory[Own]]):
                 f"an edge names agent {self.fewest_agents - 1}, but the {n_agents:,} agents are "
                 "numbered from 0"
             )
-        return self
+        return super().sized(n_agents, dimension)
 
-    def start(self, local: Local, means: Array | None) -> Memory[Own]:
+    def start(self, local: Local) -> Memory[Own]:
         *coordinates, size = local.means.shape
         own = jax.tree.map(
             lambda x: jnp.broadcast_to(x, (*coordinates, *x.shape)), self.blank(size)
@@ -75,16 +77,19 @@ class OnGraph(Algorithm[Memory[Own]]):
         self, key: Array, memory: Memory[Own], local: Local, samples: Array
     ) -> tuple[Memory[Own], Array]:
         """Cut the edge a–b for good if |x̄_a(t) − x̄_b(t − 1)| > β(t) + β(t − 1) + η; combine."""
+        if self.graph is None:  # another algorithm calls this one, so no run has sized it
+            return self.sized(local.n_agents, None).update(key, memory, local, samples)
         receiver, sender = self.ends, self.ends[::-1]
         algorithm = warning_of_steps(self)
         noise = algorithm.noise(local)
         events = max(1, self.ends.shape[1]) * local.width
-        now, before = (algorithm.radius(n, noise, events) for n in (local.counts, memory.counts))
+        now, before = (algorithm.beta(n, noise, events) for n in (local.counts, memory.counts))
         allowed = of_agents(now, receiver) + of_agents(before, sender) + self.eta
         heard = of_agents(memory.means, sender)
         close = abs(of_agents(local.means, receiver) - heard) <= allowed
         close = close.all(0) if local.means.ndim > 1 else close
-        alive = materialize(memory.alive & close[0] & close[1])
+        passes = memory.alive & close[0] & close[1]
+        alive = expect_told(memory.true_edges) if self.oracle else materialize(passes)
 
         used = alive
         if memory.counts.ndim:  # an agent with no sample would join any two classes
@@ -98,10 +103,18 @@ class OnGraph(Algorithm[Memory[Own]]):
 
         each = jax.vmap(combine) if local.means.ndim > 1 else combine
         kept, estimates = each(memory.own, heard, local.means)
-        return Memory(alive, memory.uses + alive, local.means, local.counts, kept), estimates
+        uses = memory.uses + alive
+        return Memory(alive, uses, local.means, local.counts, kept, memory.true_edges), estimates
 
-    def messages(self, memory: Memory[Own], time: Array, n_agents: int) -> Array:
-        return 2 * checks.floats(memory.uses).sum() / n_agents
+    def needs_means(self) -> bool:
+        return self.oracle
+
+    def told(self, memory: Memory[Own], means: Array) -> Memory[Own]:
+        first, second = rows.take(means, self.ends)
+        return memory._replace(true_edges=same_class(means, self.eta, first, second))
+
+    def messages(self, memory: Knowledge[Memory[Own]], time: Array) -> Array:
+        return 2 * checks.floats(memory.shared.uses).sum() / memory.local.n_agents
 
     def blank(self, n_agents: int) -> Own:
         raise NotImplementedError
@@ -122,13 +135,13 @@ class OnGraph(Algorithm[Memory[Own]]):
     def degrees(self, edges: Array, n_agents: int) -> Array:
         return self.inflow(jnp.broadcast_to(edges, self.ends.shape).astype(jnp.int32), n_agents)
 
-    def peers(self, memory: Memory[Own]) -> Array:
+    def peers(self, memory: Knowledge[Memory[Own]]) -> Array:
         if checks.is_traced(memory):
             raise checks.InputError(
                 "on a graph the number of uncut edges varies, so peers works only outside jit "
                 "and record"
             )
-        return self.ends.T[memory.alive]
+        return self.sized(memory.local.n_agents, None).ends.T[memory.shared.alive]
 
     def count_peers(self, memory: Memory[Own], means: Array, class_sizes: Array) -> PeerCounts:
         own = rows.take(means, self.ends)

@@ -7,9 +7,10 @@ from jax import Array, lax
 
 from jaxstruct._colme import classes, limits
 from jaxstruct._colme.algorithms.strategies import next_member
+from jaxstruct._colme.builtin import BuiltIn, Knowledge, warning_of_steps
+from jaxstruct._colme.classes import PeerCounts
 from jaxstruct._colme.local import Local, have_arrived, root
 from jaxstruct._colme.noise import Noise, estimated_noise
-from jaxstruct._colme.protocol import Algorithm, PeerCounts, warning_of_steps
 from jaxstruct._core import Compensated, checks, floats, materialize, static
 
 RIDGE, BOUND = checks.positive("ridge"), checks.non_negative("bound")
@@ -52,7 +53,7 @@ def _solve(system: Array) -> tuple[Array, Array]:
     return table[:, -1], logarithm
 
 
-class Regression(Algorithm[_Memory]):
+class Regression(BuiltIn[_Memory]):
     ridge: Array
     bound: Array | None
     pooling: str = static("learned")
@@ -67,7 +68,7 @@ class Regression(Algorithm[_Memory]):
             checks.within_limit("the number of agents", n_agents, limits.DENSE_AGENTS)
             size *= n_agents
         checks.within_limit("the number of sums that the agents keep", size, limits.TABLE)
-        return self
+        return super().sized(n_agents, dimension)
 
     def is_valid(self) -> Array:
         valid = super().is_valid() & RIDGE.holds(self.ridge)
@@ -76,20 +77,18 @@ class Regression(Algorithm[_Memory]):
     def needs_means(self) -> bool:
         return self.pooling == "oracle"
 
-    def start(self, local: Local, means: Array | None) -> _Memory:
+    def told(self, memory: _Memory, means: Array) -> _Memory:
+        assert memory.peers is not None
+        kept = classes.class_table(means, self.eta)
+        return memory._replace(peers=memory.peers._replace(kept=kept))
+
+    def start(self, local: Local) -> _Memory:
         width, size = local.means.shape
         sums, peers = Compensated.zeros((width - 1, width, size)), None
         if self.pooling != "local":
-            kept = (
-                jnp.ones((size, size), bool)
-                if means is None
-                else classes.class_table(means, self.eta)
-            )
-            agent, heard = (
-                jnp.arange(size, dtype=jnp.int32),
-                jnp.zeros((size, size, (width - 1) * width)),
-            )
-            peers = _Peers(kept, heard, sums, agent, 0 * agent)
+            agent = jnp.arange(size, dtype=jnp.int32)
+            heard = jnp.zeros((size, size, (width - 1) * width))
+            peers = _Peers(jnp.ones((size, size), bool), heard, sums, agent, 0 * agent)
         return _Memory(sums, jnp.zeros((width - 1, size)), jnp.zeros(size), peers)
 
     def update(
@@ -150,13 +149,14 @@ class Regression(Algorithm[_Memory]):
             answers=peers.answers + is_other,
         )
 
-    def messages(self, memory: _Memory, time: Array, n_agents: int) -> Array:
-        return floats(0) if memory.peers is None else floats(memory.peers.answers).mean()
+    def messages(self, memory: Knowledge[_Memory], time: Array) -> Array:
+        peers = memory.shared.peers
+        return floats(0) if peers is None else floats(peers.answers).mean()
 
-    def peers(self, memory: _Memory) -> Array:
-        if memory.peers is None:
-            return super().peers(memory)
-        return (memory.peers.heard != 0).any(-1) | jnp.eye(len(memory.peers.kept), dtype=bool)
+    def peers(self, memory: Knowledge[_Memory]) -> Array | None:
+        if (peers := memory.shared.peers) is None:
+            return None
+        return (peers.heard != 0).any(-1) | jnp.eye(len(peers.kept), dtype=bool)
 
     def count_peers(self, memory: _Memory, means: Array, class_sizes: Array) -> PeerCounts:
         if memory.peers is None:

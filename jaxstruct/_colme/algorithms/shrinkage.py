@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxstruct._colme.builtin import BuiltIn, Knowledge, Shared
 from jaxstruct._colme.local import Local
-from jaxstruct._colme.protocol import Algorithm, Memory
 from jaxstruct._core import floats, materialize, schedule
 from jaxstruct._stats import james_stein, mixtures
 from jaxstruct._stats.likelihoods import NORMAL, Floats
@@ -17,7 +17,7 @@ _NEWTON_STEPS = 4  # at each step of a simulation, from the last step's value
 _GROWTH = 1.125  # of the samples, after which the priors are fitted afresh
 
 
-class _Shrinkage(Algorithm[Memory]):
+class _Shrinkage(BuiltIn[Shared]):
     """Each agent hears from every other at each step. Each coordinate has a prior of its own."""
 
     has_prior: ClassVar[bool] = True
@@ -41,14 +41,14 @@ class _Shrinkage(Algorithm[Memory]):
         estimates = (unit * estimates).reshape(local.means.shape)
         return jnp.where((local.counts > 0).any(), estimates, jnp.nan)
 
-    def messages(self, memory: Memory, time: Array, n_agents: int) -> Array:
-        return floats(time) * (n_agents - 1)
+    def messages(self, memory: Knowledge[Shared], time: Array) -> Array:
+        return floats(time) * (memory.local.n_agents - 1)
 
 
 class JamesStein(_Shrinkage[Array]):
     """Its memory is [coordinate] the variance between the true means."""
 
-    def start(self, local: Local, means: Array | None) -> Array:
+    def start(self, local: Local) -> Array:
         return jnp.zeros(len(jnp.atleast_2d(local.means)))
 
     def update(
@@ -109,7 +109,7 @@ class _Memory(NamedTuple):
 class Mixture(_Shrinkage[_Memory]):
     """Makes a round of EM at each step, and fits its priors afresh as the samples grow."""
 
-    def start(self, local: Local, means: Array | None) -> _Memory:
+    def start(self, local: Local) -> _Memory:
         fits = jax.eval_shape(lambda: jax.vmap(_first_fit)(*self._means(local)))
         valid = jax.tree.map(lambda x: jnp.full(x.shape, 1 / 16, x.dtype), fits)  # but never used
         return _Memory(valid, floats(0), jnp.int32(0))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxstruct._colme.algorithms.catalog import VARIANTS
+from jaxstruct._colme.builtin import Alone
 from jaxstruct._colme.estimation.frames import Columns, on_host, read_frame, sigma_by_agent
 from jaxstruct._colme.estimation.methods import Estimates, Method, method_of
 from jaxstruct._colme.estimation.noise import Model, model_of
@@ -145,7 +146,7 @@ def warn_of_contradictions(table: Table, method: Method) -> None:
     """Warn of samples that contradict a given σ, or that the chosen family rules out."""
     model, moments = method.model, table.moments
     variances, is_bound = np.asarray(model.dispersion), not method.kind.has_prior
-    if model.is_sigma_given and method.kind is not Algorithm and variances.all():
+    if model.is_sigma_given and method.kind is not Alone and variances.all():
         warn_if_sigma_is_off(variances, is_bound, moments.squares, moments.freedom, table.agents)
     if method.kind.has_prior and (strays := np.flatnonzero(model.is_stray)).size:
         others = f" and {strays.size - 1:,} more" if strays.size > 1 else ""

@@ -13,6 +13,7 @@ from jaxstruct._colme import limits
 from jaxstruct._colme.algorithms.catalog import VARIANTS
 from jaxstruct._colme.algorithms.colme import ColME
 from jaxstruct._colme.algorithms.shrinkage import JamesStein, Mixture
+from jaxstruct._colme.builtin import Alone, BuiltIn, traits
 from jaxstruct._colme.estimation.noise import Model, Noise
 from jaxstruct._colme.estimation.tables import Log, Moments, Table
 from jaxstruct._colme.protocol import Algorithm, checked_sigma
@@ -25,7 +26,7 @@ from jaxstruct._stats.likelihoods import BINOMIAL, NORMAL, Floats, Interval, Lik
 from jaxstruct._stats.mixtures import Means, Posterior
 
 # These need only each agent's moments, and run in NumPy.
-_ON_HOST = {"local": Algorithm, "james-stein": JamesStein, "mixture": Mixture}
+_ON_HOST: dict[str, type[BuiltIn]] = {"local": Alone, "james-stein": JamesStein, "mixture": Mixture}
 _FITTED_AGENTS = 10_000  # to which the mixtures are fitted, evenly spaced by their means
 _NEWTON_STEPS = 50
 
@@ -40,7 +41,7 @@ class Estimates(NamedTuple):
 
 class Method(NamedTuple):
     name: str
-    kind: type[Algorithm]
+    kind: type[BuiltIn]  # `BuiltIn` itself for an algorithm of the user's
     model: Model
     algorithm: Algorithm | None = None  # to replay the samples, if the moments are not enough
 
@@ -55,7 +56,7 @@ class Method(NamedTuple):
             state = _replay(self.algorithm, table, sigma, room)
             values = np.asarray(state.estimates, float)
             return Estimates(values, float(state.messages), noise, state=state)
-        if self.kind is Algorithm:
+        if self.kind is Alone:
             return Estimates(moments.means, 0.0, noise)
         if self.kind is Mixture:
             found = _mixture(model.family, noise.means)
@@ -91,6 +92,8 @@ def method_of(
 
     `model_for` gives the table's model, for the σ of a built algorithm or for None.
     """
+    if options.get("window") or (isinstance(method, BuiltIn) and method.window):
+        raise InputError("a table's rows have no times; run an algorithm with a window by replay")
     if isinstance(method, str):
         name = names.look_up("method", method, VARIANTS)
         if name in _ON_HOST:
@@ -99,13 +102,13 @@ def method_of(
     else:
         example = 'a name such as "mixture", or an algorithm'
         name, algorithm = "your algorithm", checks.expect_type("method", method, Algorithm, example)
-    if algorithm.needs_means():
+    if (own := traits(algorithm)).needs_means:
         raise InputError("the oracle must be told the true means, which a table lacks")
-    if algorithm.takes_features:
+    if own.takes_features:
         raise InputError("a table has no features; run a regression with replay")
-    kind = type(algorithm)
-    has_sigma = algorithm.sigma is not None and kind is not Algorithm
-    model = model_for(np.asarray(algorithm.sigma, float) if has_sigma else None)
+    kind = type(algorithm) if isinstance(algorithm, BuiltIn) else BuiltIn
+    has_sigma = own.sigma is not None and kind is not Alone
+    model = model_for(np.asarray(own.sigma, float) if has_sigma else None)
     return Method(name, kind, model, None if kind in _ON_HOST.values() else algorithm)
 
 
@@ -163,7 +166,8 @@ def _james_stein(family: Likelihood, means: Means, moments: Moments) -> Posterio
 
 def _replay(algorithm: Algorithm, log: Log, sigma: np.ndarray | None, room: int) -> State:
     size, steps = len(log.agents), int(log.moments.counts.max())
-    algorithm = dataclasses.replace(algorithm, sigma=checked_sigma(sigma))
+    if isinstance(algorithm, BuiltIn):
+        algorithm = dataclasses.replace(algorithm, sigma=checked_sigma(sigma))
     if isinstance(algorithm, ColME):
         algorithm.sized(size, None)
         checks.within_limit("steps × agents²", steps * size**2, limits.COMPARISONS, "; use mixture")

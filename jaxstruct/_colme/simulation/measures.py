@@ -6,13 +6,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from jaxstruct._colme.classes import class_targets
-from jaxstruct._colme.protocol import PeerCounts
+from jaxstruct._colme.builtin import BuiltIn, Knowledge
+from jaxstruct._colme.classes import PeerCounts, class_targets, count_peers
 from jaxstruct._colme.simulation.populations import Population
 from jaxstruct._colme.simulation.results import Measures
 from jaxstruct._colme.simulation.state import State
-from jaxstruct._core import floats
+from jaxstruct._core import checks, floats
 from jaxstruct._core.schedule import is_parallel
 from jaxstruct._runtime import Status
 
@@ -28,13 +29,27 @@ class Truth(NamedTuple):
     has_gaps: bool  # whether an agent may have no estimate yet
 
     @staticmethod
-    def of(population: Population, labels: Array | None, eta: Array) -> "Truth | None":
-        if labels is None or population.levels is None:
+    def of(population: Population, key: Array, eta: ArrayLike) -> "Truth | None":
+        """Return the truth at the first step. `key` is that of the means."""
+        means, has_gaps = population.true_means(key, jnp.int32(0)), population.is_ragged
+        if means is None:
             return None
-        levels = population.levels
-        members = jnp.zeros(len(levels), jnp.int32).at[labels].add(1)
-        targets, class_sizes = class_targets(levels, labels, eta)
-        return Truth(labels, members, levels[labels], targets, class_sizes, population.is_ragged)
+        if population.levels is None:  # the means may move, so all agents count as one group
+            labels, members = jnp.zeros(len(means), jnp.int32), jnp.array([len(means)], jnp.int32)
+            return Truth(labels, members, means, means, labels, has_gaps).moved(means, eta)
+        labels = population.draw_labels(key)
+        members = jnp.zeros(population.n_classes, jnp.int32).at[labels].add(1)
+        targets, class_sizes = class_targets(population.levels, labels, eta)
+        return Truth(labels, members, means, targets, class_sizes, has_gaps)
+
+    def moved(self, means: Array, eta: ArrayLike) -> "Truth":
+        """Return the truth for other means. It sorts them only if η or the classes are needed."""
+
+        def of_classes() -> tuple[Array, Array]:
+            return class_targets(means, jnp.arange(len(means)), eta)
+
+        targets = lax.cond(jnp.asarray(eta) > 0, lambda: of_classes()[0], lambda: means)
+        return self._replace(means=means, targets=targets, class_sizes=of_classes()[1])
 
     def error(self, state: State) -> Array:
         """[agent] (4.13): the distance from its estimate to the mean of its class."""
@@ -43,23 +58,37 @@ class Truth(NamedTuple):
 
     def precision(self, state: State) -> Array:
         """[agent] (4.12): the share of its estimated class that is in its true class."""
-        peers = self._peers(state)
+        if (peers := self._peers(state)) is None:
+            return jnp.full(len(self.means), jnp.nan, self.means.dtype)
         return floats(peers.right) / floats(peers.kept)
 
     def has_right_class(self, state: State) -> Array:
-        peers = self._peers(state)
+        if (peers := self._peers(state)) is None:
+            name = type(state.algorithm).__name__
+            raise checks.InputError(f"for class_time, {name} must define peers(memory)")
         return (peers.kept == peers.right) & (peers.right == peers.possible)
 
-    def _peers(self, state: State) -> PeerCounts:
-        return state.algorithm.count_peers(state.memory, self.means, self.class_sizes)
+    def _peers(self, state: State) -> PeerCounts | None:
+        algorithm, memory, size = state.algorithm, state.memory, len(self.means)
+        if isinstance(algorithm, BuiltIn) and isinstance(memory, Knowledge):
+            return algorithm.count_peers(memory.shared, self.means, self.class_sizes)
+        if (mask := algorithm.peers(memory)) is None:
+            return None
+        name = f"the result of {type(algorithm).__name__}.peers"
+        checks.expect_shape(name, mask, (size, size), "[peer, agent]")
+        kept = jnp.logical_or(mask, jnp.eye(size, dtype=bool))
+        return count_peers(kept, self.means, 0.0, self.class_sizes)
 
     def by_class_now(self, state: State) -> Array:
         """[label, measure] the mean error, the mean precision and the share that has an error."""
-        now = jnp.stack([self.error(state), self.precision(state)], 1)
+        error, precision = self.error(state), self.precision(state)
         if not self.has_gaps:
-            return self._by_class(now)
-        has_estimate = floats(~jnp.isnan(now[:, :1]))
-        return self._by_class(jnp.hstack([jnp.nan_to_num(now), has_estimate]))
+            return self._by_class(jnp.stack([error, precision], 1))
+        is_left_out = jnp.isnan(error)
+        if not isinstance(state.algorithm, BuiltIn):  # whose NaN may be a fault, which must show
+            is_left_out &= state.counts == 0
+        now = jnp.where(is_left_out, 0, error), precision, floats(~is_left_out)
+        return self._by_class(jnp.stack(now, 1))
 
     def summaries(
         self, end: State, faults: "LastFaults", curves: Array

@@ -11,9 +11,16 @@ import numpy.typing as npt
 from jax import Array
 
 from jaxstruct._colme import limits, sample_checks
-from jaxstruct._colme.local import Local
+from jaxstruct._colme.builtin import BuiltIn, Knowledge, traits
 from jaxstruct._colme.protocol import Algorithm
-from jaxstruct._colme.simulation.state import QUERIES, State, advance, checked_algorithm
+from jaxstruct._colme.simulation.state import (
+    QUERIES,
+    State,
+    advance,
+    checked_algorithm,
+    first_memory,
+    told,
+)
 from jaxstruct._core import checks, random
 from jaxstruct._core.offsets import find_offset, find_offsets, less, restored_exactly
 from jaxstruct._runtime import Status
@@ -42,25 +49,25 @@ def init(
     dimension = None if dimension is None else sample_checks.checked_dimension(dimension)
     algorithm = checked_algorithm(algorithm, size, means is not None, dimension)
     shape, axes = ((size, dimension), "[agent, d]") if dimension else ((size,), "[agent]")
-    true_means = shown = None
+    true_means = None
     if means is not None:
         true_means = checks.MEANS.check(means)
         checks.expect_shape("means", true_means, shape, axes)
-    if algorithm.needs_means():
-        exact = checks.numbers("means", means)  # of which only the differences matter
-        shown = less((find_offsets if dimension else find_offset)(exact), exact)
-    widths = () if dimension is None else (dimension + algorithm.takes_features,)
-    local = Local.blank((*widths, size), bool(gaps))
-    return State(
+    key = random.child(random.as_key(jax.random.key(0) if key is None else key), QUERIES)
+    state = State(
         time=jnp.int32(0),
         estimates=jnp.zeros(shape),
         status=jnp.where(algorithm.is_valid(), jnp.int32(Status.OK), int(Status.INVALID_PARAMETER)),
         algorithm=algorithm,
-        key=random.child(random.as_key(jax.random.key(0) if key is None else key), QUERIES),
-        local=local,
-        memory=algorithm.start(local, shown),
+        key=key,
+        memory=first_memory(algorithm, random.child(key, 0), size, dimension, bool(gaps)),
+        arrivals=jnp.zeros(size, jnp.int32) if gaps else None,
         means=true_means,
     )
+    if not traits(algorithm).needs_means:
+        return state
+    exact = checks.numbers("means", means)  # of which only the differences matter
+    return told(state, less((find_offsets if dimension else find_offset)(exact), exact))
 
 
 @checks.typed
@@ -103,7 +110,7 @@ def replay(
 def _checked(
     state: State, samples: object, features: object, leading: tuple[str, ...]
 ) -> checks.Numbers:
-    if state.algorithm.takes_features != (features is not None):
+    if traits(state.algorithm).takes_features != (features is not None):
         raise checks.InputError("features= and the algorithm regression() go together")
     table, own = sample_checks.with_gaps("samples", samples), state.estimates.shape
     wanted = (*table.shape[: len(leading)], *(own if features is None else own[:1]))
@@ -123,13 +130,14 @@ def centred(state: State, samples: checks.Numbers) -> tuple[State, Array]:
         return state, less(state.offset, samples)
     samples = np.asarray(samples)
     sample_checks.refuse_infinite(samples, int(state.time) + 1)
-    if not state.local.counts.ndim and np.isnan(samples).any():
+    if state.arrivals is None and np.isnan(samples).any():
         raise checks.InputError("a sample is missing, but init was given gaps=False")
-    if not state.algorithm.takes_features:
-        sigma = np.asarray(state.algorithm.resolution)
-        if not np.any(np.asarray(state._local.counts)):
+    if not (kind := traits(state.algorithm)).takes_features:
+        sigma = np.asarray(kind.resolution)
+        is_first = not np.any(state.time if state.arrivals is None else np.asarray(state.arrivals))
+        if is_first and state.algorithm.shift_invariant:
             state = dataclasses.replace(state, offset=sample_checks.offset_of(samples, sigma))
-        if state.algorithm.sigma is None:
+        if kind.sigma is None:
             sigma = sample_checks.own_range(samples.astype(float))
         own = samples - (state.offset.exact() if state.offset else 0.0)
         sample_checks.refuse_unresolvable(own, sigma)
@@ -143,7 +151,9 @@ def restored(state: State) -> State:
 
 
 def _warn(state: State) -> None:
-    local = state._local
+    if not (isinstance(state.algorithm, BuiltIn) and isinstance(state.memory, Knowledge)):
+        return
+    local = state.memory.local
     sample_checks.warn_if_contradicted(state.algorithm, local.squares, local.freedom)
     if state.algorithm.takes_features:
         checks.warn_if(
@@ -176,4 +186,8 @@ def peers(state: State) -> Array:
 
     The number of edges varies, so on a graph this works outside `jit` only.
     """
-    return state.algorithm.peers(state.memory)
+    if (found := state.algorithm.peers(state.memory)) is None:
+        raise checks.InputError(
+            "only ColME and its versions have peers, and algorithms that define peers(memory)"
+        )
+    return found

@@ -1,8 +1,7 @@
 """Simulated populations: the agents' true means, and where their samples come from."""
 
-from typing import TypedDict
+from typing import ClassVar, TypedDict
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
@@ -10,7 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxstruct._colme import limits
-from jaxstruct._colme.protocol import Tree, checked_sigma, expect_by_agent
+from jaxstruct._colme.parameters import in_default_precision
+from jaxstruct._colme.protocol import checked_sigma, expect_by_agent
 from jaxstruct._colme.sample_checks import checked_dimension, refuse_unresolvable, resolvable
 from jaxstruct._core import PyTree, checks, random, static
 from jaxstruct._core.checks import MEANS, SIGMA
@@ -20,10 +20,10 @@ RATES = checks.in_unit_interval("rates")
 
 
 class Population(PyTree):
-    """Agents and their sample streams.
+    """Agents and their sample streams: `true_means` at a time, and a `sample` around those.
 
     Attributes:
-        levels: [class] or [class, d] the distinct means, or None if they are unknown.
+        levels: [class] or [class, d] the distinct means, or None if they are unknown or may move.
         labels: [agent] each agent's class, or None if every run draws them.
         n_agents: Static.
         offset: If the samples lie far from 0, what was taken from them and from `levels`.
@@ -40,6 +40,17 @@ class Population(PyTree):
     dimension: int | None = static(None)
     has_features: bool = static(False)
 
+    drifts: ClassVar[bool] = False  # whether the true means may change with time
+
+    @property
+    def has_means(self) -> bool:
+        return self.drifts or self.levels is not None
+
+    @property
+    def n_classes(self) -> int:
+        """The number of groups in `by_class`. Agents whose means may move are all one group."""
+        return int(self.drifts) if self.levels is None else len(self.levels)
+
     @property
     def is_ragged(self) -> bool:
         return self.rates is not None
@@ -49,11 +60,15 @@ class Population(PyTree):
         """The numbers in one sample."""
         return (self.dimension or 1) + self.has_features
 
-    def draw_labels(self, key: Array) -> Array | None:
-        if self.levels is None or self.labels is not None:
+    def draw_labels(self, key: Array) -> Array:
+        if self.labels is not None:
             return self.labels
         words = random.bits(key, jnp.arange(self.n_agents), 0)[0]
-        return (words % len(self.levels)).astype(jnp.int32)
+        return (words % self.n_classes).astype(jnp.int32)
+
+    def true_means(self, key: Array, time: Array) -> Array | None:
+        """[agent, ...] the means of step `time`, counted from 0. All steps share the key."""
+        return None if self.levels is None else self.levels[self.draw_labels(key)]
 
     def sample(self, key: Array, means: Array | None, time: Array) -> Array:
         """[agent, ...] the samples of step `time`, counted from 0; NaN where none arrives."""
@@ -84,6 +99,10 @@ class Population(PyTree):
     def check(self, horizon: int, sigma: Array) -> None:
         """Refuse samples that are too few for `horizon`, or too large to resolve `sigma`."""
 
+    def spread(self) -> np.ndarray:
+        """Return how far an agent's samples differ. Only a population with an offset is asked."""
+        raise NotImplementedError
+
 
 class Gaussian(Population):
     sigma: Array
@@ -100,6 +119,9 @@ class Gaussian(Population):
     def check(self, horizon: int, sigma: Array) -> None:
         if not checks.is_traced(self.levels, sigma):
             refuse_unresolvable(np.asarray(self.levels), np.asarray(sigma))
+
+    def spread(self) -> np.ndarray:
+        return np.min(np.asarray(self.sigma))
 
 
 class Linear(Gaussian):
@@ -220,12 +242,6 @@ def linear(
 
 def checked_population(population: Population) -> Population:
     """Check an argument, and bring one built under the other x64 setting to this one."""
-    example = "a result of gaussian, bernoulli, linear or from_samples"
+    example = "a result of gaussian, bernoulli, linear, from_samples or population"
     checks.expect_type("population", population, Population, example)
-    return in_default_precision(population)
-
-
-def in_default_precision(tree: Tree) -> Tree:
-    return jax.tree.map(
-        lambda x: checks.floats(x) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree
-    )
+    return in_default_precision("population", population)

@@ -43,6 +43,9 @@ class Recorded(Population):
             scale = np.asarray(sigma) if sigma > 0 else sample_checks.own_range(used)
             sample_checks.refuse_unresolvable(used, scale)
 
+    def spread(self) -> np.ndarray:
+        return sample_checks.own_range(np.asarray(self.samples))
+
     def present(self) -> Array:
         """[time, agent] whether there is a sample."""
         return jax.vmap(lambda row: have_arrived(row.T))(self.samples)

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxstruct._colme.builtin import Knowledge, traits
 from jaxstruct._colme.protocol import Algorithm
 from jaxstruct._colme.simulation import online
 from jaxstruct._colme.simulation.measures import LastFaults, Truth
 from jaxstruct._colme.simulation.populations import Population
 from jaxstruct._colme.simulation.results import Run
-from jaxstruct._colme.simulation.state import LABELS, SAMPLES, State
+from jaxstruct._colme.simulation.state import MEANS, SAMPLES, State, advance, told
 from jaxstruct._core import PyTree, random, static
 from jaxstruct._core.offsets import restored
 from jaxstruct._runtime import Status
@@ -36,39 +37,32 @@ class _Progress(NamedTuple):
 
 
 def run_once(key: Array, population: Population, algorithm: Algorithm, request: Request) -> Run:
-    labels, means = true_means(key, population)
-    truth = Truth.of(population, labels, algorithm.eta)
-    sample_key = random.child(key, SAMPLES)
+    means_key, sample_key = random.child(key, MEANS), random.child(key, SAMPLES)
+    eta = traits(algorithm).eta
+    truth = Truth.of(population, means_key, eta)
+
+    def truth_in(state: State) -> Truth | None:
+        if truth is None or state.means is None or not population.drifts:
+            return truth
+        return truth.moved(state.means, eta)
 
     def measured_step(now: _Progress) -> _Progress:
-        samples = population.sample(sample_key, means, now.time)
-        if population.has_features:
-            state = online.step(now.state, samples[:, -1], features=samples[:, :-1])
-        else:
-            state = online.step(now.state, samples)
+        state = _moved(now.state, population, means_key) if population.drifts else now.state
+        truth = truth_in(state)
+        state = advance(state, population.sample(sample_key, truth and truth.means, now.time))
         return _Progress(state, truth and now.faults and now.faults.after(state, truth))
 
-    def advance(now: _Progress, stop: Array) -> _Progress:
+    def run_until(now: _Progress, stop: Array) -> _Progress:
         return lax.while_loop(lambda now: now.time < stop, measured_step, now)
 
     def measure(now: _Progress) -> tuple[Array | None, dict[str, Array]]:
-        recorded = measured(request.record, _in_the_users_units(now.state, population))
+        truth, recorded = truth_in(now.state), measured(request.record, _restored(now.state))
         return truth and truth.by_class_now(now.state), recorded
 
-    state = online.init(
-        algorithm,
-        population.n_agents,
-        dimension=population.dimension,
-        means=means,
-        key=key,
-        gaps=population.is_ragged,
-    )
-    if algorithm.sigma is not None:  # the variances would serve only a warning, outside `jit`
-        state = dataclasses.replace(state, local=state.local._replace(variances=None))
-    status = jnp.where(population.is_valid(), state.status, int(Status.INVALID_SAMPLES))
+    state = _first_state(key, population, algorithm, truth and truth.means)
     faults = truth and LastFaults.blank(population.n_agents, request.epsilons, request.class_time)
-    start = _Progress(dataclasses.replace(state, status=status), faults)
-    (end, faults), (curves, recorded) = at_checkpoints(advance, measure, start, request.times)
+    start = _Progress(state, faults)
+    (end, faults), (curves, recorded) = at_checkpoints(run_until, measure, start, request.times)
     end = lax.optimization_barrier(end)  # or XLA keeps a blank table all along, to stand for η = 0
 
     run = Run(
@@ -79,27 +73,49 @@ def run_once(key: Array, population: Population, algorithm: Algorithm, request: 
         held_out_error=population.held_out_error(sample_key, end.estimates),
         recorded=recorded,
     )
-    if truth is None or faults is None or curves is None:
+    if (last := truth_in(end)) is None or faults is None or curves is None:
         return run
-    overall, by_class, by_agent = truth.summaries(end, faults, curves)
+    overall, by_class, by_agent = last.summaries(end, faults, curves)
     return dataclasses.replace(
         run,
-        means=means,
-        class_means=population.levels,
-        class_sizes=truth.members,
+        means=last.means,
+        class_means=last.means.mean(0, keepdims=True) if population.drifts else population.levels,
+        class_sizes=last.members,
         overall=overall,
         by_class=by_class,
         by_agent=by_agent,
     )
 
 
-def true_means(key: Array, population: Population) -> tuple[Array | None, Array | None]:
-    """Return this run's class labels and true means."""
-    labels = population.draw_labels(random.child(key, LABELS))
-    return labels, None if population.levels is None else population.levels[labels]
+def _first_state(
+    key: Array, population: Population, algorithm: Algorithm, means: Array | None
+) -> State:
+    state = online.init(
+        algorithm,
+        population.n_agents,
+        dimension=population.dimension,
+        means=means,
+        key=key,
+        gaps=population.is_ragged,
+    )
+    memory = state.memory
+    if traits(algorithm).sigma is not None and isinstance(memory, Knowledge):
+        # The variances would serve only a warning, outside `jit`.
+        memory = memory._replace(local=memory.local.without_variances())
+    status = jnp.where(population.is_valid(), state.status, int(Status.INVALID_SAMPLES))
+    return dataclasses.replace(state, memory=memory, status=status, offset=population.offset)
 
 
-def _in_the_users_units(state: State, population: Population) -> State:
+def _moved(state: State, population: Population, key: Array) -> State:
+    """Return the state with the true means of its next step."""
+    means = population.true_means(key, state.time)
+    assert means is not None
+    is_settled = jnp.isfinite(means).all() | (state.status != Status.OK)
+    status = jnp.where(is_settled, state.status, int(Status.INVALID_SAMPLES))
+    return told(dataclasses.replace(state, means=means, status=status), means)
+
+
+def _restored(state: State) -> State:
     """Add back the offset that the population takes from its samples."""
-    estimates, means = restored(population.offset, (state.estimates, state.means))
-    return dataclasses.replace(state, estimates=estimates, means=means, offset=population.offset)
+    estimates, means = restored(state.offset, (state.estimates, state.means))
+    return dataclasses.replace(state, estimates=estimates, means=means)

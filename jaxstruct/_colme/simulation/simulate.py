@@ -11,13 +11,14 @@ from jax.typing import ArrayLike
 
 from jaxstruct._colme import limits
 from jaxstruct._colme.algorithms.catalog import for_features
+from jaxstruct._colme.builtin import traits
 from jaxstruct._colme.protocol import Algorithm
-from jaxstruct._colme.sample_checks import warn_if_contradicted
+from jaxstruct._colme.sample_checks import refuse_unresolvable_offset, warn_if_contradicted
 from jaxstruct._colme.simulation.populations import Population, checked_population
 from jaxstruct._colme.simulation.recorded import Recorded
 from jaxstruct._colme.simulation.results import Run
-from jaxstruct._colme.simulation.run import Request, run_once, true_means
-from jaxstruct._colme.simulation.state import SAMPLES, State, checked_algorithm
+from jaxstruct._colme.simulation.run import Request, run_once
+from jaxstruct._colme.simulation.state import MEANS, SAMPLES, State, checked_algorithm
 from jaxstruct._core import checks, random
 from jaxstruct._core.limits import HORIZON
 from jaxstruct._core.offsets import restored_exactly
@@ -56,11 +57,13 @@ def make_job(
     steps = checks.whole_number("horizon", horizon, 1, HORIZON)
     if population.has_features and isinstance(algorithm, Algorithm):
         algorithm = for_features(algorithm)
-    elif getattr(algorithm, "takes_features", False):
+    elif traits(algorithm).takes_features:
         raise checks.InputError("a regression needs linear(), or from_samples with features")
-    has_means = population.levels is not None
-    algorithm = checked_algorithm(algorithm, population.n_agents, has_means, population.dimension)
-    population.check(steps, algorithm.resolution)
+    size, dimension, offset = population.n_agents, population.dimension, population.offset
+    algorithm = checked_algorithm(algorithm, size, population.has_means, dimension)
+    population.check(steps, traits(algorithm).resolution)
+    if offset is not None and not (algorithm.shift_invariant or checks.is_traced(population)):
+        refuse_unresolvable_offset(algorithm, offset, population.spread())
     if isinstance(population, Recorded) and not checks.is_traced(population, algorithm):
         with jax.ensure_compile_time_eval():
             warn_if_contradicted(algorithm, *population.moments())
@@ -111,15 +114,18 @@ def draw(
 
 @functools.partial(jax.jit, static_argnums=2)
 def _draw(key: Array, population: Population, steps: int) -> tuple[Array | None, Array]:
-    means, sample_key = true_means(key, population)[1], random.child(key, SAMPLES)
-    return means, jax.vmap(lambda time: population.sample(sample_key, means, time))(
-        jnp.arange(steps)
-    )
+    means_key, sample_key = random.child(key, MEANS), random.child(key, SAMPLES)
+
+    def at(time: Array) -> tuple[Array | None, Array]:
+        means = population.true_means(means_key, time)
+        return means, population.sample(sample_key, means, time)
+
+    return jax.vmap(at, out_axes=(0 if population.drifts else None, 0))(jnp.arange(steps))
 
 
 def _result_bytes(job: Job) -> int:
     _, population, _, request = job
-    classes = 0 if population.levels is None else len(population.levels)
+    classes = population.n_classes
     per_agent = 2 + 2 * population.width + 2 * request.epsilons.size
     recorded = size_in_bytes(jax.eval_shape(run_once, *job).recorded) if request.record else 0
     return recorded + 4 * (2 * classes * request.times.size + population.n_agents * per_agent)
