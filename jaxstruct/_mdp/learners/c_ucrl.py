@@ -225,7 +225,7 @@ def learned_classes(
 
     Args:
         alpha: Merge clusters only if their samples per member are within this factor.
-        weighted: Cluster with `radii.weighted_transition` (3.13).
+        weighted: Cluster with `radii.weighted_transition`.
         nearest_first: Pick the nearest cluster first, and then apply the α test, as printed.
         check_members: Require a merged cluster's members to be close to it and to each other.
         highest_index_first: Order equal counts by state number, as the C-UCRL authors' code does.
@@ -275,7 +275,7 @@ def c_ucrl_known(
     r"""C-UCRL, told the classes and the profiles: Algorithm 7 of Asadi (2022).
 
     It is `ucrl2_l` on the estimates of `pool`. With $C$ classes and the radius of
-    `radii.transition`, a row $p$ of the class $c$ is plausible if (3.6)
+    `radii.transition`, a row $p$ of the class $c$ is plausible if
 
     $$\lVert \hat p(\cdot \mid c) - p(\sigma_{s,a}(\cdot) \mid s, a) \rVert_1
     \le \beta_{N(c)}(\delta / C).$$
@@ -342,8 +342,9 @@ def c_ucrl_classes(
         discount: Multiplies the next state's value in planning.
 
     Returns:
-        A learner whose set can lose the true MDP; `coverage=True` measures how often. (3.9) bounds
-        the sorted profile but not its order, and splits δ over classes where its proof needs pairs.
+        A learner whose set can lose the true MDP; `coverage=True` measures how often. The radius
+        bounds the sorted profile but not its order, and splits δ over classes where its proof needs
+        pairs.
     """
     grouping = known_classes(classes, highest_index_first=highest_index_first, by=by)
     rule = weighted_laplace_set if weighted else laplace_set
@@ -385,8 +386,8 @@ def c_ucrl(
     Args:
         delta: The risk δ, in (0, 1).
         alpha: Merge clusters only if their samples per member are within this factor.
-        weighted: Plan with `radii.weighted_transition` (3.9), as the algorithm is printed.
-        weighted_clustering: Cluster with that radius (3.13).
+        weighted: Plan with `radii.weighted_transition`, as the algorithm is printed.
+        weighted_clustering: Cluster with that radius.
         nearest_first: Pick the nearest cluster first, and then apply the α test, as printed.
         check_members: Require a merged cluster's members to be close to it and to each other.
         highest_index_first: Order equal counts by state number, as the C-UCRL authors' code does.

@@ -44,12 +44,20 @@ def init(
     relabel: bool = False,
     counts: Counts | None = None,
 ) -> State:
-    """Return the `State` of a run before its first step. The arguments are those of `simulate`.
+    """Return the `State` of a run before its first step.
 
-    >>> import jax, jaxstruct as js
-    >>> state = init(jax.random.key(0), js.envs.river_swim(6), js.ucrl2_l())
-    >>> int(advance(state, 1000).counts.visits.sum())
-    1000
+    Args:
+        key: The run's random key.
+        mdp: An `MDP`, or a function from a key to one.
+        learner: A `Learner` or a `StepLearner`.
+        relabel: Give the run its own numbering of states and actions, as in `simulate`.
+        counts: Samples that the learner has before its first step, as in `simulate`.
+
+    Examples:
+        >>> import jax, jaxstruct as js
+        >>> state = init(jax.random.key(0), js.envs.river_swim(6), js.ucrl2_l())
+        >>> int(advance(state, 1000).counts.visits.sum())
+        1000
     """
     key, form = random.as_key(key), jobs.form_of(mdp)
     jobs.check_learner(form, learner, relabel)
@@ -65,9 +73,12 @@ def init(
 def advance(state: State, until: ArrayLike) -> State:
     """Return the state of a run once it has taken `until` steps in all.
 
-    Any sequence of calls gives exactly the run of `simulate`, and a state that is already that far
-    stays as it is. `until` is traced. It works under `jit`, `vmap` and `scan`, and on a batch of
-    states.
+    Any sequence of calls gives exactly the run of `simulate`. It works under `jit`, `vmap` and
+    `scan`.
+
+    Args:
+        state: A `State`, or a batch of them. One that is already that far stays as it is.
+        until: A number of steps, counted from the start of the run. It is traced.
     """
     checks.expect_type("state", state, State, "a State, as from init")
     if not checks.is_traced(until):

@@ -100,7 +100,7 @@ def approx_equivalence(
     $$\max\big( \lVert \hat p_u - \hat p_v \rVert_1 - \epsilon_u - \epsilon_v, \;
     \lvert \hat r_u - \hat r_v \rvert - \epsilon'_u - \epsilon'_v \big) \le 0.$$
 
-    That is (3.14), with the rewards compared too. Each pair starts alone. In each round the
+    Asadi (2022) compares only the profiles, in (3.14). Each pair starts alone. In each round the
     clusters go by falling count, and each that is still free merges with the nearest free one that
     it may. It stops after a round with no merge.
 
@@ -112,7 +112,7 @@ def approx_equivalence(
         delta: The risk δ, in (0, 1).
         alpha: α, at least 1. It keeps a pair with few samples, which is close to every other, from
             joining a cluster with many.
-        weighted: Use `radii.weighted_transition` (3.13). The default, `radii.transition` at the
+        weighted: Use `radii.weighted_transition`. The default, `radii.transition` at the
             cluster's count, is what the thesis's experiments use; it has no coverage guarantee.
         nearest_first: Pick the nearest neighbour first, and give up if it is taken or fails the α
             test, as the algorithm is printed.
