@@ -1,5 +1,7 @@
-"""Draws the pictures of c-ucrl.md and colme.md: `python -m docs.pictures.draw`."""
+"""Draws the pictures of the tutorials and the ideas: `python -m docs.pictures.draw`."""
 
+import contextlib
+import re
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -68,7 +70,17 @@ def intervals(rng: np.random.Generator, sigma: float = 0.5) -> Figure:
     return figure
 
 
+def follow(page: str) -> None:
+    """Run a tutorial in this folder, where it saves its figure."""
+    text = (Path(__file__).parents[1] / page).read_text("utf-8")
+    with contextlib.chdir(Path(__file__).parent):
+        blocks = re.findall(r"^```python\n(.*?)^```", text, re.S | re.M)
+        exec("".join(blocks), {"__name__": __name__})
+
+
 if __name__ == "__main__":
+    follow("tutorial.md")
+    follow("tutorial-colme.md")
     plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
     plt.rcParams["axes.titlesize"] = "medium"
     for name, draw in (("c-ucrl", pooling), ("colme", intervals)):

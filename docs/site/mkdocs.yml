@@ -21,6 +21,14 @@ validation:
 
 nav:
   - index.md
+  - Tutorials:
+      - tutorial.md
+      - tutorial-colme.md
+  - Ideas:
+      - c-ucrl.md
+      - colme.md
+      - glossary.md
+  - faq.md
   - How to:
       - mdps.md
       - learners.md
