@@ -34,7 +34,7 @@ SMALL = {
 VALUE = re.compile(r"(?<![\w.])(?:-?(?:\d+\.?\d*(?:e[-+]?\d+)?|inf\b)|(?:nan|True|False)\b)")
 STATES_VALUES = re.compile(r"(about )?[-\[( ]*(\d|True|False)")
 # These set up or start the tests, so CI itself runs them.
-SET_UP = ("python3 -m venv", ".venv/bin/pip install", "source .venv/", ".ci/", "PYTHON=")
+SET_UP = ("python3 -m venv", ".venv/bin/pip install", "source .venv/", ".ci/")
 
 
 def blocks(page, language):
