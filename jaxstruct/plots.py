@@ -3,7 +3,7 @@
 The first four take as `data` whatever `summarize` takes: a result of `sweep` or `load_results`, or
 a selection from one; a batch from any family's `simulate_many`; or a dictionary from labels to
 batches. Their `measure` is a built-in or a recorded one, by default the regret, or for ColME the
-error.
+error. A mean leaves out the runs whose measure is NaN, with a warning.
 
 Each setting that a figure does not show gets a panel, up to 24, and panels of one environment
 share their y axis. With `ax`, which holds one Matplotlib `Axes` for each panel, a function draws
@@ -17,9 +17,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from jaxstruct._report import batches as _batches
 from jaxstruct._report import curves as _curves
 from jaxstruct._report import finals as _finals
-from jaxstruct._report.batches import as_dataset as _as_dataset
 from jaxstruct._report.fonts import with_fonts as _with_fonts
 from jaxstruct._report.maps import classes, merging, policy, visits
 
@@ -51,7 +51,7 @@ def curves(data: Data, *, measure: str | None = None, log: bool = False, ax: Ax 
         log: Use a logarithmic y axis. A band that nears 0 is then drawn above the mean only.
         ax: Axes to draw in. Further calls add their lines to the same legend.
     """
-    return _with_fonts(_curves.study_figure(_as_dataset(data), measure, log, ax))
+    return _with_fonts(_curves.study_figure(_batches.as_dataset(data), measure, log, ax))
 
 
 def against(
@@ -67,12 +67,14 @@ def against(
     Args:
         data: Results, or a dictionary of batches whose keys are values of `x`, or pairs of a
             line's label and such a value.
-        x: A setting. In a study it may also be a size, or another measure, whose mean is taken.
+        x: A setting, or a size such as `n_states`. It may also be another measure, to show a
+            trade-off: each key, or each value of a study's setting, is then a point at its mean.
         measure: The measure whose final value is drawn.
         log: Use a logarithmic y axis.
-        ax: Axes to draw in.
+        ax: Axes to draw in. Further calls add their lines to the same legend.
     """
-    return _with_fonts(_curves.against_figure(_as_dataset(data, [x]), x, measure, log, ax))
+    results = _batches.as_dataset(data, ["setting" if _batches.is_measure(data, x) else x])
+    return _with_fonts(_curves.against_figure(results, x, measure, log, ax))
 
 
 def heat_map(
@@ -89,7 +91,9 @@ def heat_map(
         log: Use logarithmic colours, as is done anyway for values that span a factor of 20.
         ax: Axes to draw in.
     """
-    return _with_fonts(_finals.heat_figure(_as_dataset(data, [x, y]), x, y, measure, log, ax))
+    return _with_fonts(
+        _finals.heat_figure(_batches.as_dataset(data, [x, y]), x, y, measure, log, ax)
+    )
 
 
 def distribution(
@@ -102,6 +106,6 @@ def distribution(
             evenly spaced quantiles are drawn.
         measure: The measure whose final value is drawn.
         log: Use a logarithmic axis, as is done anyway for values that span a factor of 20.
-        ax: Axes to draw in.
+        ax: Axes to draw in. Further calls add their rows below.
     """
-    return _with_fonts(_finals.distribution_figure(_as_dataset(data), measure, log, ax))
+    return _with_fonts(_finals.distribution_figure(_batches.as_dataset(data), measure, log, ax))

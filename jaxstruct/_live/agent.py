@@ -17,6 +17,7 @@ from jaxstruct._core import InputError, checks, random
 from jaxstruct._core.devices import on_host_unless_chosen
 from jaxstruct._core.identity import identity, libraries
 from jaxstruct._core.limits import HORIZON
+from jaxstruct._core.pytree import written_call
 from jaxstruct._io import format1
 from jaxstruct._io.archives import read_archive, write_archive
 from jaxstruct._live.drivers import Planning, Stepping
@@ -61,8 +62,8 @@ class Agent:
         >>> import jax, jaxstruct as js
         >>> agent = Agent(jax.random.key(0), js.frontier(), n_states=2, n_actions=2)
         >>> agent.observe(0, agent.act(0), 1.0, 1)
-        >>> agent.time
-        1
+        >>> agent
+        Agent(learner=frontier(), n_states=2, n_actions=2, time=1)
     """
 
     def __init__(
@@ -117,6 +118,12 @@ class Agent:
                 self._driver = Stepping(key, learner, briefing, tally)
             else:
                 self._driver = Planning(key, learner, briefing, tally)
+
+    def __repr__(self) -> str:
+        sizes = dict(zip(("n_states", "n_actions"), self._available.shape, strict=True))
+        return written_call(
+            "Agent", {"learner": self._arguments.learner, **sizes, "time": self.time}
+        )
 
     @property
     def time(self) -> int:

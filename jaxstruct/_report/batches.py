@@ -57,6 +57,9 @@ def _joined(batches: Mapping[Hashable, Results], settings: Sequence[str]) -> Dat
     names = {label_of(batch).partition("(")[0] for batch in batches.values()}
     usual = names.pop() if len(names) == 1 else subject
     places = [_place(key, subject, settings, usual) for key in batches]
+    for axis in settings:  # an axis holds either numbers or text
+        if any(isinstance(place[axis], str) for place in places):
+            places = [place | {axis: str(place[axis])} for place in places]
     if len({tuple(place.values()) for place in places}) < len(places):
         raise InputError("two keys of the dictionary give the same label")
     parts = [_measures(batch.to_xarray(), subject) for batch in batches.values()]
@@ -92,10 +95,20 @@ def _subject(batches: Mapping[Hashable, object]) -> str:
     return next(iter(subjects))
 
 
+def label(key: object) -> str:
+    return ", ".join(map(str, key)) if isinstance(key, tuple) else str(key)
+
+
+def is_measure(data: object, name: str) -> bool:
+    """Return whether `data` is a dictionary of batches that measured `name`."""
+    batches = data.values() if isinstance(data, Mapping) else ()
+    return any(isinstance(x, Results) and name in x._batch()._finals() for x in batches)
+
+
 def _place(key: Hashable, subject: str, settings: Sequence[str], usual: str) -> dict[str, object]:
     """Read a key: the algorithm's label, which may be left out, and a value for each setting."""
     if not settings:
-        return {subject: ", ".join(map(str, key)) if isinstance(key, tuple) else str(key)}
+        return {subject: label(key)}
     axes = list(settings) if subject in settings else [subject, *settings]
     values = list(key) if isinstance(key, tuple) else [key]
     if subject not in settings and len(values) == len(settings):

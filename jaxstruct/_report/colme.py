@@ -28,7 +28,7 @@ def _summary(data: Dataset) -> DataFrame:
         table[f"unsettled_{epsilon}"] = at["unsettled"].mean("run")
     table["messages"] = data["messages"].mean("run") if "messages" in data else float("nan")
     for name in recorded_in(data):
-        table[name] = summaries.final(data, name)[1].mean("run", skipna=False)
+        table[name] = summaries.finals(data)[name].mean("run", skipna=False)
     spread = summaries.statistics(summaries.final(data, "error")[1]).drop_vars("mean")
     return table.to_dataframe().join(spread.to_dataframe().add_prefix("final_error_"))
 

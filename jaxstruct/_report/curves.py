@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxstruct._core import InputError
 from jaxstruct._core.names import unknown
 from jaxstruct._io.combined import recorded_in
 from jaxstruct._io.format1 import SIZES, with_sizes
@@ -33,8 +34,9 @@ def _draw_line(axes: Axes, x: np.ndarray, runs: DataArray, faint: bool, look: St
 
     On a logarithmic axis, only the upper half of an interval that reaches 0 is drawn.
     """
-    mean = runs.astype(float).mean("run").values
-    margin = summaries.student_margin(summaries.standard_error(runs).values, runs.sizes["run"])
+    mean = summaries.known_mean(runs).values
+    errors = summaries.standard_error(runs).values
+    margin = summaries.student_margin(errors, runs.count("run").values)
     low, known = mean - margin, ~np.isnan(mean)
     if axes.get_yscale() == "log":
         mean = np.where(mean > 0, mean, np.nan)
@@ -93,7 +95,7 @@ def study_figure(
     name, final = summaries.final(data, measure)
     curves = [str(other) for other in data if data[other].dims[-2:] == ("run", "time")]
     if name not in curves:
-        raise unknown("curve", name, curves, "; or add --against")
+        raise unknown("curve", name, curves, "; or draw it against a setting (--against)")
     plots = [Plot(name)] if measure else _usual_plots(data, final)
     if ax is not None:
         plots = [plot for plot in plots if plot.variable == name] or [Plot(name)]
@@ -115,11 +117,12 @@ def study_figure(
             _draw_line(axes, _steps(runs), runs, is_many, look)
         if with_bounds:
             _draw_bounds(axes, panel, lines, panels)
-        axes.set(xlabel="time step", ylabel=printed(plot.variable), xmargin=0)
+        axes.set(xlabel="time step", xmargin=0)
+        axes.set_ylabel(printed(plot.variable), parse_math=False)
         axes.locator_params("x", nbins=5)
         axes.grid(alpha=0.3)
     panels.add_legend()
-    return panels.titled(data, f"mean of {data.sizes['run']:,} runs, 95% bands")
+    return panels.titled(data, "mean of {} runs, 95% bands")
 
 
 def _abscissa(data: Dataset, final: DataArray, name: str) -> tuple[DataArray, str]:
@@ -128,10 +131,12 @@ def _abscissa(data: Dataset, final: DataArray, name: str) -> tuple[DataArray, st
     settings = [str(dim) for dim in final.dims if dim not in (subject, "run")]
     if name in settings:
         return final[name], name
+    if name == subject:
+        raise InputError(f"each {subject} is a line here; to compare them, draw the distribution")
     data, measures = with_sizes(data), summaries.finals(data)
     numeric = [x for x in settings if final[x].dtype.kind in "if"]
-    if name in measures and numeric:
-        return measures[name].mean("run"), max(numeric, key=lambda x: final.sizes[x])
+    if name in measures and (ordered := numeric or [x for x in settings if x != "env"]):
+        return summaries.known_mean(measures[name]), max(ordered, key=lambda x: final.sizes[x])
     sizes = [x for x in SIZES if x in data]
     varying = [
         x
@@ -182,23 +187,23 @@ def against_figure(
             look = panels.style(index) | Style(label=label)
             _draw_line(axes, x, runs, len(lines) > _MANY_LINES, look)
         _label_abscissa(axes, abscissa.rename(name), is_text, with_slope)
-        axes.set_ylabel(f"final {printed(measure)}")
+        axes.set_ylabel(f"final {printed(measure)}", parse_math=False)
         axes.grid(alpha=0.3)
-        if with_slope:
+        if with_slope and panels.is_own:
             drawn = list(axes.lines)[-len(lines) :]
             legend = axes.legend(
                 drawn,
                 [str(x.get_label()) for x in drawn],
-                loc="center left" if panels.is_own else "best",
-                bbox_to_anchor=(1, 0.5) if panels.is_own else None,
+                loc="center left",
+                bbox_to_anchor=(1, 0.5),
                 frameon=False,
                 fontsize=8,
             )
             for text in legend.get_texts():
                 text.set_parse_math(False)
-    if not with_slope:
-        panels.add_legend()
-    return panels.titled(data, f"mean of {data.sizes['run']:,} runs, with 95% intervals")
+    if not (with_slope and panels.is_own):
+        panels.add_legend(in_each=with_slope)
+    return panels.titled(data, "mean of {} runs, with 95% intervals")
 
 
 def _label_abscissa(axes: Axes, values: DataArray, is_text: bool, is_size: bool) -> None:

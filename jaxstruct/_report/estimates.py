@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from jaxstruct._core import InputError
 from jaxstruct._report.fonts import with_fonts
-from jaxstruct._report.report import new_figure
+from jaxstruct._report.report import Ax, given_axes, new_figure
 
 if TYPE_CHECKING:
     import pandas
@@ -14,12 +14,18 @@ if TYPE_CHECKING:
 _NAMED, _MOST = 12, 2000  # agents that are labelled; agents that are drawn
 
 
-def plot(fitted: "pandas.DataFrame") -> "Figure":
-    """Draw a result of `fit`: each estimate and its interval, against the agent's own mean."""
+def plot(fitted: "pandas.DataFrame", *, ax: Ax = None) -> "Figure":
+    """Draw each agent's estimate and its interval, against the agent's own mean.
+
+    Args:
+        fitted: A result of `fit`. Up to 12 agents are named. Past 2,000, at most that many are
+            drawn, evenly spaced in rank.
+        ax: Matplotlib axes to draw in; by default those of a new figure.
+    """
     if not {"estimate", "low", "high", "local_mean"} <= set(getattr(fitted, "columns", ())):
         raise InputError("plot needs a result of fit")
-    figure = new_figure(6, 5)
-    draw(figure.subplots(), fitted, fitted.attrs.get("method", ""), fitted.attrs.get("confidence"))
+    figure, (axes,) = given_axes(new_figure(6, 5).subplots() if ax is None else ax, 1)
+    draw(axes, fitted, fitted.attrs.get("method", ""), fitted.attrs.get("confidence"))
     return with_fonts(figure)
 
 

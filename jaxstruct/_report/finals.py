@@ -48,7 +48,7 @@ def heat_figure(
     data: Dataset, x: str, y: str, measure: str | None = None, log: bool = False, ax: Ax = None
 ) -> Figure:
     measure, final = summaries.final(data, measure)
-    means = final.mean("run")
+    means = summaries.known_mean(final)
     for name in (x, y):
         if name not in means.dims:
             raise unknown("axis", name, list(map(str, means.dims)))
@@ -63,10 +63,9 @@ def heat_figure(
     images = [
         draw_cells(axes, means.isel(place).transpose(y, x), norm) for axes, place, _ in panels.each
     ]
-    panels.figure.colorbar(
-        images[0], ax=[one.axes for one in panels.each], label=f"final {printed(measure)}"
-    )
-    return panels.titled(data, f"mean of {data.sizes['run']:,} runs")
+    bar = panels.figure.colorbar(images[0], ax=[one.axes for one in panels.each])
+    bar.set_label(f"final {printed(measure)}", parse_math=False)
+    return panels.titled(data, "mean of {} runs")
 
 
 def distribution_figure(
@@ -78,23 +77,30 @@ def distribution_figure(
     lines, settings = lines_of(final, own), [str(x) for x in final.dims if x not in (*own, "run")]
     panels = Panels(final, settings, size=(4.5, 0.8 + 0.3 * len(lines)), ax=ax)
     for axes, place, _ in panels.each:
-        for row, (_, line) in enumerate(lines):
+        has_rows = any(line.get_label() == "median" for line in axes.lines)  # from an earlier call
+        labels = [x.get_text() for x in axes.get_yticklabels()] if has_rows else []
+        for row, (label, line) in enumerate(lines, len(labels)):
+            labels.append(label)
             if (runs := np.sort(final.isel(place | line).dropna("run").values)).size:
                 dots = runs[np.linspace(0, runs.size - 1, min(runs.size, _MOST_DOTS)).astype(int)]
                 heights = row + np.random.default_rng(0).uniform(-0.3, 0.3, dots.size)
                 axes.scatter(dots, heights, 7, style(row)["color"], alpha=0.5, lw=0)
                 axes.plot(np.median(runs), row, "|", color="black", ms=14, label="median")
                 axes.plot(runs.mean(), row, "D", color="black", mfc="white", ms=4, label="mean")
-        values = final.isel(place)
-        least, typical = float(values.min()), float(abs(values).median("run").min())
-        if least > 0 and (log or values.max() > 20 * least):
+        least, most = axes.dataLim.intervalx
+        typical = float(abs(final.isel(place)).median("run").min())
+        if least > 0 and (log or most > 20 * least):
             axes.set_xscale("log")
-        elif typical > 0 and (log or values.max() > 20 * typical):
+        elif typical > 0 and (log or most > 20 * typical):
             axes.set_xscale("symlog", linthresh=10 ** np.ceil(np.log10(max(typical, -least))))
-        axes.set_yticks(range(len(lines)), [label for label, _ in lines], parse_math=False)
-        axes.set(xlabel=f"final {printed(measure)}", ylim=(len(lines) - 0.5, -0.5))
+        elif has_rows:
+            axes.set_xscale("linear")
+        axes.set_yticks(range(len(labels)), labels, parse_math=False)
+        axes.set_ylim(len(labels) - 0.5, -0.5)
+        axes.set_xlabel(f"final {printed(measure)}", parse_math=False)
         if panels.is_own and (slot := axes.get_subplotspec()):
             axes.tick_params(labelleft=slot.is_first_col())
         axes.grid(axis="x", alpha=0.3)
-    panels.add_legend()
-    return panels.titled(data, f"each dot is one of {data.sizes['run']:,} runs")
+    if not has_rows:
+        panels.add_legend()
+    return panels.titled(data, "each dot is one of {} runs")

@@ -1,4 +1,4 @@
-"""Draws policies, visits and classes on a grid world's map, learned beside true."""
+"""Draws policies, visits and classes, learned beside true, on a grid world's map or as tables."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from jaxstruct._io.environments import map_of
 from jaxstruct._mdp.engine.results import Run
 from jaxstruct._mdp.envs import grid
 from jaxstruct._mdp.model import MDP, checked_mdp
-from jaxstruct._mdp.solvers.average import solve
+from jaxstruct._mdp.solvers.average import Solution, solve
 from jaxstruct._mdp.structure.moves import exact_move_classes
 from jaxstruct._mdp.structure.profiles import BOTH, TRANSITIONS, exact_classes
 from jaxstruct._report.fonts import with_fonts
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+World: TypeAlias = "str | os.PathLike[str] | MDP"
 Learned: TypeAlias = "Run | ArrayLike | Mapping[str, Run | ArrayLike]"
 
 # One triangle per action, as (x, y) about a cell's centre: up, down, left, right.
@@ -79,17 +80,24 @@ class _World:
             panel.locator_params(integer=True)
 
     @staticmethod
-    def read(world: str | os.PathLike[str], slip: float) -> _World:
+    def read(world: World, slip: float) -> _World:
+        if isinstance(world, MDP):
+            return _World(checked_mdp(world))
         text = checks.expect_type(
             "world",
             os.fspath(world) if isinstance(world, os.PathLike) else world,
             str,
-            "a room's name, a map or its file",
+            "an MDP, a room's name, a map or its file",
         )
         cells = grid.read_map(text) if "\n" in text or set(text) <= set("#.SGsg ") else map_of(text)
         if cells is None:
             raise InputError(f"{text} is not a grid world; name a room, or give a map or its file")
         return _World(grid.grid_mdp(cells, slip=slip), cells)
+
+    def solution(self, rewards: jax.Array) -> Solution:
+        if self.mdp.episode_length:
+            raise InputError("an episodic MDP has a policy for each stage, which is not drawn")
+        return solve(dataclasses.replace(self.mdp, rewards=rewards))
 
     def table(self, name: str, learned: object, ndim: int) -> np.ndarray:
         """Return one run's table for this world, without the padding of a study's."""
@@ -131,7 +139,7 @@ def _labelled(learned: Learned) -> dict[str, Run | ArrayLike]:
 
 
 def policy(
-    world: str | os.PathLike[str],
+    world: World,
     learned: Learned,
     *,
     slip: float = grid.SLIP,
@@ -141,24 +149,28 @@ def policy(
     """Draw a policy beside all the optimal actions. An action that is not optimal is red.
 
     Args:
-        world: The name of a room, such as "four-room-9", or a text map or its file.
+        world: The name of a room, such as "four-room-9", or a text map or its file. It may also
+            be an MDP, whose pairs are then drawn as a table.
         learned: A `Run`, or its [S] actions, such as one run's `last_policy` in a study. Of a
             batch, the first run is drawn. A dictionary from labels to those gets a map for each.
-        slip: That of the world.
+        slip: That of a world given by its name or its map.
         ax: Matplotlib axes to draw in, one for each map; by default those of a new figure.
         axes: Another name for `ax`.
     """
     own = _World.read(world, slip)
-    is_best = np.asarray(solve(own.mdp).gaps) <= 1e-6
+    is_best = np.asarray(own.solution(own.mdp.rewards).gaps) <= 1e-6 * np.ptp(own.mdp.reward_range)
     masks = {}
     for label, one in _labelled(learned).items():
         chosen = one.policy if isinstance(one, Run) else one
         if (chances := np.asarray(chosen)).ndim == 2 and chances.dtype.kind == "f":
             chosen = chances.argmax(-1)
-        taken = own.table("policy", chosen, 1)[:, None] == np.arange(4)
+        taken = own.table("policy", chosen, 1)[:, None] == np.arange(own.mdp.n_actions)
         masks[f"{label}: {(taken & ~is_best).sum()} not optimal"] = taken
     figure, panels = own.panels([*masks, "optimal"], axes if ax is None else ax)
     for panel, mask in zip(panels, [*masks.values(), is_best], strict=True):
+        if own.cells is None:
+            own.draw(panel, class_colours(np.where(mask, np.where(is_best, 0, 3), -1)))
+            continue
         own.draw(panel)
         state, action = np.nonzero(mask)
         x, y = np.asarray(own.mdp.coordinates)[state, ::-1].T
@@ -180,7 +192,7 @@ def policy(
 
 
 def visits(
-    world: str | os.PathLike[str],
+    world: World,
     learned: Learned,
     *,
     slip: float = grid.SLIP,
@@ -193,7 +205,7 @@ def visits(
         world: As for `policy`.
         learned: As for `policy`, or [S, A] visits. The optimal policy takes as many steps as the
             longest run.
-        slip: That of the world.
+        slip: That of a world given by its name or its map.
         ax: Matplotlib axes to draw in, one for each map.
         axes: Another name for `ax`.
     """
@@ -205,9 +217,7 @@ def visits(
         for label, one in _labelled(learned).items()
     }
     # The gain's derivative in a pair's reward is that pair's share of the steps.
-    shares = jax.grad(lambda x: solve(dataclasses.replace(own.mdp, rewards=x)).gain)(
-        own.mdp.rewards
-    )
+    shares = jax.grad(lambda rewards: own.solution(rewards).gain)(own.mdp.rewards)
     steps = max((table.sum() for table in seen.values()), default=0)
     tables = [*seen.values(), np.round(steps * np.asarray(shares))]
     scale = cm.ScalarMappable(colors.LogNorm(1, max(np.max(tables), 10)), "YlGnBu")
@@ -219,7 +229,7 @@ def visits(
 
 
 def classes(
-    world: str | os.PathLike[str] | MDP,
+    world: World,
     learned: Learned | None = None,
     *,
     by: str = BOTH,
@@ -233,15 +243,15 @@ def classes(
     has that colour. A pair that is alone is white.
 
     Args:
-        world: As for `policy`, or any MDP, whose pairs are then drawn as a table.
+        world: As for `policy`.
         learned: As for `policy`, or [S, A] labels.
         by: Which classes are the true ones: as for `exact_classes`, or "moves" for those that
             `learned_moves` looks for.
-        slip: That of the world.
+        slip: That of a world given by its name or its map.
         ax: Matplotlib axes to draw in, one for each map.
         axes: Another name for `ax`.
     """
-    own = _World(checked_mdp(world)) if isinstance(world, MDP) else _World.read(world, slip)
+    own = _World.read(world, slip)
     tables = {
         label: own.table("classes", one.classes if isinstance(one, Run) else one, 2)
         for label, one in _labelled({} if learned is None else learned).items()
@@ -250,7 +260,7 @@ def classes(
 
 
 def merging(
-    world: str | os.PathLike[str],
+    world: World,
     run: Run | Mapping[str, Run],
     *,
     maps: int = 7,
@@ -267,7 +277,7 @@ def merging(
         maps: The number of times, at most 23, which grow geometrically. Times that fall in one
             episode share a map.
         by: As for `classes`.
-        slip: That of the world.
+        slip: That of a world given by its name or its map.
         ax: Matplotlib axes to draw in, one for each map and one for the true classes.
         axes: Another name for `ax`.
     """

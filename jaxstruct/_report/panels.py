@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 import numpy as np
@@ -15,8 +15,10 @@ from jaxstruct._report.report import Ax, given_axes, new_figure, printed, shown
 from jaxstruct._runtime.family import Plot
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.legend import Legend
     from xarray import DataArray, Dataset
 
 _ANY_PLOT = Plot("")
@@ -88,7 +90,7 @@ class Panels:
         else:
             self.figure, panels = given_axes(ax, len(wanted))
         self.each = [Panel(axes, *own) for axes, own in zip(panels, wanted, strict=True)]
-        self._earlier = panels[0].get_legend_handles_labels()
+        self._earlier = {axes: _legend_entries(axes) for axes in panels}
         self._earlier_lines = {line for axes in panels for line in axes.lines}
         for axes, place, kind in self.each:
             titles = [self._title(name, index) for name, index in place.items()]
@@ -97,7 +99,7 @@ class Panels:
 
     def style(self, index: int) -> Style:
         """Go on from the styles of any lines that the user's axes already label."""
-        return style(len(self._earlier[1]) + index)
+        return style(len(self._earlier[self.each[0].axes]) + index)
 
     def _title(self, name: str, index: int) -> str:
         value = shown(self._values[name].values.tolist()[index])
@@ -107,39 +109,55 @@ class Panels:
             else f"{printed(name)} = {value}"
         )
 
-    def add_legend(self) -> None:
-        """Put it below a figure of our own, or else in the first of the user's axes."""
-        drawn = [x for panel in self.each for x in panel.axes.lines if x not in self._earlier_lines]
-        lines = {str(line.get_label()): line for line in drawn}
-        if self.is_own:
-            figure, longest = self.figure, max(map(len, lines), default=0)
-            columns = max(1, int(figure.get_figwidth() / (1 + 0.08 * longest)))
-            figure.set_figheight(figure.get_figheight() + 0.22 * math.ceil(len(lines) / columns))
-            legend = figure.legend(
-                lines.values(),
-                lines,
-                loc="outside lower center",
-                ncols=columns,
-                frameon=False,
-                handlelength=3,
-            )
-        else:
-            handles, labels = self._earlier
-            legend = self.each[0].axes.legend(
-                [*handles, *lines.values()], [*labels, *lines], frameon=False
-            )
-        for text in legend.get_texts():
-            text.set_parse_math(False)
+    def add_legend(self, in_each: bool = False) -> None:
+        """Put it below a figure of our own, or else in the first of the user's axes, or in each."""
+        panels = [panel.axes for panel in self.each]
+        for group in [[axes] for axes in panels] if in_each else [panels]:
+            drawn = [x for axes in group for x in axes.lines if x not in self._earlier_lines]
+            lines = {str(line.get_label()): line for line in drawn}
+            if self.is_own:
+                legend = _legend_below(self.figure, lines)
+            else:
+                entries = [*self._earlier[group[0]], *lines.items()]
+                labels, handles = zip(*entries, strict=True) if entries else ((), ())
+                legend = group[0].legend(handles, labels, frameon=False, fontsize="small")
+            for text in legend.get_texts():
+                text.set_parse_math(False)
 
     def titled(self, data: Dataset, what: str) -> Figure:
+        """Give a figure of our own a heading, in which the number of runs fills the braces."""
         if not self.is_own:
             return self.figure
+        what = what.format(f"{data.sizes['run']:,}") if data.sizes["run"] > 1 else "one run"
         env = study_of(data).get("env")
         heading = f"{env}: {what}" if isinstance(env, str) else what[0].upper() + what[1:]
         if len(self.each) < self._wanted:
-            heading += f"; {len(self.each)} of {self._wanted} panels, see plot --select"
+            heading += f"; {len(self.each)} of {self._wanted} panels, so select fewer settings"
         self.figure.suptitle(heading, parse_math=False, fontsize=11)
         return self.figure
+
+
+def _legend_entries(axes: Axes) -> list[tuple[str, Artist]]:
+    """Return what is labelled so far. Only a legend keeps a label that starts with "_"."""
+    handles, labels = axes.get_legend_handles_labels()
+    legend = axes.get_legend()
+    listed = zip(legend.get_texts(), legend.legend_handles, strict=True) if legend else ()
+    entries = [(text.get_text(), handle) for text, handle in listed if handle]
+    known = {label for label, _ in entries}
+    return entries + [x for x in zip(labels, handles, strict=True) if x[0] not in known]
+
+
+def _legend_below(figure: Figure, entries: Mapping[str, Artist]) -> Legend:
+    columns = max(1, int(figure.get_figwidth() / (1 + 0.08 * max(map(len, entries), default=0))))
+    figure.set_figheight(figure.get_figheight() + 0.22 * math.ceil(len(entries) / columns))
+    return figure.legend(
+        entries.values(),
+        entries,
+        loc="outside lower center",
+        ncols=columns,
+        frameon=False,
+        handlelength=3,
+    )
 
 
 def _new_panels(groups: Sequence[Hashable], size: tuple[float, float]) -> tuple[Figure, list[Axes]]:

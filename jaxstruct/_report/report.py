@@ -71,7 +71,7 @@ def name_ticks(
         axis.set_ticks(range(names.size), labels, parse_math=False, rotation=rotation)
         for label in axis.get_ticklabels() if ha else ():
             label.set(ha=ha)
-    axis.set_label_text(printed(str(names.name)))
+    axis.set_label_text(printed(str(names.name)), parse_math=False)
 
 
 def json_rows(summary: "pandas.DataFrame", fields: list[str]) -> dict[str, dict[str, float | None]]:

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from jaxstruct._core import InputError
+from jaxstruct._core import InputError, checks
 from jaxstruct._core.names import unknown
 from jaxstruct._io.combined import family_of, recorded_in
 from jaxstruct._io.results import study_of
-from jaxstruct._report.batches import Data, as_dataset
+from jaxstruct._report.batches import Data, as_dataset, label
 
 if TYPE_CHECKING:
     import pandas
@@ -20,17 +20,29 @@ _RESAMPLES = 2000
 
 
 def standard_error(values: "xarray.DataArray") -> "xarray.DataArray":
-    """Return the standard error of the mean over runs, which is NaN for a single run."""
-    if values.sizes["run"] == 1:
-        return values.mean("run") * float("nan")
-    return values.astype(float).std("run", ddof=1) / values.sizes["run"] ** 0.5
+    """Return the standard error of the mean over the runs that are not NaN, if there are two."""
+    known = values.count("run")
+    squares = ((values.astype(float) - values.astype(float).mean("run")) ** 2).sum("run")
+    return (squares / (known * (known - 1)).where(known > 1)) ** 0.5
 
 
-def student_margin(errors: _Errors, runs: int) -> _Errors:
+def student_margin(errors: _Errors, runs: int | np.ndarray) -> _Errors:
     """The half-width of Student's 95% interval for a mean, from its standard error."""
     from scipy.special import stdtrit
 
     return stdtrit(runs - 1, 0.975) * errors
+
+
+def known_mean(values: "xarray.DataArray") -> "xarray.DataArray":
+    """Return the mean over the runs that are not NaN, and warn if only some are."""
+    known, runs = values.count("run"), values.sizes["run"]
+    if (fewest := int(known.where(known > 0, runs).min())) < runs:
+        warnings.warn(
+            f"{values.name} is NaN in up to {runs - fewest:,} of {runs:,} runs, which its mean "
+            "leaves out",
+            stacklevel=2,
+        )
+    return values.astype(float).mean("run")
 
 
 def finals(data: "xarray.Dataset") -> dict[str, "xarray.DataArray"]:
@@ -45,14 +57,18 @@ def finals(data: "xarray.Dataset") -> dict[str, "xarray.DataArray"]:
             found |= {f"{name}_{x}": last.sel({axis: x}, drop=True) for x in last[axis].values}
         else:
             found[name] = last
-    return {name: values.astype(float) for name, values in found.items()}
+    return {name: values.astype(float).rename(name) for name, values in found.items()}
 
 
 def final(data: "xarray.Dataset", measure: str | None) -> tuple[str, "xarray.DataArray"]:
     measures = finals(data)
     name = next(iter(measures)) if measure is None else measure
+    checks.expect_type("measure", name, str, "the name of a built-in measure or of one in record=")
     if name not in measures:
         raise unknown("measure", name, measures)
+    if measure is not None and measures[name].isnull().all():
+        hint = "; run them with coverage=True" * (name == "left_confidence_set")
+        raise InputError(f"none of these runs has a final value of {name}{hint}")
     return name, measures[name]
 
 
@@ -82,7 +98,7 @@ def statistics(values: "xarray.DataArray", baseline: str | None = None) -> "xarr
     table = values.mean("run", skipna=False).to_dataset(name="mean")
     dims = table["mean"].dims
     low, high = _bootstrap(np.stack([values, difference.transpose(*values.dims)]))
-    table["se"] = standard_error(values)
+    table["se"] = standard_error(values).where(table["mean"].notnull())
     table["low"], table["high"] = (dims, low[0]), (dims, high[0])
     table["median"] = dims, np.median(values, axis=-1)
     table["p95"] = dims, np.quantile(values, 0.95, axis=-1)
@@ -107,7 +123,7 @@ def summarize(
 
     Run i is compared with the baseline's run i, so give every batch the same key. Batches must be
     of one family and have the same checkpoints. If their numbers of runs differ, all are cut to
-    the fewest, with a warning. A failed run makes its row NaN.
+    the fewest, with a warning. A run whose measure is NaN makes that mean NaN.
 
     Args:
         data: A result of `sweep` or `load_results`, or a selection from one; a result of any
@@ -119,7 +135,7 @@ def summarize(
     import xarray
 
     results = as_dataset(data)
-    baseline = None if baseline is None else str(baseline)
+    baseline = None if baseline is None else label(baseline)
 
     def of_first(runs: int | None) -> "xarray.Dataset":
         part = results.isel(run=slice(runs), missing_dims="ignore")

@@ -83,7 +83,7 @@ class Results(PyTree):
         if (batch.times != times).any():
             raise checks.InputError("these runs have different checkpoints; convert each alone")
         shapes = {name: rows.shape[2:] for name, rows in (batch.recorded or {}).items()}
-        variables = {**self.variables, **recorded_variables(self.kinds, self.variables, shapes)}
+        variables = {**self.variables, **_own_variables(self.kinds, self.variables, shapes)}
         arrays = {}
         for name, variable in variables.items():
             values = variable.read(batch)
@@ -123,7 +123,7 @@ class Results(PyTree):
             return super().__repr__()
         if (failed := batch.status[batch.status != Status.OK]).size:
             lines.append(f"  {failed.size:,} failed, with the status {failed[0]} in the first")
-        given = [name for name, value in fields_of(self).items() if value is not None]
+        given = [name for name, value in fields_of(self).items() if jax.tree.leaves(value)]
         return "\n".join([*lines, f"Fields: {', '.join(given)}"])
 
     def _heading(self, batch: "Results") -> str:
@@ -139,7 +139,9 @@ class Results(PyTree):
             for name, variable in self.variables.items()
             if variable.axes in ((), ("time",))
         }
-        found |= {name: rows for name, rows in (self.recorded or {}).items() if rows.ndim == 2}
+        for name, rows in (self.recorded or {}).items():
+            if rows.ndim == 2:
+                found[f"recorded[{name!r}]" if name in found else name] = rows
         curves = {name: np.array(x).real * 1.0 for name, x in found.items() if x is not None}
         return {name: x.reshape(len(self.times), -1)[:, -1] for name, x in curves.items()}
 
@@ -180,6 +182,19 @@ _NETCDF_NAME = re.compile(r"[^\W_]([\w .+-]{0,58}\w)?")
 def recorded_variables(
     kinds: Sequence[str], built_in: Mapping[str, Variable], shapes: Mapping[str, tuple[int, ...]]
 ) -> dict[str, Variable]:
+    """Return the variables for a study's own measures, whose names must also suit a file."""
+    for name in shapes:
+        if not _NETCDF_NAME.fullmatch(name):
+            raise checks.InputError(
+                f"a measure cannot be stored as {name!r}; give it a name of up to 60 letters, "
+                "digits, underscores and spaces, which starts with a letter or a digit"
+            )
+    return _own_variables(kinds, built_in, shapes)
+
+
+def _own_variables(
+    kinds: Sequence[str], built_in: Mapping[str, Variable], shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, Variable]:
     """Return the variables for the user's measures, from the shape of each at one checkpoint.
 
     A measure that is an array has the further axes `NAME_0`, `NAME_1` and so on.
@@ -188,11 +203,6 @@ def recorded_variables(
     taken = {*kinds, *built_in, *(axis for x in built_in.values() for axis in x.axes)}
     taken.update(*axes.values())
     for name in shapes:
-        if not _NETCDF_NAME.fullmatch(name):
-            raise checks.InputError(
-                f"a measure cannot be stored as {name!r}; give it a name of up to 60 letters, "
-                "digits, underscores and spaces, which starts with a letter or a digit"
-            )
         if name in taken or _RESERVED.fullmatch(name):
             raise checks.InputError(
                 f"a measure cannot be stored as {name!r}, as the results use that name; rename it"

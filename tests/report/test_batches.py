@@ -1,5 +1,6 @@
 """Batches of runs print briefly, and become datasets, summaries and figures."""
 
+import dataclasses
 import functools
 import pickle
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import xarray
 from matplotlib.figure import Figure
+from scipy import stats
 
 import jaxstruct as js
 from jaxstruct._study.description import read_study
@@ -154,6 +156,9 @@ def test_a_new_figure_has_the_recorded_measures_and_shows_in_a_notebook():
         (lambda: js.summarize(jax.tree.map(lambda x: x[None], batch())), "one axis of runs"),
         (lambda: js.summarize(batch(), measure="best"), "choose from regret.*best_pulls"),
         (lambda: jax.eval_shape(js.summarize, batch()), "traced runs"),
+        (lambda: js.summarize(batch(), measure=len), "or of one in record="),
+        (lambda: js.plots.curves(recording(x=np.nan * batch().regret), measure="x"), "none of"),
+        (lambda: js.plots.against({"a": batch()}, "policy"), "draw the distribution"),
         (lambda: batch().to_xarray(learner="a"), "choose from policy"),
         (lambda: js.plots.against(batch(), "delta"), "dictionary from its values"),
         (lambda: js.plots.heat_map({1: batch()}, "a", "b"), r"must be \(policy, a, b\)"),
@@ -194,3 +199,68 @@ def test_learners_that_cannot_be_told_apart_need_labels():
     tables = [js.c_ucrl_known(classes=x) for x in (np.zeros((6, 2)), np.eye(6, 2))]
     with pytest.raises(ValueError, match="its own label"):
         read_study({"env": "riverswim-6", "learner": tables})
+
+
+def recording(**measures):
+    return dataclasses.replace(batch(), recorded=measures)
+
+
+def test_a_batchs_own_measure_may_have_any_name():
+    name = "cost ($^$/step)"
+    runs = recording(**{name: 2 * batch().regret})
+    assert js.summarize(runs)[name].item() == pytest.approx(2 * batch().regret[:, -1].mean())
+    figure = Figure()
+    axes = figure.subplots(4)
+    js.plots.curves(runs, measure=name, ax=axes[0])
+    js.plots.distribution(runs, measure=name, ax=axes[1])
+    js.plots.against({1: runs}, "$^$", measure=name, ax=axes[2])
+    js.plots.heat_map({(1, 2): runs}, "$^$", "$$", measure=name, ax=axes[3])
+    figure.draw_without_rendering()  # which fails if a label is read as a formula
+    assert axes[0].get_ylabel() == name
+
+
+def test_keys_of_mixed_types_lose_no_batch():
+    (axes,) = js.plots.against({None: batch(), 3: batch(0.5)}, "cap").axes
+    assert [x.get_text() for x in axes.get_xticklabels()] == ["None", "3"]
+    means = [x.regret[:, -1].mean() for x in (batch(), batch(0.5))]
+    np.testing.assert_allclose(axes.lines[0].get_ydata(), means, 1e-6)
+    table = js.summarize({("a", 1): batch(), ("a", 2): batch(0.5)}, baseline=("a", 2))
+    np.testing.assert_allclose(table["difference"], [means[0] - means[1], 0], 1e-5)
+
+
+@pytest.mark.parametrize("keys", [(0.1, 0.5), ("wide", "narrow")])
+def test_against_a_measure_takes_its_means_and_not_the_keys(keys):
+    batches = dict(zip(keys, (batch(), batch(0.5)), strict=True))
+    (line,) = js.plots.against(batches, "best_pulls").axes[0].lines
+    points = sorted([x.pulls[:, 0].mean(), x.regret[:, -1].mean()] for x in batches.values())
+    np.testing.assert_allclose(line.get_xydata(), points, 1e-6)
+
+
+def test_further_calls_add_to_what_the_axes_show():
+    rows, slopes = Figure().subplots(2)
+    for label, runs in (("_a", batch()), ("b", batch(0.5)), ("b", batch())):
+        js.plots.distribution({label: runs}, ax=rows)
+        js.plots.against({(label, 1): runs, (label, 2): runs}, "agents", ax=slopes)
+    assert [x.get_text() for x in rows.get_yticklabels()] == ["_a", "b", "b"]
+    assert [round(x.get_offsets()[:, 1].mean()) for x in rows.collections] == [0, 1, 2]
+    assert [x.get_text() for x in rows.get_legend().get_texts()] == ["median", "mean"]
+    assert [x.get_text().split(":")[0] for x in slopes.get_legend().get_texts()] == ["_a", "b", "b"]
+    assert len({line.get_color() for line in slopes.lines}) == 3
+
+
+def test_runs_without_a_value_are_reported_and_do_not_narrow_the_band():
+    values = np.repeat([[1.0], [2], [6], [np.nan], [np.nan], [np.nan]], 4, 1)
+    with pytest.warns(UserWarning, match="NaN in up to 3 of 6 runs"):
+        (axes,) = js.plots.curves(recording(some=values), measure="some").axes
+    band = axes.collections[0].get_paths()[0].vertices[:, 1]
+    expected = stats.ttest_1samp([1, 2, 6], 0).confidence_interval()
+    np.testing.assert_allclose([band.min(), band.max()], expected)
+
+
+def test_any_mdp_is_drawn_as_a_table():
+    learned, optimal = js.plots.policy(RIVER, [0, 1, 1, 1]).axes
+    assert learned.get_title() == "learned: 1 not optimal"
+    is_white = (optimal.images[0].get_array() == 1).all(-1)
+    assert is_white.tolist() == [[True] * 4, [False] * 4]
+    *_, optimal, _ = js.plots.visits(RIVER, np.full((4, 2), 1000)).axes
+    assert (optimal.images[0].get_array() == 1).all(-1).tolist() == is_white.tolist()
