@@ -177,6 +177,34 @@ class Simulator(Generic[Result]):
             a leading axis of runs, as from `jax.vmap`. Under `jit` or `vmap` it is such a `vmap`,
             which uses one core and reports no progress. The other arguments are `simulate`'s.
 
+            Ctrl-C ends it at once. The runs in progress, one on each core, finish in the
+            background and are discarded.
+
+            **The parallel schedule in an MDP** computes a block of up to 4,096 steps together, by
+            composing each step's map from state to next state. A block is shorter for more runs
+            or states; once their product passes a million, it is 16 steps, one after another. Step
+            learners, policies of probabilities and episodic MDPs always take their steps in turn.
+            A run whose episode has ended waits until two thirds of the runs are waiting, and then
+            they plan together. Value iteration tests for convergence once in 8 sweeps, or 32 for
+            PSRL, and keeps the first sweep that passed.
+
+            **Memory on a GPU.** JAX reserves 75% of it, unless `XLA_PYTHON_CLIENT_PREALLOCATE` is
+            false; `XLA_PYTHON_CLIENT_MEM_FRACTION` sets that share. A batch is split into chunks
+            of at most 16,384 runs that need at most half of the share. Compiling allocates a
+            program's buffers, so a batch with large tables is first compiled narrow, to learn its
+            size.
+
+            **Trials on a GPU.** A batch first runs a few short horizons, for about two seconds at
+            most, to foresee its time. A chunk that would take over two minutes is narrowed towards
+            one minute, but not below 1,024 runs, so that a study saves and shows progress.
+
+            **CUDA graphs.** By default the host tests the condition of every loop. A batch that is
+            foreseen to take over twice as long as compiling does is compiled again as one CUDA
+            graph, which is used only if it gives exactly the trial's results, and sooner. Loops in
+            graphs need CUDA 12.3. For a `jit` of your own, set the compiler option
+            `xla_gpu_enable_command_buffer` to
+            `"FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,DYNAMIC_SLICE_FUSION"`.
+
             Args:
                 schedule: "sequential" makes runs one after another on each core, and "parallel"
                     advances them all at once; "auto" is sequential on a CPU only.

@@ -86,7 +86,29 @@ def make_job(
 
     `jax.jit` and `jax.vmap` work over the key, the MDP and the learner. A key gives the same run
     alone, in any batch and with any checkpoints. Bad input raises `ValueError`; where it is
-    traced, the regret is NaN and `status` gives the reason.
+    traced, the regret is NaN and `status` gives the reason. Regret is refused for an MDP whose
+    optimal gain differs between states reachable from the start, since one step could then lose
+    reward for ever.
+
+    Counts are integers and regret is derived from them, so float32 stays accurate past 2²⁴ steps.
+    Without a trace, memory does not grow with the horizon.
+
+    An MDP of the same sizes compiles again only if it gains unavailable actions or rewards far from
+    0, or if other rows are wide: a few rows with many successors are counted apart from the rest.
+
+    Every draw is Threefry-2x32 of a key and a position:
+
+    | Key | Used for |
+    |---|---|
+    | `fold_in(key, 0)` | The steps |
+    | `fold_in(fold_in(key, 1), e)` | The plan of episode e |
+    | `fold_in(key, 2)` | Ties in told profiles |
+    | `fold_in(key, 3)`, `4`, `5` | The learner's `init`; relabelling; a fresh MDP |
+    | `fold_in(key, 7)`, `8` | In a team, the rounding of counts; the draw of whom to trust |
+    | `fold_in(key, 16 + a)` | The key of a team's agent a, but for agent 0, which has the run's |
+
+    Step t, counted from 0, takes the two words at position (t, 0): one for the next state, one for
+    the reward. (t, 1) is for a random action or a step learner's key, and (t, 2) for a restart.
 
     Args:
         mdp: An MDP, or a function that JAX can trace from a key to one. Each run then has its own,
@@ -94,11 +116,15 @@ def make_job(
         checkpoints: A number of evenly spaced times to record, or the times themselves, which are
             sorted and completed with the horizon.
         record: Functions from a `State` to an array, by name. `run.recorded` then has their values,
-            with a row for each checkpoint.
+            with a row for each checkpoint. The parallel schedule evaluates them after every block
+            of steps, so keep them cheap there.
         coverage: Record whether the true MDP ever left the learner's confidence set.
         misclustering: Record the mis-clustering ratio and bias of the learner's partition.
-        trace: Record each episode's policy, partition and optimistic gain. True makes room for all
-            that a doubling rule can produce; a number keeps that many of the first.
+        trace: Record each episode's policy, partition and optimistic gain. A number keeps that many
+            of the first. True makes S·A·log₂(8T / SA) rows, but at most T, which is enough for any
+            doubling rule, and more for a `Planner` whose `growth` is below 1 and not traced; so
+            each new horizon or growth compiles again. If episodes are dropped for lack of rows,
+            `measures.certificates` warns, and the other measures refuse the run.
         certificates: Add to the trace, which this turns on, what each episode's confidence set
             proves about its policy: see `measures.certificates`.
         discount: Below 1, record `discounted_gaps` and `large_gaps` at this discount. By default it
@@ -108,11 +134,14 @@ def make_job(
             cannot gain from a lucky one. Results come back in the original numbering.
         counts: Logged or earlier `Counts` for the learner to start from, with the MDP's sizes and
             `reward_range`. The results count only the run's own steps. `simulate_many` also takes
-            a table for each run. A `StepLearner` observes their steps, in one shuffled order.
+            a table for each run. They may name any successors, and samples of actions that the MDP
+            does not allow are left out. A `StepLearner` takes one table that is not traced, and
+            observes its steps in one shuffled order, each with its pair's mean reward.
         resumable: Return the run's `state` too.
         resume: Such a run, or a state, to go on with up to `horizon` steps in all. The key, the
-            MDP, the learner and the options must be the same. The result is exactly that of one
-            long run, has the earlier checkpoints before the new ones, and can be resumed in turn.
+            MDP, the learner, its code, `counts` and the other options must be the same. The result
+            is exactly that of one long run, has the earlier checkpoints before the new ones, and
+            can be resumed in turn.
 
     >>> import jax, jaxstruct as js
     >>> key, river = jax.random.key(0), js.envs.river_swim(6)
