@@ -7,6 +7,7 @@ from types import ModuleType
 # A pickle names the module of each class and function in it. These modules held some before 0.3.0.
 _MOVED = {
     "dense": "algorithms.colme",
+    "shrinkage": "simulation.pickles",
     **{
         name: f"algorithms.{name}"
         for name in ("on_graph", "regression", "strategies", "weightings")

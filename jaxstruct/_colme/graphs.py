@@ -38,8 +38,14 @@ def random_regular_graph(
     A ring lattice on shuffled agents is randomised by rounds of degree-preserving edge swaps, so
     the graph is close to uniform among the regular ones, but not exactly so.
 
-    >>> np.bincount(random_regular_graph(6, 3).ravel()).tolist()
-    [3, 3, 3, 3, 3, 3]
+    Args:
+        n_agents: The number of agents. Its product with the degree must be even.
+        degree: The number of neighbours.
+        seed: Selects the graph, which is drawn in NumPy.
+
+    Examples:
+        >>> np.bincount(random_regular_graph(6, 3).ravel()).tolist()
+        [3, 3, 3, 3, 3, 3]
     """
     size = checks.whole_number("n_agents", n_agents, 1, limits.AGENTS)
     degree = min(checks.whole_number("degree", degree, 0, limits.AGENTS), size - 1)

@@ -77,11 +77,16 @@ class Algorithm(Configurable, Generic[Memory]):
         return True
 
     def peers(self, memory: Memory) -> Array | None:
-        """Optional: the `[peer, agent]` mask of each agent's class; else precision is NaN."""
+        """Optional: the `[peer, agent]` mask of the classes in `memory`; else precision is NaN."""
         return None
 
     def messages(self, memory: Memory, time: Array) -> ArrayLike:
-        """Optional: how many messages an agent has had in `time` steps, on average; else NaN."""
+        """Optional: how many messages an agent has received, on average; else NaN.
+
+        Args:
+            memory: What the last step returned.
+            time: The number of steps taken.
+        """
         return jnp.nan
 
 

@@ -22,7 +22,10 @@ _EPSILON = checks.Domain("epsilon", "at least 0", lambda x: x >= 0)
 def inverse_radius(
     epsilon: ArrayLike, *, sigma: ArrayLike, delta: ArrayLike, n_agents: ArrayLike
 ) -> Array:
-    """⌈β⁻¹(ε)⌉: the least n whose `radius` is below ε, as a float; infinite if there is none."""
+    """Return the least n whose `radius` is below `epsilon`, as a float; infinite if there is none.
+
+    `sigma`, `delta` and `n_agents` are as for `radius`, and all arguments broadcast.
+    """
     epsilon, sigma = _EPSILON.or_nan(epsilon), SIGMA.or_nan(sigma)
     delta = checks.DELTA.or_nan(delta)
     invalid = jnp.isnan(epsilon + sigma + delta + checks.floats(n_agents))
@@ -58,15 +61,30 @@ def guarantees(
     epsilon: ArrayLike,
     eta: ArrayLike = 0.0,
 ) -> Guarantees:
-    """The theorems for agents with these [agent] means.
+    """Return what the theorems of Asadi (2022) promise agents with these means.
 
     With η = 0 they are Theorems 10 and 11, for simple weights. With η > 0 they are Theorems 12
     and 13, for class-uniform weights.
 
-    >>> means = [0.2] * 67 + [0.4] * 67 + [0.8] * 66
-    >>> promised = guarantees(means, sigma=0.5, delta=1e-3, epsilon=0.01)
-    >>> round(float(promised.threshold.min()), 3)
-    0.049
+    Args:
+        means: The `[agent]` true means, of at most 5,000 agents.
+        sigma: The samples' sub-Gaussian scale, as one number.
+        delta: The risk.
+        epsilon: The error ε that is wanted.
+        eta: The largest gap within a class.
+
+    Returns:
+        A record with these fields, by agent. `samples`, which is `[peer, agent]`, is n*: the
+        samples that settle whether a peer is in the class. After `class_time`, ζ, the class is
+        right with probability 1 − δ/8. After `mean_time`, τ, the error is at most ε with
+        probability 1 − δ/4. `local_time`, one number, is the same for an agent alone. For an ε
+        below `threshold`, the class is found before `local_time`, so collaboration pays.
+
+    Examples:
+        >>> means = [0.2] * 67 + [0.4] * 67 + [0.8] * 66
+        >>> promised = guarantees(means, sigma=0.5, delta=1e-3, epsilon=0.01)
+        >>> round(float(promised.threshold.min()), 3)
+        0.049
     """
     means = checks.vector("means", means, "agents", limits.DENSE_AGENTS)
     MEANS.check(means)

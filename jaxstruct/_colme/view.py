@@ -21,10 +21,21 @@ Radius = Callable[..., ArrayLike]  # with the signature of `radius`
 
 
 def radius(n: ArrayLike, *, sigma: ArrayLike, delta: ArrayLike, n_agents: ArrayLike) -> Array:
-    """β of Lemma 11 of Asadi (2022): σ √(2 (1 + 1/n) ln(√(n + 1) · 8A / δ) / n), infinite at 0.
+    r"""The confidence radius β of a mean of n samples, from Lemma 11 of Asadi (2022).
 
-    >>> round(float(radius(100, sigma=0.5, delta=0.001, n_agents=200)), 4)
-    0.2895
+    $$\beta(n) = \sigma \sqrt{\frac{2}{n} (1 + \frac{1}{n}) \ln \frac{8 A \sqrt{n + 1}}{\delta}}$$
+
+    It is infinite at 0. A count between 0 and 1 is one sample with the scale σ / √n.
+
+    Args:
+        n: The number of samples. All arguments broadcast.
+        sigma: Their sub-Gaussian scale σ.
+        delta: The risk δ.
+        n_agents: A, the number of agents that share the risk.
+
+    Examples:
+        >>> round(float(radius(100, sigma=0.5, delta=0.001, n_agents=200)), 4)
+        0.2895
     """
     risk = laplace.log_risk(delta, 8 * checks.floats(n_agents))
     beta, counts = SIGMA.or_nan(sigma) * laplace.radius(n, 2, risk), jnp.asarray(n)
@@ -47,8 +58,8 @@ def own_radius(function: Radius, n: ArrayLike, scale: Array, **parameters: Array
 class View(PyTree):
     """The agents' memories. Tables are [peer, agent], so they broadcast against [agent] vectors.
 
-    An agent is its own peer, always up to date. A peer never queried has count 0, mean 0 and an
-    infinite radius, and one whose reply was too noisy to use has count 0. For vectors,
+    An agent is its own peer, always up to date. A peer never queried, or forgotten, has count 0,
+    mean 0 and an infinite radius. One whose reply was too noisy to use has count 0. For vectors,
     `means` is [d, peer, agent] and `own_mean` is [d, 1, agent].
 
     Attributes:
@@ -147,19 +158,32 @@ def gaps(view: View) -> Array:
 
 @checks.typed
 def optimistic_distance(view: View) -> Array:
-    """[peer, agent] (4.2): the gap between two means, less both radii."""
+    r"""Return the `[peer, agent]` gaps between the means of a `view`, less both radii.
+
+    $$d_{a,l} = \lvert \bar x_{a,a} - \bar x_{a,l} \rvert - \beta(n_{a,a}) - \beta(n_{a,l})$$
+
+    For vectors, the gap is that of the farthest coordinate. This is (4.2) of Asadi (2022).
+    """
     return gaps(view) - (view.own_radius + view.radii)
 
 
 @checks.typed
 def optimistic_class(view: View) -> Array:
-    """[peer, agent] Definitions 23 and 27: whether the optimistic distance is at most η."""
+    """Return the `[peer, agent]` mask of whether `optimistic_distance(view)` is at most η."""
     return optimistic_distance(view) <= view.eta
 
 
 @checks.typed
 def soft_class(view: View, temperature: ArrayLike) -> Array:
-    """[peer, agent] σ((η − distance) / temperature): `optimistic_class` made smooth."""
+    """Return `optimistic_class` made smooth: sigmoid((η − distance) / temperature).
+
+    Args:
+        view: The agents' memories.
+        temperature: A positive number, in the units of the means.
+
+    Returns:
+        `[peer, agent]` degrees of membership, which are 1 for a peer never heard from.
+    """
     heard = view.radii + view.own_radius < jnp.inf  # or gradients would be NaN
     margin = view.eta - jnp.where(heard, optimistic_distance(view), 0)
     return jnp.where(heard, jax.nn.sigmoid(margin / checks.TEMPERATURE.or_nan(temperature)), 1)

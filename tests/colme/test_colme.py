@@ -15,7 +15,7 @@ from experiments.colme import REFERENCE
 from jaxstruct import colme
 from jaxstruct._colme.algorithms.strategies import next_member
 from jaxstruct._colme.family import VARIANTS
-from tests.helpers import DATA, KEY, assert_same, lane, make_variant, quick_for
+from tests.helpers import DATA, KEY, SLOW_TO_COMPILE, assert_same, lane, make_variant, quick_for
 from tests.oracles.colme import beta
 
 THESIS = colme.gaussian([0.2, 0.4, 0.8], 0.5, n_agents=200)
@@ -131,6 +131,18 @@ def test_pickles_of_earlier_versions_find_their_classes():
     assert stored("dense", "Dense") is type(colme.collaborative())
     assert stored("state", "State") is colme.State
     assert stored("weightings", "soft_weighting") is colme.soft_weighting
+
+
+@pytest.mark.parametrize("variant", ["james-stein", pytest.param("mixture", marks=SLOW_TO_COMPILE)])
+def test_pickled_states_of_version_0_2_go_on_with_todays_shrinkage(variant):
+    """The file holds, by algorithm, a state after five steps, and the samples of six."""
+    state, samples = pickle.loads((DATA / "shrinkage-0.2.pickle").read_bytes())[variant]
+    expected = colme.init(VARIANTS[variant](0.5), samples.shape[1])
+    assert repr(state.algorithm) == repr(expected.algorithm)
+    for row in samples:
+        expected = colme.step(expected, row)
+    found = colme.step(state, samples[-1])
+    np.testing.assert_allclose(found.estimates, expected.estimates, atol=1e-5)
 
 
 def test_pickled_states_of_version_0_2_go_on():

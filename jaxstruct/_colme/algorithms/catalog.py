@@ -46,21 +46,56 @@ def collaborative(
 ) -> Algorithm:
     """ColME, Algorithm 9 of Asadi (2022). All agents perceive, then all query, then all estimate.
 
-    With a positive `eta` and `class_uniform_weighting` it is η-ColME. Numbers are traced.
+    Each agent asks one peer a step for its running mean. Its estimate is a weighted mean of the
+    answers from its `optimistic_class`. With a positive `eta` and `class_uniform_weighting` it is
+    η-ColME. Numbers are traced, as are those in a `jax.tree_util.Partial` given as `reply` or
+    `radius`. It holds `[peer, agent]` tables, so it takes at most 5,000 agents.
+
+    **Vectors.** Each of d coordinates is tested at δ / d. A sample with any NaN is missing.
+
+    **A given σ** is trusted: every peer in the class is used, however noisy. Your own samples get a
+    warning if they contradict it, unless there is a window.
+
+    **An unknown σ** is estimated so that one agent's wild samples spoil only its own estimate.
+
+    - An agent's variance is (its sum of squares + 50 × the pooled variance) / (n − 1 + 50).
+    - An agent stays out of the pool, and keeps its own variance, if that formula gives over 9 times
+      the median positive variance when the median stands in for the pooled one. So fewer than half
+      of the agents may be wild.
+    - An agent ignores a peer whose variance is over 9 times both its own and the pooled one. It
+      does not drop that peer, and uses it again if it calms down.
+    - Until the agents have 10 degrees of freedom between them, each goes alone.
+
+    **Replies.** An answer's radius is that of the count received, with the sender's σ. So noise can
+    be allowed for by a smaller count, which may be a fraction, or by a wider `radius`. A mean that
+    is not finite, or a count that is not positive and finite, leaves the agent as if it had never
+    asked that peer. An agent's own mean does not pass through `reply`, nor does an estimated σ.
+
+    **A window** also makes an agent forget an answer that is so many steps old. It then asks that
+    peer again, even one that it had dropped. An answer may thus rest on samples up to two windows
+    old. δ is no guarantee, since the same test is made on ever new samples. The window's samples
+    are stored, and window × agents × d may be at most 2²⁸.
 
     Args:
         sigma: The samples' sub-Gaussian scale: a Gaussian's standard deviation, or 0.5 for samples
             in [0, 1]. One number, or one for each agent. If it is left out, it is estimated from
             the samples so far, and δ is no longer a guarantee.
         delta: The risk.
-        strategy: `(key, view, members) -> [agent]` peers; one out of range means no query.
-        weighting: `(view) -> [peer, agent]` non-negative scores.
-        eta: Agents whose means are within this gap share a class, and estimate its mean.
+        strategy: `strategy(key, view, members)` returns the `[agent]` peers to ask. An agent's own
+            number, or one out of range, means no query.
+        weighting: `weighting(view)` returns non-negative `[peer, agent]` scores.
+        eta: An agent's class is all agents whose means are within this gap of its own. Classes may
+            overlap, and errors are measured from the mean of the class.
         radius_scale: Multiplies every confidence radius.
         alpha: Multiplies the scores by `overlap_power`: with the default weighting, 0 is simple
             and 1 is soft.
         temperature: Weighs peers by `soft_class` in the estimate, and relaxes the threshold of
             `aggressive_weighting`. Queries keep the hard class.
+        reply: `reply(key, sender, mean, count)` returns the mean and the count that are received.
+            It is called for one answer, with a key of its own.
+        radius: `radius(n, *, sigma, delta, n_agents)` takes the place of `colme.radius`, for an
+            agent's own mean and for answers. It gets an array of positive counts.
+        window: The number of steps for which a sample is kept. It is static.
     """
     if not (callable(strategy) and callable(weighting)):
         raise checks.InputError("strategy and weighting must be functions, like soft_weighting")
@@ -78,13 +113,25 @@ def collaborative(
 
 @constructs(Alone)
 def local(*, eta: ArrayLike = 0.0, window: int | None = None) -> Algorithm:
-    """The baseline with no collaboration. `eta` only sets the mean that errors refer to."""
+    """The baseline with no collaboration: each agent's estimate is the mean of its own samples.
+
+    Args:
+        eta: Only sets the classes from whose means errors are measured.
+        window: The number of steps for which a sample is kept; by default, for ever.
+    """
     return Alone(window=_window(window), **_parameters(0.0, 0.5, eta, 1.0))
 
 
 @constructs(ColME, oracle=True)
 def oracle(*, eta: ArrayLike = 0.0, window: int | None = None) -> Algorithm:
-    """Each agent is told its true class, cycles over it, and weighs its peers by their samples."""
+    """Each agent is told its true class, cycles over it, and weighs its peers by their samples.
+
+    Where the means move, it is told the classes at every step, but keeps its old samples.
+
+    Args:
+        eta: Agents whose means are within this gap share a class.
+        window: As for `collaborative`.
+    """
     parameters = _parameters(0.0, 0.5, eta, 1.0)
     return ColME(
         strategy=restricted_round_robin,
@@ -105,13 +152,19 @@ def b_colme(
     eta: ArrayLike = 0.0,
     radius_scale: ArrayLike = 1.0,
 ) -> Algorithm:
-    """B-ColME (Galante et al., 2025): pool the samples of the peers up to `depth` edges away.
+    """B-ColME (Galante, Neglia and Leonardi, 2025): pool the samples of nearby peers on a graph.
 
-    An edge is cut for good once its ends' intervals part. Time and memory are linear in the number
-    of edges. Where the graph has cycles within that depth, a peer counts once per path.
+    With E edges, the radius is β at the risk δ / 8E. An edge is cut for good once its ends'
+    intervals part, and an agent's class is itself and its remaining neighbours. An agent whose
+    samples are rare keeps its edges for long, and so joins classes that differ.
+
+    Time and memory are linear in E. On a GPU the sums have no fixed order, so the last digits may
+    vary between runs. `sigma`, `delta`, `eta` and `radius_scale` are as for `collaborative`.
 
     Args:
-        edges: [E, 2] undirected pairs of agents; by default `random_regular_graph(n_agents)`.
+        edges: `[E, 2]` undirected pairs of agents; by default `random_regular_graph(n_agents)`.
+        depth: The number of edges over which sums and counts are passed on. Where the graph has
+            cycles within that depth, a peer counts once for each path.
     """
     depth = checks.whole_number("depth", depth, 1, limits.MESSAGE_DEPTH)
     return Messages(depth=depth, **_graph(edges), **_parameters(sigma, delta, eta, radius_scale))
@@ -209,10 +262,16 @@ def regression(
     An agent keeps V = λI + Σxxᵀ and Σxy, and has the radius β of Abbasi-Yadkori, Pál and Szepesvári
     (2011). Each step it asks its next peer for those sums. It drops the peer for good if their
     estimates differ by more than √(β² + β′²) in the norm of (V⁻¹ + V′⁻¹)⁻¹, and otherwise adds
-    them.
+    them. Until the classes separate, that is worse than going alone.
+
+    There is no intercept, so add a constant feature for one. Features that are too nearly collinear
+    for the precision give NaN and a warning.
 
     Args:
-        sigma: The noise's standard deviation, as for `collaborative`.
+        sigma: The noise's standard deviation, as for `collaborative`. If it is estimated, an
+            agent's sums are used once it has more samples than features.
+        delta: The risk.
+        radius_scale: Multiplies every confidence radius.
         pooling: "learned", or the baselines "local" and "oracle".
         ridge: λ.
         bound: On the norm of the coefficients; by default that of the agent's own estimate.

@@ -32,7 +32,16 @@ def chosen_peers(strategy: Strategy, key: Array, view: View, members: Array) -> 
 
 @checks.typed
 def round_robin(key: Array, view: View, members: Array) -> Array:
-    """Each agent queries all the others in turn, starting with the next."""
+    """Each agent queries all the others in turn, starting with the next.
+
+    Args:
+        key: Unused, since this strategy is not random.
+        view: The agents' memories, of which `last` is read.
+        members: The `[peer, agent]` mask of each agent's class, which this strategy ignores.
+
+    Returns:
+        The `[agent]` peers to ask.
+    """
     size = view.last.size
     following = (view.last + 1) % size
     return jnp.where(following == jnp.arange(size), (following + 1) % size, following)
@@ -40,7 +49,16 @@ def round_robin(key: Array, view: View, members: Array) -> Array:
 
 @checks.typed
 def restricted_round_robin(key: Array, view: View, members: Array) -> Array:
-    """As `round_robin`, but skipping the peers outside the agent's class."""
+    """As `round_robin`, but skipping the peers outside the agent's class.
+
+    Args:
+        key: Unused, since this strategy is not random.
+        view: The agents' memories, of which `last` is read.
+        members: The `[peer, agent]` mask of each agent's class.
+
+    Returns:
+        The `[agent]` peers to ask. An agent that is alone in its class gets its own number.
+    """
     return next_member(view.last, members)
 
 

@@ -25,7 +25,7 @@ _JUMPS = (
 
 @checks.typed
 def simple_weighting(view: View) -> Array:
-    """Weigh each peer by its number of samples."""
+    """Return `[peer, agent]` scores that weigh each peer of the `view` by its count n."""
     return view.counts
 
 
@@ -50,9 +50,10 @@ def _overlap_ratio(view: View, counts_if: Array | None = None) -> Array:
 
 @checks.typed
 def overlap_power(view: View, alpha: ArrayLike) -> Array:
-    """The intervals' intersection over their union, to the power α.
+    """Return the `[peer, agent]` table of (I / U) to the power `alpha`, for a `view`.
 
-    Times `simple_weighting`, α = 0 gives that weighting and α = 1 the soft one.
+    I and U are as in `soft_weighting`. Times `simple_weighting`, α = 0 gives that weighting and
+    α = 1 the soft one.
     """
     ratio, alpha = _overlap_ratio(view), EXPONENT.or_nan(alpha)
     return jnp.where(
@@ -62,7 +63,11 @@ def overlap_power(view: View, alpha: ArrayLike) -> Array:
 
 @checks.typed
 def soft_weighting(view: View) -> Array:
-    """Weigh each peer by its samples, times the intervals' intersection over their union."""
+    """Return the `[peer, agent]` scores n I / U of a `view`.
+
+    n is the peer's count. I and U are the lengths of the intersection and the union of its
+    confidence interval and the agent's own.
+    """
     return view.counts * _overlap_ratio(view)
 
 
@@ -70,7 +75,7 @@ def soft_weighting(view: View) -> Array:
 def aggressive_weighting(view: View) -> Array:
     """As `soft_weighting`, but 0 unless the intersection is longer than the smaller radius.
 
-    It can be differentiated only at a temperature, which turns that test into a sigmoid.
+    It can be differentiated only if the `view` has a temperature, which makes that test a sigmoid.
     """
     shared, smaller = _overlap(view)[0], _least(_finite_radius(view), view.radii)
     if view.temperature is None:
@@ -81,7 +86,7 @@ def aggressive_weighting(view: View) -> Array:
 
 @checks.typed
 def class_uniform_weighting(view: View) -> Array:
-    """Weigh all peers equally, as η-ColME needs in order to estimate the mean of a class."""
+    """Score each peer of the `view` 1, as η-ColME needs in order to estimate a class's mean."""
     return jnp.ones_like(view.counts)
 
 
@@ -95,7 +100,16 @@ def _scores(view: View, members: Array, weighting: Weighting) -> Array:
 
 @checks.typed
 def weights(view: View, members: Array, weighting: Weighting) -> Array:
-    """[peer, agent] weights that sum to 1. With no positive score, an agent relies on itself."""
+    """Return `[peer, agent]` weights that sum to 1 for each agent.
+
+    Peers outside the class, and those never heard from, get 0. With no positive score, an agent
+    relies on itself.
+
+    Args:
+        view: The agents' memories.
+        members: `[peer, agent]` a mask of each agent's class, or degrees of membership.
+        weighting: `weighting(view)` returns non-negative `[peer, agent]` scores.
+    """
     scores = _scores(view, members, weighting)
     total = scores.sum(0)
     return jnp.where(total == 0, jnp.eye(total.size), scores / jnp.where(total == 0, 1, total))
@@ -103,7 +117,10 @@ def weights(view: View, members: Array, weighting: Weighting) -> Array:
 
 @checks.typed
 def estimate(view: View, members: Array, weighting: Weighting) -> Array:
-    """Each agent's estimate: the mean of its peers' means under `weights`."""
+    """Return the `[agent]` or `[agent, d]` estimates: the peers' means, averaged under `weights`.
+
+    `view`, `members` and `weighting` are the arguments of `weights`.
+    """
     scores = _scores(view, members, weighting)
     if view.means.ndim > 2:
         total, pulls = scores.sum(0), (scores * (view.means - view.own_mean)).sum(1)

@@ -37,12 +37,14 @@ def init(
     key: Array | None = None,
     gaps: bool = True,
 ) -> State:
-    """The state before any sample.
+    """Return the `State` before any sample. `simulate` is a loop of steps from it.
 
     Args:
+        algorithm: A built-in algorithm, or an `Algorithm` of your own.
+        n_agents: The number of agents.
         dimension: The length of a sample that is a vector, or a regression's number of features.
         means: The true means or coefficients, by agent. No algorithm but the oracle sees them.
-        key: For a strategy that is random; key 0 by default.
+        key: For an algorithm, a strategy or a reply that is random; key 0 by default.
         gaps: Whether a sample may be missing. Without gaps a step is faster, and NaN is refused.
     """
     size = checks.whole_number("n_agents", n_agents, 1, limits.AGENTS)
@@ -72,15 +74,19 @@ def init(
 
 @checks.typed
 def step(state: State, samples: npt.ArrayLike, *, features: npt.ArrayLike | None = None) -> State:
-    """Give every agent its next sample, or NaN for none; they perceive, query and estimate.
+    """Give every agent its next sample, and return the new state. It is a pure function.
 
-    A masked entry is no sample either. For a regression, the samples are the responses to
-    [agent, d] `features`.
+    Args:
+        state: The result of `init`, `step` or `replay`.
+        samples: `[agent]` or `[agent, d]`. NaN, or a masked entry, is no sample. Each agent's
+            radius follows its own count.
+        features: `[agent, d]`, for `regression`. The samples are then the responses.
 
-    >>> from jaxstruct import colme
-    >>> state = init(colme.collaborative(sigma=0.5), n_agents=2)
-    >>> step(state, [0.0, 1.0]).estimates.tolist()
-    [0.5, 0.5]
+    Examples:
+        >>> from jaxstruct import colme
+        >>> state = init(colme.collaborative(sigma=0.5), n_agents=2)
+        >>> step(state, [0.0, 1.0]).estimates.tolist()
+        [0.5, 0.5]
     """
     state, samples = centred(state, _checked(state, samples, features, ())[None])
     state = _advance(state, samples[0])
@@ -93,10 +99,15 @@ def step(state: State, samples: npt.ArrayLike, *, features: npt.ArrayLike | None
 def replay(
     state: State, samples: npt.ArrayLike, *, features: npt.ArrayLike | None = None
 ) -> tuple[State, checks.Numbers]:
-    """`step` through [time, agent] samples; return the last state and [time, agent] estimates.
+    """Take many steps at once, and return the last state and the estimates after every step.
 
     Estimates have exact derivatives in the samples and the algorithm's parameters, given who
     queried whom. Reverse mode keeps about 2√time states in memory.
+
+    Args:
+        state: The result of `init`, `step` or `replay`.
+        samples: `[time, agent]` or `[time, agent, d]`, with NaN for none.
+        features: `[time, agent, d]`, for `regression`.
     """
     samples = _checked(state, samples, features, ("time",))
     if not len(samples):
@@ -182,9 +193,10 @@ def _replay(state: State, samples: Array) -> tuple[State, Array]:
 
 @checks.typed
 def peers(state: State) -> Array:
-    """A [peer, agent] mask of the peers heard from and kept, or on a graph the [E, 2] uncut edges.
+    """Return the `[peer, agent]` mask of those that each agent of a `state` has heard and kept.
 
-    The number of edges varies, so on a graph this works outside `jit` only.
+    On a graph, return the `[E, 2]` edges that are uncut. Their number varies, so that works neither
+    under `jit` nor in `record`. For your own algorithm, return what its `peers` does.
     """
     if (found := state.algorithm.peers(state.memory)) is None:
         raise checks.InputError(

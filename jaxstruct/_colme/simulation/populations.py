@@ -197,12 +197,13 @@ def gaussian(
     n_agents: int | None = None,
     rates: npt.ArrayLike | None = None,
 ) -> Population:
-    """Gaussian samples with standard deviation `sigma`: one number, or one for each agent.
-
-    `means` has one entry per agent: a number, or a vector. With `n_agents` it has one per class,
-    and in each run every agent draws its class uniformly.
+    """A population with Gaussian samples.
 
     Args:
+        means: One entry for each agent: a number, or a vector of at most 32.
+        sigma: The standard deviation: one number, or one for each agent.
+        n_agents: If it is given, `means` has one entry for each class, and in each run every agent
+            draws its class uniformly.
         rates: The chance that a sample arrives at a step: one number, or one for each agent.
     """
     sigma, means = _sigma(sigma), checks.numbers("means", means)
@@ -216,7 +217,10 @@ def gaussian(
 def bernoulli(
     means: npt.ArrayLike, *, n_agents: int | None = None, rates: npt.ArrayLike | None = None
 ) -> Population:
-    """Samples that are 0 or 1, for which σ is 0.5. The arguments are as in `gaussian`."""
+    """A population whose samples are 0 or 1. Give an algorithm σ = 0.5 for it.
+
+    `means`, `n_agents` and `rates` are as for `gaussian`.
+    """
     fields = classes_of(means, n_agents, checks.BERNOULLI_MEANS)
     return _checked(Bernoulli(rates=_rates(rates), **fields))
 
@@ -231,6 +235,7 @@ def linear(
     """Standard Gaussian features x, and responses x·θ plus Gaussian noise, for `regression`.
 
     `coefficients` holds a vector θ for each agent or class, as `means` does in `gaussian`.
+    `sigma`, `n_agents` and `rates` are as they are there.
     """
     coefficients = checks.numbers("coefficients", coefficients)
     checks.expect_shape("coefficients", coefficients, (None, None), "[agent or class, feature]")

@@ -123,11 +123,16 @@ def from_samples(
     features: npt.ArrayLike | None = None,
     resample: bool = False,
 ) -> Population:
-    """Replay a [time, agent] or [time, agent, d] array, in which NaN or a mask means no sample.
+    """A population that replays your own samples.
+
+    Every run is the same, unless they are resampled. `expected`, `sensitivity` and `tune` resample
+    by themselves.
 
     Args:
-        means: The agents' true means or coefficients, which errors and precision need.
-        features: [time, agent, d], for `regression`; the samples are then the responses.
+        samples: `[time, agent]` or `[time, agent, d]`. NaN, or a masked entry, is no sample.
+        means: The agents' true means or coefficients. Without them a run has estimates, but no
+            errors or precision.
+        features: `[time, agent, d]`, for `regression`; the samples are then the responses.
         resample: In each run, draw each agent's samples from its own with replacement, so that
             runs differ. The true means are then by default those of the agents' own samples.
     """

@@ -18,10 +18,10 @@ class Measures(PyTree):
     settled by the horizon H counts as H + 1.
 
     Attributes:
-        error: [..., checkpoints] (4.13), from the class mean (4.15); for vectors, the Euclidean
-            distance. Agents that have no estimate yet are left out.
-        precision: [..., checkpoints] (4.12).
-        conv: [..., epsilons] (4.14): one more than the last step with an error above ε.
+        error: [..., checkpoints] the distance from an estimate to the mean of the agent's true
+            class, Euclidean for vectors. Agents that have no estimate are left out.
+        precision: [..., checkpoints] the share of its estimated class that is in its true class.
+        conv: [..., epsilons] one more than the last step with an error above ε.
         unsettled: [..., epsilons] the share of agents still above ε at the horizon.
         class_time: [...] one more than the last step with a wrong class; None unless requested.
     """

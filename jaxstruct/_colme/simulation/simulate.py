@@ -98,9 +98,17 @@ def with_offset(job: Job, run: Run) -> Run:
 def draw(
     key: Array, population: Population, horizon: float
 ) -> tuple[ArrayLike | None, ArrayLike | tuple[ArrayLike, ArrayLike]]:
-    """The [agent] true means and the [time, agent] samples that `simulate` uses with this key.
+    """Return the true means and the samples that `simulate` uses with this key.
 
-    The samples of a regression are a pair: the features and the responses.
+    Args:
+        key: The key of the run.
+        population: The agents.
+        horizon: The number of steps. There may be 2²⁸ numbers in all.
+
+    Returns:
+        The `[agent]` means, or None if they are unknown, and the `[time, agent]` samples. The means
+        of a `population` of your own are `[time, agent]`. Vectors add a last axis. The samples of a
+        regression are a pair: the features and the responses.
     """
     key, population = random.as_key(key), checked_population(population)
     steps = checks.whole_number("horizon", horizon, 1, HORIZON)

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxstruct._colme.builtin import Alone, BuiltIn, Knowledge, traits
-from jaxstruct._colme.local import Local, have_arrived
+from jaxstruct._colme.builtin import BuiltIn, Knowledge, traits
+from jaxstruct._colme.local import have_arrived
 from jaxstruct._colme.parameters import in_default_precision
 from jaxstruct._colme.protocol import Algorithm
 from jaxstruct._colme.sample_checks import resolvable
+from jaxstruct._colme.simulation.pickles import current_algorithm, current_fields
 from jaxstruct._core import PyTree, checks, names, random
 from jaxstruct._core.fusion import any_of, materialize
 from jaxstruct._core.offsets import Offset, less, restored
@@ -30,7 +31,11 @@ class State(PyTree):
         status: A `Status` value.
         means: The true means of the latest samples, if `init` was given them or the population
             knows them; otherwise None.
+        algorithm: The algorithm that takes the steps.
         memory: What your own algorithm last returned. That of a built-in one is private.
+        key: The source of every step's key.
+        arrivals: Private; read `counts`.
+        offset: Private: what is taken from all samples, if the first lay far from 0.
     """
 
     time: Array
@@ -58,26 +63,14 @@ class State(PyTree):
         return checks.floats(self.algorithm.messages(self.memory, self.time))
 
     def __setstate__(self, fields: dict[str, object]) -> None:
-        """Unpickle. Before 0.3.0, the local means were in the state, not in the memory."""
-        vars(self).update(fields)
-        if isinstance(local := vars(self).pop("local", None), Local):
-            arrivals = local.counts if local.counts.ndim else None
-            local = local._replace(counts=self.time) if arrivals is None else local
-            memory, algorithm = Knowledge(local, self.memory), _unpickled(self.algorithm)
-            vars(self).update(arrivals=arrivals, memory=memory, algorithm=algorithm)
-
-
-def _unpickled(algorithm: Algorithm) -> Algorithm:
-    """Before 0.3.0, `local()` was an instance of the base class."""
-    is_old = type(algorithm) is Algorithm and vars(algorithm)
-    return Alone(**vars(algorithm)) if is_old else algorithm
+        vars(self).update(current_fields(fields))
 
 
 def checked_algorithm(
     algorithm: Algorithm, n_agents: int, has_means: bool, dimension: int | None = None
 ) -> Algorithm:
     example = "an instance of Algorithm, like collaborative(sigma=0.5)"
-    algorithm = _unpickled(checks.expect_type("algorithm", algorithm, Algorithm, example))
+    algorithm = current_algorithm(checks.expect_type("algorithm", algorithm, Algorithm, example))
     if traits(algorithm).needs_means and not has_means:
         raise checks.InputError("the oracle must be given the agents' true means")
     if isinstance(algorithm, BuiltIn):
