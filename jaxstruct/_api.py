@@ -12,8 +12,8 @@ from jaxstruct import (
     teams,
     theory,
 )
-from jaxstruct._gradients.expected import expected, expected_regret, sensitivity
-from jaxstruct._gradients.tuning import tune
+from jaxstruct._gradients.expected import Sensitivity, expected, expected_regret, sensitivity
+from jaxstruct._gradients.tuning import Tuned, tune
 from jaxstruct._io.combined import load_results
 from jaxstruct._live.agent import Agent
 from jaxstruct._mdp.counts import Counts
@@ -84,7 +84,8 @@ __all__ = [
     "Planner", "Grouping", "known_classes", "known_profiles", "learned_classes", "learned_moves",
     "pool", "Estimate", "confidence_set", "L1Set", "evi", "OptimisticSolution",
     "sort_profiles", "Profiles", "similar", "exact_classes", "approx_equivalence", "misclustering",
-    "expected", "expected_regret", "sensitivity", "tune", "soft_equivalence", "soft_pool",
+    "expected", "expected_regret", "sensitivity", "Sensitivity", "tune", "Tuned",
+    "soft_equivalence", "soft_pool",
     "bandits", "colme", "concentration", "envs", "lower_bounds", "measures", "plots", "radii",
     "teams",
     "theory",

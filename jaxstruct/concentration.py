@@ -27,23 +27,40 @@ def _size(name: str, value: ArrayLike) -> Array:
 
 
 def union(probabilities: ArrayLike) -> Array:
-    """Lemma 1: the chance that any of the events on the last axis happens."""
+    r"""The union bound, Lemma 1: $P(\bigcup_i A_i) \le \sum_i P(A_i)$.
+
+    Args:
+        probabilities: [..., event] the chance of each event.
+    """
     each = checks.in_unit_interval("probabilities").or_nan(probabilities)
     return jnp.minimum(jnp.atleast_1d(each).sum(-1), 1)
 
 
 def markov(epsilon: ArrayLike, mean: ArrayLike) -> Array:
-    """Theorem 1: P(X ≥ ε) ≤ E[X] / ε, for X ≥ 0. Theorem 2 is `markov(φ(ε), E[φ(X)])`."""
+    r"""Markov's inequality, Theorem 1: $P(X \ge \epsilon) \le E[X] / \epsilon$, for $X \ge 0$.
+
+    Theorem 2 is `markov(φ(ε), E[φ(X)])`.
+
+    Args:
+        epsilon: ε, above 0.
+        mean: E[X].
+    """
     return jnp.minimum(_size("mean", mean) / _EPSILON.or_nan(epsilon), 1)
 
 
 def chernoff(epsilon: ArrayLike, log_mgf: Callable[[Array], Array], rates: ArrayLike) -> Array:
-    """Theorem 3: P(X ≥ ε) ≤ exp(−λ ε) E[exp(λ X)], at the best of the `rates` λ.
+    r"""Chernoff's bound, Theorem 3.
 
-    `log_mgf` maps λ to ln E[exp(λ X)].
+    $$P(X \ge \epsilon) \le \min_\lambda e^{-\lambda \epsilon} E[e^{\lambda X}]$$
 
-    >>> round(float(chernoff(2, lambda rate: rate**2 / 2, [1, 2, 3])), 4)
-    0.1353
+    Args:
+        epsilon: ε.
+        log_mgf: Maps an array of λ to ln E[exp(λ X)].
+        rates: The values of λ to try, above 0.
+
+    Examples:
+        >>> round(float(chernoff(2, lambda rate: rate**2 / 2, [1, 2, 3])), 4)
+        0.1353
     """
     if not callable(log_mgf):
         raise checks.InputError(f"log_mgf must be a function, not a {type(log_mgf).__name__}")
@@ -55,28 +72,67 @@ def chernoff(epsilon: ArrayLike, log_mgf: Callable[[Array], Array], rates: Array
 
 
 def chebyshev(epsilon: ArrayLike, variance: ArrayLike) -> Array:
-    """Theorem 4: P(|X − E[X]| ≥ ε) ≤ Var(X) / ε²."""
+    r"""Chebyshev's inequality, Theorem 4.
+
+    $$P(\lvert X - E[X] \rvert \ge \epsilon) \le \frac{\mathrm{Var}(X)}{\epsilon^2}$$
+
+    Args:
+        epsilon: ε, above 0.
+        variance: Var(X).
+    """
     return jnp.minimum(_size("variance", variance) / _EPSILON.or_nan(epsilon) ** 2, 1)
 
 
 def sub_gaussian(epsilon: ArrayLike, n: ArrayLike = 1, *, sigma: ArrayLike = 1.0) -> Array:
-    """Theorem 6 and Corollary 1: P(μ̂ − μ ≥ ε) ≤ exp(−n ε² / 2σ²), for a mean of n samples."""
+    r"""The tail of a mean of sub-Gaussian samples: Theorem 6 and Corollary 1.
+
+    $$P(\hat\mu - \mu \ge \epsilon) \le \exp\Big(-\frac{n \epsilon^2}{2 \sigma^2}\Big)$$
+
+    Args:
+        epsilon: ε, at least 0.
+        n: The number of samples.
+        sigma: Their sub-Gaussian scale σ.
+    """
     ratio = _size("epsilon", epsilon) / checks.positive("sigma").or_nan(sigma)
     return jnp.exp(-_size("n", n) * ratio**2 / 2)
 
 
 def hoeffding(epsilon: ArrayLike, n: ArrayLike, *, width: ArrayLike = 1.0) -> Array:
-    """Theorem 5: the same for samples in a range of that `width`, which is 2σ by Lemma 2."""
+    r"""Hoeffding's inequality, Theorem 5. By Lemma 2 it is `sub_gaussian` with σ = w / 2.
+
+    $$P(\hat\mu - \mu \ge \epsilon) \le \exp\Big(-\frac{2 n \epsilon^2}{w^2}\Big)$$
+
+    Args:
+        epsilon: ε, at least 0.
+        n: The number of samples.
+        width: The width w of the range in which they lie.
+    """
     return sub_gaussian(epsilon, n, sigma=checks.positive("width").or_nan(width) / 2)
 
 
 def fixed_time_radius(n: ArrayLike, delta: ArrayLike, *, sigma: ArrayLike = 0.5) -> Array:
-    """(2.18): σ √(2 ln(1/δ) / n), for one n chosen in advance. σ = 0.5 suits samples in [0, 1]."""
+    r"""The radius of a mean at one number of samples, chosen in advance: (2.18).
+
+    $$\sigma \sqrt{\frac{2 \ln(1 / \delta)}{n}}$$
+
+    Args:
+        n: The number of samples.
+        delta: The risk δ, in (0, 1).
+        sigma: The sub-Gaussian scale σ; 0.5 suits samples in [0, 1].
+    """
     return _size("sigma", sigma) * jnp.sqrt(2 * laplace.log_risk(delta, 1) / _size("n", n))
 
 
 def laplace_radius(n: ArrayLike, delta: ArrayLike, *, sigma: ArrayLike = 0.5) -> Array:
-    """Lemmas 3 and 4: σ √(2 (1 + 1/n) ln(√(n + 1) / δ) / n), for all n at once."""
+    r"""The radius of a mean at all numbers of samples at once: Lemmas 3 and 4.
+
+    $$\sigma \sqrt{\frac{2}{n} \Big(1 + \frac{1}{n}\Big) \ln \frac{\sqrt{n + 1}}{\delta}}$$
+
+    Args:
+        n: The number of samples, which may depend on the samples. At 0 the radius is infinite.
+        delta: The risk δ, in (0, 1).
+        sigma: The sub-Gaussian scale σ; 0.5 suits samples in [0, 1].
+    """
     n = _size("n", n)
     radius = _size("sigma", sigma) * laplace.radius(n, 2.0, laplace.log_risk(delta, 1))
     return jnp.where(n == 0, jnp.inf, radius)
@@ -89,16 +145,36 @@ def _arguments(mean: ArrayLike, n: ArrayLike, delta: ArrayLike) -> list[Array]:
 
 
 def kl_interval(mean: ArrayLike, n: ArrayLike, delta: ArrayLike) -> tuple[Array, Array]:
-    """The least and greatest q with n KL(mean, q) ≤ ln(1/δ). Each end has risk δ at a fixed n."""
+    r"""An interval for a probability, at one number of samples, chosen in advance.
+
+    $$\{ q : n \, \mathrm{KL}(\hat p, q) \le \ln(1 / \delta) \}$$
+
+    Args:
+        mean: The observed frequency $\hat p$.
+        n: The number of samples.
+        delta: The risk δ at each end.
+
+    Returns:
+        The least and the greatest such q.
+    """
     return intervals.kl(*_arguments(mean, n, delta))
 
 
 def bernstein_interval(
     mean: ArrayLike, n: ArrayLike, delta: ArrayLike, *, printed: bool = False
 ) -> tuple[Array, Array]:
-    """UCRL3's interval for a probability (Bourel, Maillard and Talebi, 2020), with δ for each test.
+    """UCRL3's interval for a probability (Bourel, Maillard and Talebi, 2020), for all n at once.
 
-    It holds for all n at once. The `printed` form does not: its upper end is too low above ½.
+    `ucrl3` gives its formula, in which δ′ is this `delta`.
+
+    Args:
+        mean: The observed frequency.
+        n: The number of samples.
+        delta: The risk of each of its tests.
+        printed: Use the published form, which does not hold: its upper end is too low above ½.
+
+    Returns:
+        The interval's two ends.
     """
     mean, n, log_risk = _arguments(mean, n, delta)
     return intervals.bernstein(mean, n, log_risk, printed)
@@ -107,5 +183,17 @@ def bernstein_interval(
 def empirical_bernstein_interval(
     mean: ArrayLike, n: ArrayLike, delta: ArrayLike
 ) -> tuple[Array, Array]:
-    """UCRL2B's interval: mean ± (2 √(mean (1 − mean) L / n) + 6 L / n), with L = ln(n / δ)."""
+    r"""UCRL2B's interval for a probability.
+
+    $$\hat p \pm \Big(2 \sqrt{\frac{\hat p (1 - \hat p) L}{n}} + \frac{6 L}{n}\Big), \qquad
+    L = \ln \frac{n}{\delta}$$
+
+    Args:
+        mean: The observed frequency $\hat p$.
+        n: The number of samples.
+        delta: The risk δ, in (0, 1).
+
+    Returns:
+        The interval's two ends.
+    """
     return intervals.empirical_bernstein(*_arguments(mean, n, delta))

@@ -32,22 +32,37 @@ _DIVERGENCE = checks.at_least(0, "divergence")
 
 
 def bretagnolle_huber(divergence: ArrayLike) -> Array:
-    """Lemma 2: for every event A, P(A) + Q(not A) is at least exp(−KL(P, Q)) / 2."""
+    r"""Lemma 2: for every event A, $P(A) + Q(A^c) \ge \exp(-\mathrm{KL}(P, Q)) / 2$.
+
+    Args:
+        divergence: KL(P, Q).
+    """
     return jnp.exp(-_DIVERGENCE.or_nan(divergence)) / 2
 
 
 def pinsker(divergence: ArrayLike) -> Array:
-    """For every event A, |P(A) − Q(A)| is at most √(KL(P, Q) / 2)."""
+    r"""For every event A, $\lvert P(A) - Q(A) \rvert \le \sqrt{\mathrm{KL}(P, Q) / 2}$.
+
+    Args:
+        divergence: KL(P, Q).
+    """
     return jnp.sqrt(_DIVERGENCE.or_nan(divergence) / 2)
 
 
 def divergence(first: Bandit | MDP, second: Bandit | MDP, plays: ArrayLike) -> Array:
-    """Lemma 3: the KL divergence between one learner's histories in two bandits, or two MDPs.
+    r"""Lemma 3: the KL divergence between one learner's histories in two bandits, or two MDPs.
 
-    It is the sum of each arm's or pair's divergence, times its expected plays in `first`.
+    It sums over the arms, or the pairs, with $N_i$ the plays in `first`:
+
+    $$\sum_i E[N_i] \, \mathrm{KL}(P_i, Q_i)$$
 
     Args:
+        first: The bandit or MDP in which the learner ran.
+        second: Another of the same sizes and kind of reward.
         plays: `run.pulls` or `run.counts.visits` from runs in `first`; runs are averaged.
+
+    Returns:
+        A scalar, for `bretagnolle_huber` or `pinsker`.
     """
     each = _by_pair(first, second) if isinstance(first, MDP) else _by_arm(first, second)
     expected = mean_plays(plays, each.shape)

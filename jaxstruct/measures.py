@@ -1,4 +1,9 @@
-"""Performance measures of the runs that `simulate` and `simulate_many` return."""
+"""Performance measures of the runs that `simulate` and `simulate_many` return.
+
+They follow the slides of Li (2020), which count episodes of a fixed length. Here a run never
+restarts, so a *step* is judged by the long-run gain of the policy in force, from the state in which
+its episode began. All are in the MDP's reward units.
+"""
 
 from jaxstruct._mdp.measures import (
     certificates,

@@ -1,6 +1,20 @@
 """The bounds of Asadi (2022), as printed. Those for MDPs assume rewards in [0, 1].
 
 Arguments broadcast and may be traced; a bad traced one gives NaN.
+
+The commands' flag `--bounds` stores these curves, of which the last two are in `lower_bounds`:
+
+| Curve | For | Is |
+|---|---|---|
+| `upper_bound` | `ucrl2` | `ucrl2_regret_bound`, with probability 1 − δ |
+| | `c-ucrl-known`, `ucrl2-l` | `c_ucrl_regret_bound`, with probability 1 − 4δ |
+| | `ucb` at δ = 1 / T² | `ucb_regret_bound` at the horizon |
+| `lower_bound` | MDPs | `mdp_average_regret`: √(D·A·t) / 64, with D the `one_way_diameter` |
+| | Gaussian bandits | σ times `bandit_average_regret` |
+| `gap_bound` | Bandits | `bandit_gap_regret`, which holds only as t grows |
+| | Episodic MDPs | `episodic_gap_regret`, likewise |
+
+There is no upper bound if `radius_scale`, `growth` or `discount` differs from 1.
 """
 
 from jaxstruct._bandits.theory import simple_regret_bound, ucb_regret_bound

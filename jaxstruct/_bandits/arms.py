@@ -62,7 +62,12 @@ def _means(means: object, domain: checks.Domain) -> Array:
 
 
 def gaussian(means: npt.ArrayLike, sigma: ArrayLike = 1.0) -> Bandit:
-    """Gaussian rewards with standard deviation `sigma`."""
+    """A bandit with Gaussian rewards.
+
+    Args:
+        means: [arm] the mean rewards, of at most 100,000 arms.
+        sigma: The rewards' standard deviation.
+    """
     bandit = Bandit(means=_means(means, MEANS), sigma=SIGMA.scalar(sigma))
     if (offset := find_offset(means, bandit.sigma)) is None:
         return bandit
@@ -70,7 +75,11 @@ def gaussian(means: npt.ArrayLike, sigma: ArrayLike = 1.0) -> Bandit:
 
 
 def bernoulli(means: npt.ArrayLike) -> Bandit:
-    """Rewards that are 0 or 1."""
+    """A bandit whose rewards are 0 or 1.
+
+    Args:
+        means: [arm] the chances of a 1, for at most 100,000 arms.
+    """
     return Bandit(means=_means(means, BERNOULLI_MEANS), sigma=None)
 
 
@@ -89,10 +98,18 @@ def _one_better(n_arms: int, horizon: float, best: int | None, spare: int) -> Ba
 
 
 def hard_first(n_arms: int, horizon: float) -> Bandit:
-    """The first of the two instances of Li (2020): means (Δ, 0, …, 0), with Δ = √((k − 1) / 4n).
+    r"""The first of the two hard instances of Li (2020).
 
-    >>> hard_first(2, 4).means.tolist()
-    [0.25, 0.0]
+    Its rewards are Gaussian with σ = 1, and have the means $(\Delta, 0, \ldots, 0)$, where
+    $\Delta = \sqrt{(k - 1) / 4 n}$.
+
+    Args:
+        n_arms: k, at least 2.
+        horizon: The number of steps n, at least k − 1.
+
+    Examples:
+        >>> hard_first(2, 4).means.tolist()
+        [0.25, 0.0]
     """
     return _one_better(n_arms, horizon, 0, 1)
 
@@ -101,10 +118,12 @@ def adversary(first: Bandit, pulls: npt.ArrayLike) -> Bandit:
     """The second instance: the least played of the other arms rises by twice its gap.
 
     Args:
+        first: The first instance, as from `hard_first`.
         pulls: [arm] a policy's expected plays on `first`, or [run, arm] plays to average.
 
-    >>> adversary(hard_first(3, 8), [5, 2, 1]).means.tolist()
-    [0.25, 0.0, 0.5]
+    Examples:
+        >>> adversary(hard_first(3, 8), [5, 2, 1]).means.tolist()
+        [0.25, 0.0, 0.5]
     """
     first = checked_bandit(first)
     plays = mean_plays(pulls, first.means.shape)
@@ -117,9 +136,14 @@ def adversary(first: Bandit, pulls: npt.ArrayLike) -> Bandit:
 
 
 def hard_family(n_arms: int, horizon: float, *, best: int | None = 0) -> Bandit:
-    """The alternative construction: arm `best` has mean Δ = √(k / 4n), and the others 0.
+    r"""A member of the other hard family of Li (2020).
 
-    `best=None` gives the instance in which all are 0.
+    Its rewards are Gaussian with σ = 1. One arm has the mean $\sqrt{k / 4 n}$, and the others 0.
+
+    Args:
+        n_arms: k, at least 2.
+        horizon: The number of steps n, at least k.
+        best: The number of that arm. With None, all the means are 0.
     """
     return _one_better(n_arms, horizon, best, 0)
 

@@ -22,12 +22,22 @@ class Policy(Configurable):
     shift_invariant: ClassVar[bool] = False
 
     def scores(self, pulls: Array, means: Array, horizon: Array) -> Array:
-        """Return a score for each arm, from its plays and mean reward. The highest is played."""
+        """Score the arms before a step. The highest is played. A subclass must define this.
+
+        Args:
+            pulls: [arm] the plays so far. The arms are in a random order, drawn for each run.
+            means: [arm] the mean rewards so far; 0 for an arm that was never played.
+            horizon: The number of steps in the run.
+
+        Returns:
+            [arm] the scores.
+        """
         raise NotImplementedError(
             f"{type(self).__name__} must define scores(pulls, means, horizon)"
         )
 
     def is_valid(self) -> ArrayLike:
+        """Whether the traced parameters are usable. If not, the run is NaN and flagged."""
         return True
 
 
@@ -56,10 +66,15 @@ class Uniform(Policy):
 
 @constructs(UCB)
 def ucb(delta: ArrayLike | None = None, *, sigma: ArrayLike = 1.0) -> Policy:
-    """UCB(δ), Algorithm 1 of Asadi (2022): each arm once, then the highest μ̂ + σ √(2 ln(1/δ) / N).
+    r"""UCB(δ): Algorithm 1 of Asadi (2022).
+
+    It plays each arm once. Then it plays the arm whose mean reward $\hat\mu$ in $N$ plays has the
+    highest
+
+    $$\hat\mu + \sigma \sqrt{\frac{2 \ln(1 / \delta)}{N}}.$$
 
     Args:
-        delta: By default 1 / T², the value that its regret bound is for. Traced.
+        delta: By default 1 / T², the value that `theory.ucb_regret_bound` is for. Traced.
         sigma: The rewards' sub-Gaussian scale; 0.5 is enough for rewards in [0, 1]. Traced.
     """
     risk = None if delta is None else checks.DELTA.scalar(delta)

@@ -76,14 +76,22 @@ def make_job(
     checkpoints: Checkpoints = CHECKPOINTS,
     record: Record[State] | None = None,
 ) -> Job:
-    """Play `policy` for `horizon` steps. `jit` and `vmap` work as for `jaxstruct.simulate`.
+    """Play a policy on a bandit. `jit` and `vmap` work as for `jaxstruct.simulate`.
 
     Ties go by one random order of the arms, drawn for the run.
 
     Args:
+        key: A random key. Step t draws its reward from the word at position (t, 0) of
+            `fold_in(key, 0)`, whichever arm is played.
+        bandit: A result of `gaussian` or `bernoulli`.
+        policy: A built-in policy, or your own `Policy`.
+        horizon: The number of steps.
         checkpoints: When to record: a number of times, or the times.
         record: Functions of the `State`, by name. `run.recorded[name]` gets a row of each one's
             values for each checkpoint.
+
+    Returns:
+        A `Run`.
     """
     checks.expect_type("policy", policy, Policy, "like ucb()")
     times = checkpoint_times(checkpoints, horizon)

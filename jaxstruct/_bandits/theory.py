@@ -11,9 +11,14 @@ _HORIZON, _ARMS = checks.at_least(1, "horizon"), checks.at_least(2, "n_arms")
 
 
 def ucb_regret_bound(horizon: ArrayLike, *, gaps: ArrayLike, sigma: ArrayLike = 1.0) -> Array:
-    """Section 2.2.1: at δ = 1 / T², UCB's expected regret is at most 8 σ √(T k ln T) + 3 Σ Δ.
+    r"""The bound on the expected regret of `bandits.ucb` at δ = 1 / T²: Section 2.2.1.
 
-    `gaps` holds every arm's Δ on its last axis, the best arm's 0 included.
+    $$8 \sigma \sqrt{T k \ln T} + 3 \sum_i \Delta_i$$
+
+    Args:
+        horizon: The number of steps T.
+        gaps: [..., k] every arm's gap Δ, the best arm's 0 included.
+        sigma: The rewards' sub-Gaussian scale σ.
     """
     horizon = _HORIZON.or_nan(horizon)
     gaps = jnp.atleast_1d(checks.non_negative("gaps").or_nan(gaps))
@@ -22,9 +27,16 @@ def ucb_regret_bound(horizon: ArrayLike, *, gaps: ArrayLike, sigma: ArrayLike = 
 
 
 def simple_regret_bound(horizon: ArrayLike, *, n_arms: ArrayLike, sigma: ArrayLike = 1.0) -> Array:
-    """Section 2.2.2: uniform exploration's simple regret is at most σ √(2 ln k / ⌊T / k⌋).
+    r"""The bound on the expected simple regret of `bandits.uniform_exploration`: Section 2.2.2.
+
+    $$\sigma \sqrt{\frac{2 \ln k}{\lfloor T / k \rfloor}}$$
 
     The thesis leaves the constant open. This one is the expected maximum of k sub-Gaussian errors.
+
+    Args:
+        horizon: The number of steps T.
+        n_arms: k.
+        sigma: The rewards' sub-Gaussian scale σ.
     """
     arms = checks.at_least(1, "n_arms").or_nan(n_arms)
     each = jnp.floor(_HORIZON.or_nan(horizon) / arms)
@@ -32,22 +44,39 @@ def simple_regret_bound(horizon: ArrayLike, *, n_arms: ArrayLike, sigma: ArrayLi
 
 
 def bandit_minimax_regret(horizon: ArrayLike, *, n_arms: ArrayLike) -> Array:
-    """Theorem 1: √((k − 1) n) / 27, for n ≥ k − 1.
+    r"""Theorem 1: the least expected regret on the worse of `hard_first` and its `adversary`.
 
-    Every policy has that much expected regret on `hard_first` or on its `adversary`.
+    $$\frac{\sqrt{(k - 1) \, n}}{27}$$
+
+    Args:
+        horizon: The number of steps n, at least k − 1.
+        n_arms: k, at least 2.
     """
     return jnp.sqrt((_ARMS.or_nan(n_arms) - 1) * _HORIZON.or_nan(horizon)) / 27
 
 
 def bandit_average_regret(horizon: ArrayLike, *, n_arms: ArrayLike) -> Array:
-    """√(k n) / 8, for n ≥ k: the least expected regret on `hard_family`, averaged over `best`."""
+    r"""The least expected regret on `bandits.hard_family`, averaged over its best arm.
+
+    $$\frac{\sqrt{k n}}{8}$$
+
+    Args:
+        horizon: The number of steps n, at least k.
+        n_arms: k, at least 2.
+    """
     return jnp.sqrt(_ARMS.or_nan(n_arms) * _HORIZON.or_nan(horizon)) / 8
 
 
 def bandit_gap_regret(horizon: ArrayLike, bandit: Bandit) -> Array:
-    """ln T × Σ Δ / KL(arm, best), over the worse arms (Lai and Robbins, 1985).
+    r"""The gap-dependent lower bound on expected regret (Lai and Robbins, 1985).
+
+    $$\ln T \sum_{\Delta_i > 0} \frac{\Delta_i}{\mathrm{KL}(P_i, P_*)}$$
 
     It holds as T grows, for a policy whose regret is below every power of T on every instance.
+
+    Args:
+        horizon: The number of steps T.
+        bandit: Gives each arm's gap Δ and distribution P, of which $P_*$ is the best.
     """
     bandit = checked_bandit(bandit)
     costs = bandit.gaps / bandit.divergence(bandit.levels, bandit.levels.max())
@@ -55,10 +84,16 @@ def bandit_gap_regret(horizon: ArrayLike, bandit: Bandit) -> Array:
 
 
 def bandit_gap_samples(bandit: Bandit, *, delta: ArrayLike) -> Array:
-    """The expected samples that naming the best arm with probability 1 − δ takes; infinite if tied.
+    r"""The expected samples needed to name the best arm (Kaufmann, Cappé and Garivier, 2016).
 
-    It is ln(1 / 2.4δ) × Σ 1 / KL(arm, rival), where the best arm's rival is the second best, and
-    every other arm's is the best (Kaufmann, Cappé and Garivier, 2016).
+    $$\ln \frac{1}{2.4 \, \delta} \sum_i \frac{1}{\mathrm{KL}(P_i, P_{r(i)})}$$
+
+    The rival r(i) of the best arm is the second best, and every other arm's is the best. If two
+    arms tie for the best, the bound is infinite.
+
+    Args:
+        bandit: A bandit with at least two arms.
+        delta: The risk δ of naming a wrong arm.
     """
     means = jnp.sort(checked_bandit(bandit).levels, descending=True)
     checks.whole_number("the number of arms", means.size, 2, 2**31)

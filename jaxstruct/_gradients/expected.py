@@ -34,11 +34,15 @@ _FIRST_ORDER_ONLY = (
 
 
 class Sensitivity(PyTree):
-    """An expected result and its derivatives, each with its Monte Carlo standard error.
+    """The result of `sensitivity`. A standard error covers the runs' noise, and not any bias.
 
-    `derivative` and `derivative_se` map a parameter's name to an array of its shape. For a time
-    such as "conv", `censored` is the share of agents or runs that had not reached it by the
-    horizon; for other measures it is None.
+    Attributes:
+        value: The expected measure.
+        value_se: Its standard error.
+        derivative: By name, the derivative in each parameter, with that parameter's shape.
+        derivative_se: Their standard errors.
+        censored: For a time such as "conv", the share of agents or runs that had not reached it by
+            the horizon. None for other measures.
     """
 
     value: Array
@@ -63,24 +67,68 @@ def expected(
     schedule: str = "auto",
     **options: Unpack[RunOptions],
 ) -> Array:
-    """The mean of a measure over `runs` seeds: a scalar that `jax.grad`, `jit` and `vmap` accept.
+    r"""The mean of a measure over `runs` seeds, which `jax.grad`, `jit` and `vmap` accept.
 
-    Its derivative in a float parameter of `learner` is a central finite difference between runs on
-    the same seeds. So it estimates the slope of the expected result averaged over ± `width` on that
-    parameter's scale: logit δ, ln α, and ln |x| for most others. A gradient in k numbers costs
-    2k + 1 evaluations, in one batch.
+    Outside `jit` it uses every core. Its memory does not grow with the horizon.
+
+    **Built-in measures.** The first of each family is its default. All are read at the horizon.
+
+    | Family | `measure` | Is |
+    |---|---|---|
+    | MDPs | "regret", "pseudo_regret", "misclustering_ratio", "misclustering_bias" | As in `Run` |
+    | | "coverage" | Whether every confidence set held the true MDP; higher is better |
+    | | "discounted_gaps", "large_gaps" | As in `Run`, if there is a discount |
+    | | "time_to_solve" | For DeepSea, censored at the horizon |
+    | ColME | "conv" | The agents' mean time to stay within `epsilon`, censored likewise |
+    | | "error", "squared_error" | The mean over agents |
+    | | "mean_error" | The error's mean over 100 checkpoints |
+    | | "held_out_error" | For `from_samples`, the squared error on a random fifth of them |
+    | Teams | "regret", "pseudo_regret" | The sum over agents |
+    | | "rounds", "numbers_sent" | As in `teams.Run` |
+    | Bandits | "regret", "pseudo_regret", "simple_regret" | As in `bandits.Run` |
+
+    **The derivative**, in any float parameter $x$ of `learner`, is a central finite difference
+    between runs on the same seeds. With $u = \varphi(x)$ the parameter on its scale, $\hat F$ the
+    mean measure, and $w$ the `width`, it is
+
+    $$\varphi'(x) \, \frac{\hat F(u + w) - \hat F(u - w)}{2 w}.$$
+
+    That is an unbiased estimate of the mean slope over $[u - w, u + w]$, which differs from the
+    slope at $u$ by about $w^2 F^{(3)}(u) / 6$. A tail average has a further bias of order
+    1 / (`tail` · `runs`). A gradient in k numbers costs 2k + 1 evaluations, in one batch. There are
+    no second derivatives. If a run fails at a point that is probed, the error names that point,
+    even under `jit`.
+
+    | Parameter | Scale | φ | Near the end of its range |
+    |---|---|---|---|
+    | δ, a discount, `slip`, `rates` | "probability" | logit x | The scale has no end |
+    | The α of `c_ucrl` | "at_least_one" | ln x | The interval is cut at 1, with a bias of order w |
+    | The α of ColME or a team, `lean` | "non_negative" | ln(1 + x) | Likewise at 0 |
+    | Any other | "relative" | ln abs(x) | From 0, one-sided on ln(1 + x) |
+
+    A learner of your own names its scales in a class attribute, such as
+    `scales = {"risk": "probability"}`.
 
     Args:
+        key: Run i has the key of run i of `simulate_many`.
         env: An MDP, a `colme` or `teams` population or a bandit, or a function that returns one.
         learner: A learner, a `colme` algorithm, a `teams.team` or a bandit policy.
-        measure: In an MDP, "regret" (the default), "pseudo_regret", "misclustering_ratio" or
-            "misclustering_bias", at the horizon; and where a run has them, "discounted_gaps",
-            "large_gaps" or "time_to_solve". For ColME, "conv" (the default), the final "error", the
-            "mean_error" over 100 checkpoints, or for recorded samples the "held_out_error". For a
-            bandit, "regret" (the default), "pseudo_regret" or "simple_regret".
-        epsilon: The ε of "conv" or "large_gaps".
+        horizon: The number of steps in a run.
+        runs: The number of seeds.
+        measure: A name from the table, or a function from a result of the family's `simulate` to
+            one finite number, of which less is better. JAX traces the function, so it must use
+            `jax.numpy`. Two that compute the same share one compiled program.
+        record: Functions of a run's state, by name, as for `simulate`. The measure finds their
+            values in `run.recorded`.
+        epsilon: The ε of "conv" or "large_gaps"; by default 0.01.
         tail: Average only this share of the runs, the worst.
-        width: Smaller means less bias and more noise.
+        width: w. Halving it quarters the bias, and up to doubles the noise.
+        schedule: As for `simulate_many`.
+        **options: Those of the family's `simulate` that your measure needs, such as `coverage=True`
+            or `trace=True`. With `checkpoints=1`, a measure of the horizon alone runs faster.
+
+    Returns:
+        A scalar.
     """
     own = Options(
         measure=measure, record=record, epsilon=epsilon, tail=tail, width=width, schedule=schedule
@@ -95,7 +143,7 @@ DEFAULTS = expected.__kwdefaults__ or {}  # of its options
 def expected_regret(
     key: Array, mdp: MDP, learner: Learner, horizon: float, *, runs: int, **options: Unpack[Options]
 ) -> Array:
-    """`expected` for the final regret."""
+    """`expected` with `measure="regret"`. The arguments are those of `expected`."""
     return expected(key, mdp, learner, horizon, runs=runs, **options | {"measure": "regret"})
 
 
@@ -110,15 +158,26 @@ def sensitivity(
     scales: Mapping[str, str] | None = None,
     **options: Unpack[Options],
 ) -> Sensitivity:
-    """`expected`, with its options, and its derivatives in the parameters named by `wrt`.
+    """An expected result and its derivatives, each with its standard error.
 
-    Those are float parameters of the learner, or of the environment: a population's `sigma` or
-    `rates`, or a keyword argument of a function such as `partial(envs.four_room, slip=0.1)`. If
-    both have a name, the environment's is "env.NAME". It warns if the measure is censored.
+    It takes the finite differences that `expected` describes, and can vary the environment too. It
+    warns if the horizon censors the measure, since both figures are then understated.
 
     Args:
+        key: A random key.
+        env: As for `expected`. Its parameters are a population's `sigma` or `rates`, or the float
+            keywords of a function that builds it, such as `partial(envs.four_room, slip=0.1)`.
+        learner: As for `expected`. Its parameters are its float fields.
+        horizon: The number of steps in a run.
+        runs: The number of seeds.
+        wrt: The name of a parameter, or several. If the learner and the environment both have a
+            name, the environment's is "env.NAME".
         scales: The scales of the environment's parameters, as in `Learner.scales`. By default
             `slip` and `rates` are probabilities, and the others relative.
+        **options: Those of `expected`, such as `measure`, `record`, `tail` and `width`.
+
+    Returns:
+        The value, and the derivatives by name.
     """
     objective = Objective(key, env, learner, horizon, runs, scales, options)
     varied = objective.named("wrt", wrt)
@@ -208,7 +267,7 @@ class Objective:
         def probed(index: int, value: Array) -> Array:
             with probing(varied[index].name, values[index], value):
                 point = self.at(varied, [*values[:index], value, *values[index + 1 :]], seed)
-                return scores(*point, [], [])[0][0]
+                return scores_at(*point, varied)[0]
 
         for index, parameter in enumerate(varied):
             if parameter.leaf == OUTSIDE:
@@ -216,6 +275,21 @@ class Objective:
                 rises = probed(index, high) - probed(index, low)
                 slopes[parameter.name], errors[parameter.name] = mean_and_error(factor * rises)
         return dataclasses.replace(found, derivative=slopes, derivative_se=errors)
+
+
+def scores_at(
+    problem: Problem, algorithm: PyTree, varied: list[Parameter]
+) -> tuple[Array, Array | None]:
+    """Return the [run] scores of the algorithm as it is, and the share that was censored.
+
+    Its table has the shape of that in `central_differences`, so the two share one program.
+    """
+    own = [x for x in varied if x.leaf != OUTSIDE]
+    values = values_of(algorithm, own)
+    rows = 2 * sum(value.size for value in values) + 1
+    table = [jnp.broadcast_to(value, (rows, *value.shape)) for value in values]
+    found, censored = scores(problem, algorithm, own, table, 1)
+    return found[0], None if censored is None else censored[0]
 
 
 def central_differences(
@@ -235,7 +309,9 @@ def central_differences(
         factors.append(factor)
         first += value.size
 
-    measured = not_differentiable(lambda x, y, z: scores(x, y, varied, z), _FIRST_ORDER_ONLY)
+    measured = not_differentiable(
+        lambda x, y, z: scores(x, y, varied, z, 2 * count + 1), _FIRST_ORDER_ONLY
+    )
     results, censored = measured(problem, algorithm, table)
     value, value_se = mean_and_error(results[0])
     stretch = jnp.concatenate([jnp.zeros(0), *factors])
@@ -259,7 +335,7 @@ def central_differences(
 
 @jax.custom_jvp
 def expectation(problem: Problem, algorithm: PyTree) -> Array:
-    return mean_and_error(scores(problem, algorithm, [], [])[0][0])[0]
+    return mean_and_error(scores(problem, algorithm, [], [], 1)[0][0])[0]
 
 
 def _expectation_jvp(

@@ -93,7 +93,7 @@ def make_problem(
         raise unknown("option", name, [*_NOT_FOR_RUNS, *family.gradients.options])
     job = family.gradients.job(key, env, algorithm, horizon, **{**measure.options, **given})
     parallel = is_parallel(options["schedule"])
-    shapes = _whole_run(family, False).eval_shape(job)
+    shapes = jax.eval_shape(_whole_run(family, False), job)
     return Problem(
         job=job._replace(algorithm=None),
         measure=traced(measure, shapes, family.gradients.needs),
@@ -134,9 +134,9 @@ class _Outcome(NamedTuple):
 @functools.cache
 def _lane(varied: tuple[Parameter, ...]) -> Lane:
     @jax.jit
-    def lane(index: Array, shared: tuple[Problem, PyTree, list[Array]]) -> _Outcome:
-        problem, algorithm, table = shared
-        variant, seed = jnp.divmod(index, problem.runs)
+    def lane(index: Array, shared: tuple[Problem, PyTree, list[Array], Array]) -> _Outcome:
+        problem, algorithm, table, runs = shared
+        variant, seed = jnp.divmod(index, runs)
         algorithm = with_values(algorithm, varied, [column[variant] for column in table])
         job = problem.reseeded(seed).job._replace(algorithm=algorithm)
         run = _whole_run(problem.family, problem.parallel)(job)
@@ -148,26 +148,28 @@ def _lane(varied: tuple[Parameter, ...]) -> Lane:
 
 
 def scores(
-    problem: Problem, algorithm: PyTree, varied: list[Parameter], table: list[Array]
+    problem: Problem, algorithm: PyTree, varied: list[Parameter], table: list[Array], variants: int
 ) -> tuple[Array, Array | None]:
     """Return [variant, run] scores, whose mean over runs is each variant's objective.
 
     For a measure that the horizon censors, return each variant's share of such values too.
 
-    `table` holds each varied parameter's value in each variant. All variants share their seeds.
+    `table` holds each varied parameter's value in each variant. The first `variants` of them are
+    run, all on the same seeds.
+
     For a tail average a score is q + max(x − q, 0) / tail, with q the quantile where the tail
     begins (Rockafellar and Uryasev, 2000), so the scores' spread gives its standard error too.
     """
-    size = problem.runs * (len(table[0]) if table else 1)
+    size = problem.runs * variants
     checks.within_limit("runs × (2 × parameters + 1)", size, 10 * limits.RUNS)
-    work = Work(
-        _lane(tuple(varied)), (problem, algorithm, table), problem.parallel, problem.job.horizons()
-    )
+    # The number of runs is traced here, so that a new one compiles nothing.
+    shared = dataclasses.replace(problem, runs=0), algorithm, table, jnp.int32(problem.runs)
+    work = Work(_lane(tuple(varied)), shared, problem.parallel, problem.job.horizons())
     found = jax.tree.map(lambda x: x.reshape(-1, problem.runs), work.run(size))
     values, censored = found.value, found.censored
     if not checks.is_traced(values):
         _refuse_unless_finite(np.asarray(values)[0])
-    if table:
+    if variants > 1:
         names, shapes = tuple(x.name for x in varied), (("values", values.shape, float),)
         arrays = values, found.probe_status.max(1), *table
         values = call_on_host(_unless_a_probe_failed, shapes, *arrays, names=names)["values"]

@@ -13,9 +13,9 @@ from jax import Array
 
 from jaxstruct._core import PyTree, checks
 from jaxstruct._gradients.environments import OUTSIDE
-from jaxstruct._gradients.expected import Objective, expectation, warn_if_censored
+from jaxstruct._gradients.expected import Objective, expectation, scores_at, warn_if_censored
 from jaxstruct._gradients.parameters import Parameter, with_values
-from jaxstruct._gradients.problems import Options, mean_and_error, scores
+from jaxstruct._gradients.problems import Options, mean_and_error
 
 if TYPE_CHECKING:
     import optax
@@ -71,17 +71,30 @@ def tune(
     progress: Callable[[int], object] | None = None,
     **options: Unpack[Options],
 ) -> Tuned:
-    """Lower `expected` by varying the parameters named in `bounds`, starting from the learner's.
+    """Improve an `expected` result by stochastic gradient descent in some parameters.
 
-    Every step uses new seeds. The optimiser sees each parameter on its scale (logit δ, ln α), and
-    the objective divided by its first value. It warns if δ ends higher than it began. Call it
-    outside `jit`. The options are those of `expected`.
+    It lowers the measure, except that it raises "coverage". Every step uses new seeds. The
+    optimiser sees each parameter on its scale (logit δ, ln α), and the objective divided by its
+    first value. The search is local, and must run outside `jit`.
+
+    A higher δ weakens a learner's guarantee and nearly always lowers its regret, so δ tends to run
+    to its upper bound. It warns if δ ends higher than it began.
 
     Args:
-        bounds: (low, high) for each parameter to tune, named as in `sensitivity`, as are `scales`.
+        key: A random key.
+        env: As for `sensitivity`.
+        learner: As for `sensitivity`. The search starts from its parameters.
+        horizon: The number of steps in a run.
+        bounds: (low, high) for each parameter to tune, named as in `sensitivity`.
         optimizer: Any optax optimiser; by default Adam with a rate that falls from 0.4 to 0.
-        runs: Seeds per evaluation. The final report uses four times as many.
+        steps: The number of the optimiser's steps.
+        runs: Seeds for each evaluation. The final report uses four times as many, all fresh.
+        scales: As for `sensitivity`.
         progress: Called with 1 after each step.
+        **options: Those of `expected`, such as `measure`, `record`, `tail` and `width`.
+
+    Returns:
+        The tuned learner, its value, and the path of the search.
     """
     import optax
 
@@ -126,10 +139,10 @@ def tune(
             progress(1)
 
     ends = [objective.at(varied, own, 0) for own in (initial, path[-1])]
-    ((before,), _), ((after,), censored) = (
-        scores(dataclasses.replace(x, runs=4 * x.runs), own, [], []) for x, own in ends
+    (before, _), (after, censored) = (
+        scores_at(dataclasses.replace(x, runs=4 * x.runs), own, varied) for x, own in ends
     )
-    warn_if_censored(censored := None if censored is None else censored[0])
+    warn_if_censored(censored)
     if any(
         p.name == "delta" and end > start
         for p, start, end in zip(varied, initial, path[-1], strict=True)

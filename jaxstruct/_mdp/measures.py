@@ -1,10 +1,4 @@
-"""Performance measures of simulated runs in an MDP, after the slides of Li (2020).
-
-The slides count episodes of a fixed length. Here a run never restarts, so a *step* is judged by
-the long-run gain of the policy in force, from the state in which its episode began.
-
-Each function takes the result of `simulate` or of `simulate_many`, in the MDP's reward units.
-"""
+"""Performance measures of runs in an MDP, which `jaxstruct.measures` makes public."""
 
 import functools
 import math
@@ -27,12 +21,27 @@ _SQUARINGS = 40
 
 
 def mean_regret(run: Run) -> Array:
-    """The mean over runs at each checkpoint, which estimates the expected regret."""
+    """Estimate the expected regret.
+
+    Args:
+        run: A batch of runs, in an MDP or a bandit.
+
+    Returns:
+        [checkpoints] the mean over runs.
+    """
     return _regrets(run).mean(0)
 
 
 def high_probability_regret(run: Run, delta: float) -> Array:
-    """At each checkpoint, the least regret that at most a share δ of the runs exceed."""
+    """Estimate the regret that holds with probability 1 − δ.
+
+    Args:
+        run: A batch of runs, in an MDP or a bandit.
+        delta: The risk δ, in (0, 1).
+
+    Returns:
+        [checkpoints] the least regret that at most a share δ of the runs exceed.
+    """
     return _exceeded_by_few(_regrets(run), delta)
 
 
@@ -51,11 +60,23 @@ def _exceeded_by_few(values: Array, delta: float) -> Array:
 
 @checks.typed
 def discounted_regret(mdp: MDP, run: Run, discount: ArrayLike) -> Array:
-    """Σ (u*(s_t) − u_t(s_t)) at the horizon, with u_t the learner's own discounted value.
+    r"""Estimate the last regret of Section 2.2.3 of Asadi (2022), at the horizon.
 
-    This is the last regret of Section 2.2.3 of Asadi (2022). It is estimated as Σ N(s, a) gap(s, a)
-    / (1 − γ), with the discounted gaps. The two expectations differ by at most γ / (1 − γ)² times
-    the largest gap, whatever the horizon.
+    That regret is $\sum_t (u^*(s_t) - u_t(s_t))$, with $u_t$ the learner's own discounted value.
+    With the gaps $\Delta$ of `solve_discounted`, the estimate is
+
+    $$\frac{1}{1 - \gamma} \sum_{s, a} N(s, a) \, \Delta(s, a).$$
+
+    The two expectations differ by at most $\gamma / (1 - \gamma)^2$ times the largest gap, whatever
+    the horizon.
+
+    Args:
+        mdp: The MDP of the runs.
+        run: A run or a batch.
+        discount: γ, below 1.
+
+    Returns:
+        One number for each run.
     """
     if not checks.is_traced(discount) and np.any(np.asarray(discount) == 1):
         raise checks.InputError("discount must be below 1 for a discounted regret")
@@ -78,9 +99,16 @@ def _whole_trace(run: Run) -> Trace:
 
 @checks.typed
 def policy_gaps(mdp: MDP, run: Run) -> Array:
-    """The optimal gain minus that of each episode's policy, as [..., E]; NaN past the last episode.
+    """The optimal gain minus the gain of each episode's policy, from the episode's first state.
 
     A policy's gain is its mean reward 2⁴⁰ steps on, so multichain policies are right too.
+
+    Args:
+        mdp: The MDP of the runs, which must not restart.
+        run: A run or a batch, simulated with `trace=True`.
+
+    Returns:
+        [..., episode] the gaps; NaN past the last episode.
     """
     mdp, trace = centred(checked_mdp(mdp)), _whole_trace(run)
     checks.within_limit("the number of states", mdp.n_states, limits.POLICY_STATES)
@@ -120,9 +148,15 @@ def _as_probabilities(mdp: MDP, actions: Array) -> Array:
 
 @checks.typed
 def mistakes(mdp: MDP, run: Run, epsilons: ArrayLike) -> Array:
-    """N_ε, the number of steps taken under a policy whose gap exceeds ε, as [..., ε].
+    """N_ε, the number of steps taken under a policy whose gap exceeds ε.
 
-    Under `jit`, a run whose trace lacks later episodes gives −1.
+    Args:
+        mdp: The MDP of the runs.
+        run: A run or a batch, simulated with `trace=True`.
+        epsilons: The values of ε, to compare with `policy_gaps`.
+
+    Returns:
+        [..., ε] the counts. Under `jit`, a run whose trace lacks later episodes gives −1.
     """
     epsilons = checks.positive("epsilons").check(epsilons).ravel()
     gaps, horizon = policy_gaps(mdp, run), run.times[..., -1:]
@@ -133,18 +167,32 @@ def mistakes(mdp: MDP, run: Run, epsilons: ArrayLike) -> Array:
 
 
 def pac_mistakes(counts: ArrayLike, delta: float) -> Array:
-    """For each ε alone, the least count of `mistakes` that at most δ of the runs exceed."""
+    """For each ε alone, the least count of mistakes that at most a share δ of the runs exceed.
+
+    Args:
+        counts: [run, ε] a result of `mistakes`.
+        delta: The risk δ, in (0, 1).
+
+    Returns:
+        [ε] those counts.
+    """
     return _exceeded_by_few(jnp.atleast_2d(checks.numbers("counts", counts)), delta)
 
 
 def uniform_pac_mistakes(counts: ArrayLike, delta: float) -> Array:
-    """A curve of `mistakes` over ε that at most δ of the runs exceed at any ε at all.
+    """A curve of mistakes over ε that at most a share δ of the runs exceed at any ε at all.
 
-    It is the lowest curve of one quantile, the same at every ε, that does so.
+    Args:
+        counts: [run, ε] a result of `mistakes`.
+        delta: The risk δ, in (0, 1).
 
-    >>> counts = [[9, 0], [5, 5], [1, 1], [2, 2]]
-    >>> pac_mistakes(counts, 0.25).tolist(), uniform_pac_mistakes(counts, 0.25).tolist()
-    ([5, 2], [9, 5])
+    Returns:
+        [ε] the lowest such curve that is one quantile of the runs, the same at every ε.
+
+    Examples:
+        >>> counts = [[9, 0], [5, 5], [1, 1], [2, 2]]
+        >>> pac_mistakes(counts, 0.25).tolist(), uniform_pac_mistakes(counts, 0.25).tolist()
+        ([5, 2], [9, 5])
     """
     counts = jnp.atleast_2d(checks.numbers("counts", counts))
     ordered = jnp.sort(counts, axis=0)
@@ -154,11 +202,17 @@ def uniform_pac_mistakes(counts: ArrayLike, delta: float) -> Array:
 
 @checks.typed
 def certificates(run: Run) -> Array:
-    """A bound on each episode's policy gap that the learner knows before it plays, as [..., E].
+    """A bound on each episode's policy gap that the learner knows before it plays.
 
     It is the best gain in the confidence set minus the policy's worst gain there, after Dann et al.
-    (2019). It holds whenever the set holds the true MDP. Simulate with `certificates=True`.
-    It warns if the trace lacks later episodes.
+    (2019). It holds whenever the set holds the true MDP, and stays loose as long as there is a
+    state that the policy seldom visits. It warns if the trace lacks later episodes.
+
+    Args:
+        run: A run or a batch, simulated with `certificates=True`.
+
+    Returns:
+        [..., episode] the bounds.
     """
     if run.trace is None or run.trace.certificate is None:
         raise checks.InputError("this measure needs a run simulated with certificates=True")

@@ -44,22 +44,25 @@ def _job(
 ) -> Job:
     """Run a team whose agents each take `horizon` steps with `learner`, in copies of their MDPs.
 
-    The agents step together. At a round of communication each pools its peers' counts with its
-    own, and plans. A round is held before any agent would overspend its share of its budget.
+    `team` describes when they talk, and whose counts they pool. A team of one makes exactly the run
+    of `jaxstruct.simulate`.
 
     Args:
-        mdps: One MDP for all; a stack or a list of types, which the agents take in turn; a result
-            of `swapped`; or a function that JAX can trace from a key to one MDP or a stack.
+        key: A random key.
+        mdps: The agents' MDPs, as for `population`.
         learner: Any learner that plans.
-        sharing: "none"; "all"; "oracle", which is told the types; or "learned", which leaves a
-            peer out the more often the more their counts disagree, and at last cuts it for good.
-        period: Talk every so many steps instead. In between, agents plan on their own new counts
-            and what they last heard. Traced.
-        alpha: Under "learned", peers' counts of a pair are scaled down to this many times the
-            agent's own; by default the number of agents. Traced.
-        delta: The risk in that test of disagreement; by default the learner's, or 0.05. Traced.
+        horizon: The number of steps for each agent.
+        agents: The number of agents, at most 1,024.
+        sharing: "none", "all", "oracle" or "learned", as for `team`.
+        period: Talk every so many steps, as for `team`.
+        alpha: The cap on the peers' counts, as for `team`.
+        delta: The risk of cutting a peer wrongly, as for `team`.
+        checkpoints: When to record: a number of times, or the times.
         record: Functions from one agent's `jaxstruct.State` to an array, by name. The state's
             counts are the agent's own. `run.recorded` then has their values.
+
+    Returns:
+        A `Run`.
     """
     members = team(learner, sharing, period=period, alpha=alpha, delta=delta)
     return make_job(key, population(mdps, agents), members, horizon, checkpoints, record=record)

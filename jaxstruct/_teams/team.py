@@ -28,7 +28,14 @@ class Population(PyTree):
 
 
 def population(mdps: MDPs, agents: int = DEFAULT_AGENTS) -> Population:
-    """So many agents in these MDPs: the environment of a team, for `expected` and `tune`."""
+    """The agents and their MDPs: the environment of a team, for `expected` and `tune`.
+
+    Args:
+        mdps: One MDP for all; a stack or a list of types with one S, A and `reward_range`, which
+            the agents take in turn; a result of `swapped`; or a function that JAX can trace from a
+            key to one MDP or a stack, which each run draws.
+        agents: The number of agents, at most 1,024. Static.
+    """
     agents = checks.whole_number("agents", agents, 1, MOST_AGENTS)
     if callable(mdps) and not isinstance(mdps, PyTree):
         return Population(mdps=None, draw=mdps, agents=agents)
@@ -63,7 +70,43 @@ def team(
     alpha: ArrayLike | None = None,
     delta: ArrayLike | None = None,
 ) -> Team:
-    """A learner and a rule of sharing: the algorithm of a team, for `expected` and `tune`."""
+    r"""A learner and a rule of sharing: the algorithm of a team, for `expected` and `tune`.
+
+    **Rounds.** The agents step together until one of them would overspend its share of an episode's
+    budget. With $m$ agents pooled, a pooled count $N$ and the learner's `growth` $g$, that share is
+    $\max(1, \lfloor g N / m \rfloor)$, after Agarwal, Ganguly and Aggarwal (2021). Under learned
+    sharing, the agent's own count replaces $N / m$. Then each sends its peers the counts and reward
+    sums that have changed, and all plan. Agents that share nothing still plan together.
+
+    Members of a sampling learner make their own draws, so they explore different pairs. Optimistic
+    members that share everything plan once for all.
+
+    **Learned sharing.** For a pair's counts $c$, with the total $n$ and the reward sum $R$, let
+
+    $$\ell = \sum c \ln \frac{c}{n} + R \ln \frac{R}{n} + (n - R) \ln \Big(1 - \frac{R}{n}\Big).$$
+
+    The evidence that agents $a$ and $b$ differ is the largest, over the pairs that both have
+    visited, of
+
+    $$e = \ell(a) + \ell(b) - \ell(a + b) - \frac{w}{2} \ln(1 + \min(n_a, n_b)),$$
+
+    where $w$ is the number of successors that either has seen. With $M$ agents:
+
+    - Two agents are cut for good once $e > \ln(M S A / \delta)$.
+    - In each round each agent draws a standard logistic $z$, and pools only the peers with
+      $e < \ln(S A) + z$. Without that draw, a few samples from two types can average to a poor pair
+      that nobody tries again. A run's `trust` shows the peers with $e < \ln(S A)$.
+    - On each pair, the peers' counts are scaled down to at most α times the agent's own, and
+      rounded at random. So every agent tries every pair itself.
+
+    Args:
+        learner: Any learner that plans. One that pools pairs then pools over pairs and agents.
+        sharing: "none"; "all"; "oracle", which is told the types; or "learned". Static.
+        period: Talk every so many steps instead. In between, agents plan on their own new counts
+            and what they last heard. Traced.
+        alpha: α, under learned sharing; by default the number of agents. Traced.
+        delta: δ, under learned sharing; by default the learner's, or 0.05. Traced.
+    """
     checks.expect_type("learner", learner, Learner, "a Learner, as from frontier()")
     if isinstance(learner, StepLearner):
         raise checks.InputError("a team shares counts, so it needs a learner that plans from them")

@@ -50,9 +50,16 @@ class Swapped(PyTree):
 def swapped(mdp: MDP | Callable[[Array], MDP], types: int, share: ArrayLike = 0.25) -> Swapped:
     """Different types of one MDP, drawn afresh in each run. The first is the MDP itself.
 
-    In each later type, each state has its actions rotated by one with probability `share`. A type
-    that equals an earlier one is then changed in one random state at a time until it does not,
-    unless `share` is 0. `mdp` may be a function from a key to an MDP.
+    In each later type, some states have their actions rotated by one. A type that equals an earlier
+    one is then changed in one random state at a time until it does not, unless `share` is 0.
+
+    Args:
+        mdp: An MDP, or a function from a key to one.
+        types: The number of types. Static.
+        share: The chance that a state's actions are rotated. Traced.
+
+    Returns:
+        The `mdps` of a team. Called with a key, it gives a stack of MDPs.
     """
     count, share = checks.whole_number("types", types, 1, MOST_AGENTS), SHARE.scalar(share)
     if callable(mdp):

@@ -8,6 +8,7 @@ import pytest
 import jaxstruct as js
 from jaxstruct import bandits, colme, teams
 from jaxstruct._gradients.expected import Objective
+from jaxstruct._runtime.batch import _run_sequential
 from tests.helpers import KEY, SLOW_TO_COMPILE
 
 RIVER, ARMS = js.envs.river_swim(6), bandits.gaussian([0.1, 0.9, 0.5])
@@ -45,6 +46,14 @@ def test_a_measure_counts_by_what_it_computes_now(plays):
     for price in (1, 3):
         assert on_arms(cost) == pytest.approx(plays.pulls[:, 0].mean() + price)
     assert program(cost) == program(lambda run: run.pulls[0] + 3)  # so it is compiled only once
+
+
+def test_tuning_with_other_runs_reuses_the_program_of_sensitivity():
+    on_arms("regret", function=js.sensitivity, wrt="delta")
+    programs = _run_sequential._cache_size()
+    arguments = KEY, ARMS, bandits.ucb(0.01), 200
+    js.tune(*arguments, bounds={"delta": (1e-4, 0.01)}, steps=1, runs=37)
+    assert _run_sequential._cache_size() == programs
 
 
 @SLOW_TO_COMPILE

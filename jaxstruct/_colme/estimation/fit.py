@@ -40,33 +40,91 @@ def fit(
     check: bool = True,
     **options: object,
 ) -> "pandas.DataFrame":
-    """Estimate each agent's mean from a pandas or polars table. A missing value is no sample.
+    r"""Estimate each agent's mean from a table of samples, or of their summaries.
 
-    The result is a pandas frame, indexed by agent in sorted order, with the columns `estimate`,
-    `low`, `high`, `local_mean` and `samples`. Its `attrs` hold the `family` that was used, the
-    `messages` that an agent needed, and `held_out`, the method's row of `validate`. The order of
-    the rows and columns does not matter, except that ColME replays an agent's rows in their order.
+    **The likelihood.** With $\mu$ an agent's mean and $\phi$ its dispersion:
+
+    | `family` | A sample's variance | Chosen by default for |
+    |---|---|---|
+    | "binomial" | μ(1 − μ) | Samples of 0 and 1 |
+    | "poisson" | φμ | Whole numbers whose variance is near their mean; skewed amounts with zeros |
+    | "gamma" | φμ² | Positive amounts that are skewed to the right |
+    | "normal" | φ | Anything else, and always with `sigma` or `standard_error` |
+
+    Among samples that are never negative, the agents' log variances are also regressed on their log
+    means. If the slope is two standard errors from the power of μ in that table, the nearest power
+    decides. So "poisson" may be chosen for amounts that are not counts. Up to 2% of the agents, or
+    one of five or more, may have samples that the chosen family rules out, such as −1 among 0s and
+    1s. Those agents keep their own means, with a warning. A family that you name refuses them.
+
+    **The dispersion** is each agent's own, averaged with a pooled one as in limma (Smyth, 2004).
+    How much the pool counts is learned from how well two random halves of each agent's samples
+    agree. An agent far noisier or quieter than the rest stays out of the pool, and keeps its own.
+    With one sample for each agent, give `sigma`, or `family="poisson"`, which then takes φ = 1.
+
+    **"mixture"** fits priors of 1, 2, 3, 4, 6 and 8 components to the local means by 40 rounds of
+    EM, and averages their posteriors with the weights exp(−BIC / 2). A component is the family's
+    conjugate prior, and needs more than three members to pull on them. Each prior also has a
+    background with Cauchy tails, for the agents that fit no component. An agent with no sample gets
+    the prior's mean. With over 10,000 agents, the priors are fitted to at most that many, evenly
+    spaced by their means.
+
+    **"james-stein"** moves each of $k$ means $x$ towards their common mean. With equal variances
+    $v$, it keeps this share of the distance (Efron and Morris, 1975):
+
+    $$\max\Big(0, \; 1 - \frac{(k - 3) \, v}{\sum (x - \bar x)^2}\Big).$$
+
+    For unequal variances it is the estimator of Morris (1983), except that where he estimates no
+    variance between the agents, it goes on to full shrinkage as that formula does. Outside the
+    normal family it gives all samples one variance.
+
+    Those two and "local" run in NumPy, in double precision, and the order of the rows and columns
+    does not matter to them. ColME takes the agents in the order of their labels, and replays each
+    one's samples in the order of their rows.
+
+    **The intervals.**
+
+    - For "mixture" and "james-stein" they are quantiles of a normal, beta, gamma or lognormal
+      distribution with the posterior's mean and variance. That variance allows for the errors in
+      the prior and in φ.
+    - For "local" they are Student's, or Wilson's for 0/1 samples. An agent whose samples do not
+      vary borrows the pooled φ.
+    - For ColME they are those, stretched to hold the estimate, since nothing proves that the peers
+      are right.
+
+    No interval leaves the family's range. Normal samples have a range too if they show one. It
+    starts at 0 if there are 20 or more and none is negative, and it ends at an extreme value that
+    many agents share, such as five stars.
 
     Args:
+        table: A pandas or polars frame, or a dictionary of columns. A missing value is no sample.
         agent: The column that says whose a row is, or a list of such columns.
         value: The column of samples. If no column is named, each column is an agent.
-        standard_error: The column of standard errors, if `value` holds means.
-        successes: With `trials`, and in place of `value`: the columns of summed 0/1 samples.
-        method: The name of any variant, or an algorithm. `options`, such as `delta`, go to the
-            variant's function.
-        family: The likelihood: "normal", "binomial", "poisson" or "gamma". By default it is chosen
-            from the samples.
+        standard_error: The column of standard errors, if `value` holds means. They are taken as
+            exact, so they must be above 0. An agent's rows are averaged by their precision, and
+            `samples` counts the rows.
+        successes: The column of successes, in place of `value`. An agent's rows are added up.
+        trials: The column of the trials in which those came.
+        method: The name of any variant, or an algorithm.
+        family: The likelihood, from the table above. By default it is chosen from the samples.
         sigma: The standard deviation of normal samples: one number, or a dictionary or Series by
             agent. By default it is estimated.
         confidence: The level of the intervals.
         check: Hold samples out, and warn if the method loses to the local means on them.
+        **options: Those of the variant's function, such as `delta`.
 
-    >>> table = {"route": ["a", "a", "b", "b"], "delay": [1.0, 3.0, 50.0, None]}
-    >>> fit(table, "route", "delay", method="local")["estimate"].tolist()
-    [2.0, 50.0]
-    >>> table = {"shop": ["a", "b", "c"], "sales": [0, 3, 40], "visits": [20, 100, 1000]}
-    >>> fit(table, "shop", successes="sales", trials="visits").attrs["family"]
-    'binomial'
+    Returns:
+        A pandas frame, indexed by agent in sorted order, with the columns `estimate`, `low`,
+        `high`, `local_mean` and `samples`. Its `attrs` hold the `family` that was used, the
+        `messages` that an agent needed, and `held_out`, the method's row of `validate`.
+
+    Examples:
+        >>> table = {"route": ["a", "a", "b", "b"], "delay": [1.0, 3.0, 50.0, None]}
+        >>> fit(table, "route", "delay", method="local")["estimate"].tolist()
+        [2.0, 50.0]
+        >>> table = {"shop": ["a", "b", "c"], "sales": [0, 3, 40], "visits": [20, 100, 1000]}
+        >>> fit(table, "shop", successes="sales", trials="visits").attrs["family"]
+        'binomial'
     """
     data = read_frame(table, agent, Columns(value, standard_error, successes, trials))
     _refuse_unused(options, [method])
@@ -94,11 +152,21 @@ def validate(
 ) -> "pandas.DataFrame":
     """Compare methods with the local means, by holding out each fifth of every agent's samples.
 
-    The result has a row for each method, after one for "local". `error` is the mean over agents of
-    the squared distance from the estimate to the held-out mean, so it includes that mean's own
-    noise. Each agent is weighted by the median variance of a sample over its own. `difference` is
-    the error less the local means', and `low` and `high` are its interval. `messages` is the number
-    that an agent needs. It warns of a method that surely loses. The arguments are those of `fit`.
+    A method's error is the mean over agents of the squared distance from the estimate to the
+    held-out mean, so it includes that mean's own noise. Each agent is weighted by the median
+    variance of a sample over its own, so that no noisy or large agent swamps the rest. It warns of
+    a method that surely loses.
+
+    With over 5,000 agents fewer fifths are held out, and an agent with one sample is never scored.
+    Trials are dealt to the fifths at random. A mean with a standard error is split into five normal
+    parts, so the check cannot notice a wrong standard error.
+
+    `methods` lists names or algorithms. The other arguments are those of `fit`.
+
+    Returns:
+        A pandas frame with a row for "local" and then for each method. It has the `error`, its
+        `difference` from that of the local means, that difference's interval `low` to `high` for
+        these agents, and the `messages` that an agent needs.
     """
     given = [methods] if isinstance(methods, str | Algorithm) else methods
     listed = ["local", *given]
