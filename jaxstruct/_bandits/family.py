@@ -80,7 +80,7 @@ BANDITS = family.Family(
         "means": Setting([], f"one for each arm (default {','.join(map(str, EXAMPLE_MEANS))})"),
         "rewards": Setting("gaussian", "gaussian or bernoulli"),
         "sigma": Setting(1.0, "the standard deviation of Gaussian rewards, which UCB assumes"),
-        "hard": Setting(0, "run the lower bound's hard family with this many arms"),
+        "hard": Setting(0, "run the hard family with this many arms, each the best in turn"),
         "best": Setting(0),
         "record": family.RECORD,
     },

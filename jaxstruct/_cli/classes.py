@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxstruct._cli import options
+from jaxstruct._cli import entries, options
 from jaxstruct._core import checks
 from jaxstruct._core.offsets import restored_exactly
 from jaxstruct._io import results
@@ -16,12 +16,13 @@ from jaxstruct._io.environments import map_of
 from jaxstruct._io.logs import COLUMNS, load_log
 from jaxstruct._io.tables import is_table
 from jaxstruct._mdp import radii
-from jaxstruct._mdp.family import DEFAULT_HORIZON
-from jaxstruct._mdp.model import centred, identity, offset_of
+from jaxstruct._mdp.family import DEFAULT_HORIZON, MDPS
+from jaxstruct._mdp.model import centred, checked_mdp, identity, offset_of
 from jaxstruct._mdp.structure.approx_equivalence import ALPHA
 from jaxstruct._mdp.structure.profiles import BOTH, TRANSITIONS, exact_classes, sorted_weights
 from jaxstruct._mdp.structure.supported import class_balls, pair_balls, supported_classes
 from jaxstruct._report.classes import CLASSES
+from jaxstruct._study.description import checked_entry
 
 if TYPE_CHECKING:
     import xarray
@@ -45,14 +46,15 @@ def add_parser(commands: options.Commands) -> None:
     add("--by", choices=(BOTH, TRANSITIONS), default=BOTH, help="transitions: ignore the rewards")
     add("--exact-labels", action="store_true", help="tell apart a and A, and take NA for a label")
     options.add_encoding(parser)
-    options.add_file_options(parser)
+    entries.add_archive_flags(parser)
+    entries.add_set(parser)
     options.add_output(parser, schedule=False)
     parser.set_defaults(command=run)
 
 
 def run(args: argparse.Namespace) -> None:
     is_log = is_table(args.source)
-    unused = ["layout"] if is_log else ["delta", "alpha", "exact_labels", "encoding"]
+    unused = ["layout", "set"] if is_log else ["delta", "alpha", "exact_labels", "encoding"]
     options.warn_unused(
         [name for name in unused if getattr(args, name)], options.title(args.source)
     )
@@ -90,13 +92,15 @@ def _dataset(
 
 
 def _from_environment(args: argparse.Namespace) -> "xarray.Dataset":
-    mdp = options.mdp(args.source, args, DEFAULT_HORIZON)
-    study = {"env": options.title(args.source), "env_sha256": results.digest(identity(mdp))}
+    table = entries.environment(args.source, args) | entries.settings(args.set)
+    env = checked_entry(MDPS, "env", table)
+    mdp = checked_mdp(env.build({"horizon": DEFAULT_HORIZON} | env.options))
+    study = {"env": env.label, "env_sha256": results.digest(identity(mdp))}
     rewards = restored_exactly(offset_of(mdp), centred(mdp).rewards)
     by_pair = {"profile": sorted_weights(mdp.probabilities), "reward": rewards}
     names = {"state": np.arange(mdp.n_states), "action": np.arange(mdp.n_actions)}
     data = _dataset(np.asarray(exact_classes(mdp, by=args.by)), by_pair, names, study, args.by)
-    if (cells := map_of(args.source)) is not None:
+    if (cells := map_of(env.name)) is not None:
         data.attrs["map"] = "\n".join(map("".join, cells))
     return data
 

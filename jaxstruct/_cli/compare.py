@@ -1,20 +1,20 @@
 """Each family's command, such as `regret`, whose flags describe a study of one setting."""
 
 import argparse
+from pathlib import Path
 
 from jaxstruct._bandits.arms import MOST_ARMS
 from jaxstruct._bandits.family import EXAMPLE_MEANS
-from jaxstruct._cli import options, samples
+from jaxstruct._cli import entries, options, samples
 from jaxstruct._cli.sweep import run_and_print
-from jaxstruct._colme.algorithms.catalog import GRAPH_VARIANTS
 from jaxstruct._colme.estimation.fit import DEFAULT_METHOD
-from jaxstruct._core import checks, names
+from jaxstruct._core import checks
 from jaxstruct._families import FAMILIES
 from jaxstruct._io.edges import load_edges
-from jaxstruct._mdp.envs import catalog
 from jaxstruct._report.colme import COLME
 from jaxstruct._report.regret import REGRET
 from jaxstruct._runtime.family import Family, Settings
+from jaxstruct._study.description import read_study
 from jaxstruct._study.layouts import ColmeLayout, RegretLayout
 
 
@@ -26,9 +26,9 @@ def add_parser(commands: options.Commands) -> None:
         )
         add, defaults = parser.add_argument, family.defaults()
         if family.takes_mdp:
-            add("env", metavar="ENV", help=", ".join([*catalog.ENVIRONMENTS, catalog.OTHERS]))
-            options.add_file_options(parser)
-        known = ", ".join([*family.algorithms, "or MODULE:NAME for your own"])
+            add("env", metavar="ENV", help=entries.ENVIRONMENTS)
+            entries.add_archive_flags(parser)
+        known = entries.algorithms(family)
         named = add("algorithms", metavar=family.subject.upper(), nargs="+", help=known)
         for name, text in _flags(family).items():
             own = family.settings.get(name)
@@ -38,7 +38,9 @@ def add_parser(commands: options.Commands) -> None:
                 )
             else:
                 options.add_setting(parser, name, defaults[name], text, own and own.value_type)
+        entries.add_set(parser)
         if family.command.name == "colme":
+            entries.add_population(parser)
             samples.add_flags(parser)
             samples.add_fit_flags(parser)
             named.required = False  # --data has a default
@@ -54,13 +56,16 @@ def _flags(family: Family) -> dict[str, str]:
 
 
 def _run(args: argparse.Namespace) -> None:
-    family, study = args.family, {args.family.subject: args.algorithms}
+    family = args.family
+    study: Settings = {family.subject: list(map(entries.entry, args.algorithms))}
     for name in _flags(family):
         if (value := getattr(args, name)) is not None:
             study[name] = options.read_setting(family, name, value)
-    if family.takes_mdp:
-        label, more = options.title(args.env), options.file_options(args.env, args)
-        study["env"] = {"name": args.env, "label": label, **more}
+    if family.environments and (word := getattr(args, family.environments.key)):
+        study[family.environments.key] = entries.environment(word, args)
+    for name, value in entries.settings(args.set).items():
+        if study.setdefault(name, value) != value:
+            raise checks.InputError(f"{name} is given twice")
     _SPECIAL.get(family.command.name, run_and_print)(args, study)
 
 
@@ -71,31 +76,36 @@ def _regret(args: argparse.Namespace, study: Settings) -> None:
 def _colme(args: argparse.Namespace, study: Settings) -> None:
     if not (study["variant"] or args.data):
         raise checks.InputError("name at least one VARIANT, or give --data")
-    study["variant"] = variants = args.algorithms or [DEFAULT_METHOD]
-    graph = study.keys() & {"degree", "edges"}
-    if graph and not GRAPH_VARIANTS.keys() & map(names.normalize, variants):
-        raise checks.InputError("--degree and --edges are for b-colme and c-colme")
-    if len(graph) > 1:
+    if {"degree", "edges"} <= study.keys():
         raise checks.InputError("--degree is for a random graph, so it is not allowed with --edges")
-    if "edges" in study:
-        study["edges"] = options.path(args.edges)
     if args.data:
-        return samples.run(args, study)
+        return samples.run(args, study | {"variant": study["variant"] or [DEFAULT_METHOD]})
+    population = study.get("population")
+    unused = [
+        name
+        for name in entries.TABLE_FLAGS
+        if getattr(args, name) and not (isinstance(population, dict) and name in population)
+    ]
     if "edges" in study and args.encoding:
         study["encoding"] = args.encoding
-    unused = [
-        name for name in (*samples.FLAGS, "encoding") if getattr(args, name) and name not in study
-    ]
+    unused = [name for name in unused if name not in study]
     options.warn_unused(unused + samples.fit_flags_given(args), "simulated agents")
-    if "edges" in study and "agents" not in study:
-        edges = load_edges(options.path(args.edges), args.encoding)
-        study["agents"] = int(edges.max()) + 1
-        if edges.min() > 0:
-            raise checks.InputError(
-                f"{args.edges} never names agent 0; number agents from 0, or if agent 0 has no "
-                f"neighbour, pass --agents {study['agents']}"
-            )
+    if "edges" in study:
+        study["edges"] = file = options.path(str(study["edges"]))
+        if "agents" not in study and "agents" in read_study(study).environments()[0].parameters():
+            study["agents"] = _agents_in(file, args.encoding)
     run_and_print(args, study, COLME, ColmeLayout)
+
+
+def _agents_in(file: Path, encoding: str | None) -> int:
+    edges = load_edges(file, encoding)
+    agents = int(edges.max()) + 1
+    if edges.min() > 0:
+        raise checks.InputError(
+            f"{file} never names agent 0; number agents from 0, or if agent 0 has no "
+            f"neighbour, pass --agents {agents}"
+        )
+    return agents
 
 
 def _bandit(args: argparse.Namespace, study: Settings) -> None:

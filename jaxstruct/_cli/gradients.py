@@ -105,7 +105,9 @@ def _sensitivity(args: argparse.Namespace) -> None:
     rows: list[dict[str, jax.Array]] = []
     for point in tqdm(points, unit="setting", disable=args.json, delay=1e-3):
         with _without_reported_warnings():
-            found = sensitivity(key, *point, wrt=list(grid), **problem.options)
+            found = sensitivity(
+                key, *point, problem.horizon, runs=problem.runs, wrt=list(grid), **problem.options
+            )
         rows.append({"value": found.value, "se": found.value_se})
         for name in grid:
             rows[-1][f"d_{name}"] = found.derivative[name]
@@ -151,6 +153,8 @@ def _tune(args: argparse.Namespace) -> None:
         tuned = tuning.tune(
             key,
             *point,
+            problem.horizon,
+            runs=problem.runs,
             progress=bar.update,
             bounds=bounds,
             steps=steps,

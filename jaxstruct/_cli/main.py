@@ -16,7 +16,7 @@ from typing import NoReturn
 
 import jax
 
-from jaxstruct._cli import bench, cache, classes, compare, gradients, results, sweep
+from jaxstruct._cli import bench, cache, classes, compare, gradients, notes, results, sweep
 from jaxstruct._core import InputError
 from jaxstruct._io.files import printable
 from jaxstruct._study.processes import Stopped
@@ -48,6 +48,8 @@ def run(argv: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for command in (compare, sweep, results, classes, gradients, bench):
         command.add_parser(commands)
+    for name, own in commands.choices.items():
+        notes.add_notes(own, name)
     args = parser.parse_args(argv)
     try:
         with contextlib.ExitStack() as args.held, warnings.catch_warnings():  # the lock on --out

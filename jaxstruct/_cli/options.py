@@ -8,12 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from jaxstruct._core import checks, names
-from jaxstruct._io import environments, results
+from jaxstruct._io import results
 from jaxstruct._io.files import printable
 from jaxstruct._io.folders import Folder
 from jaxstruct._io.records import Record
-from jaxstruct._mdp.model import MDP
-from jaxstruct._mdp.tables import LAYOUTS
 from jaxstruct._report.report import Report
 from jaxstruct._runtime.batch import SCHEDULES
 from jaxstruct._runtime.family import Family
@@ -22,7 +20,6 @@ if TYPE_CHECKING:
     import xarray
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
-FILE_OPTIONS = ("reward_range", "layout")
 
 
 def path(text: str) -> Path:
@@ -113,24 +110,6 @@ def add_bounds(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--bounds", action="store_true", help="store and plot the regret bounds that apply"
     )
-
-
-def add_file_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--reward-range", type=float, nargs=2, metavar=("LOW", "HIGH"), help="of a file's rewards")
-    add("--layout", type=str.upper, choices=LAYOUTS, help="of an .npz's transitions (default SAS)")
-
-
-def file_options(name: str, args: argparse.Namespace) -> dict[str, object]:
-    """Return those of the flags for an .npz file that were given. Refuse them for another name."""
-    given = {key: getattr(args, key) for key in FILE_OPTIONS if getattr(args, key) is not None}
-    if given and not name.lower().endswith(".npz"):
-        raise checks.InputError(f"{flag(min(given))} is for .npz files, not for {name}")
-    return given
-
-
-def mdp(name: str, args: argparse.Namespace, horizon: int) -> MDP:
-    return names.call(environments.environment(name), horizon=horizon, **file_options(name, args))
 
 
 def open_folder(args: argparse.Namespace, record: Record, report: Report) -> Folder | None:

@@ -2,48 +2,53 @@
 
 import argparse
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, cast
 
-import msgspec
-import numpy as np
-
-from jaxstruct._cli import options, samples
+from jaxstruct._cli import entries, options, samples
 from jaxstruct._colme.family import COLME
-from jaxstruct._colme.simulation.recorded import from_samples
+from jaxstruct._colme.simulation.recorded import Recorded
 from jaxstruct._core import InputError, checks, limits, names
 from jaxstruct._families import FAMILIES
 from jaxstruct._gradients.environments import PREFIX
 from jaxstruct._gradients.expected import DEFAULTS
-from jaxstruct._io import environments, results
+from jaxstruct._gradients.problems import Options
+from jaxstruct._io import records, results
+from jaxstruct._io.imports import imported
 from jaxstruct._mdp.family import MDPS
 from jaxstruct._mdp.model import MDP, identity
 from jaxstruct._runtime.family import Family, Search, Settings
-from jaxstruct._study.entries import Entry, normalize_keys, read_entry
+from jaxstruct._study.description import checked_entry, read_study
+from jaxstruct._study.entries import Entry, normalize_key
+from jaxstruct._study.points import Builder, Inputs, build_environment
 from jaxstruct._teams.family import TEAMS
 
 _BY_WORD = {family.command.name: family for family in FAMILIES if not family.takes_mdp}
 _SETTINGS = list(dict.fromkeys(name for x in FAMILIES for name in x.gradients.settings))
 PARAMETERS = list(dict.fromkeys(name for family in FAMILIES for name in family.gradients.searches))
 _OF_POPULATIONS = ("sigma", "rates", "share")
+_HELD_OUT = "held_out_error"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("env", metavar="ENV", help=f"an MDP as for regret, or one of {', '.join(_BY_WORD)}")
-    add("learner", metavar="LEARNER", help="a learner, a variant or a policy")
+    add("learner", metavar="LEARNER", help="a learner, a variant, a policy, or MODULE:NAME")
     for name in _SETTINGS:
         known = {x: _defaults(x)[name] for x in FAMILIES if name in x.gradients.settings}
         kind = str if isinstance(next(iter(known.values())), str) else float
         add(options.flag(name), type=kind, help=by_family(known))
-    add("--set", action="append", metavar="NAME=VALUE", help="any other parameter; repeatable")
+    entries.add_set(parser)
     add("--seed", type=int, default=0, help="the seed of all runs (default 0)")
-    add("--radius-scale", type=float, default=1.0, help="multiplies the radii (default 1)")
-    add("--measure", help=by_family({x: ", or ".join(x.gradients.measures) for x in FAMILIES}))
+    add("--radius-scale", type=float, help="multiplies the radii (default 1)")
+    built_in = by_family({x: ", or ".join(x.gradients.measures) for x in FAMILIES})
+    add("--measure", help=f"{built_in}; or MODULE:FUNCTION, from a run to a number")
+    options.add_setting(parser, "record", None, "what that function finds in run.recorded", dict)
     options.add_setting(parser, "tail", DEFAULTS["tail"], "average this share of worst runs")
     options.add_setting(parser, "width", DEFAULTS["width"], "of the finite difference")
-    options.add_file_options(parser)
+    entries.add_archive_flags(parser)
+    entries.add_population(parser)
     samples.add_flags(parser)
     options.add_output(parser)
     parser.set_defaults(tail=DEFAULTS["tail"], width=DEFAULTS["width"])
@@ -62,9 +67,7 @@ def assignments(
         name, _, text = word.partition("=")
         values = options.numbers(f"{flag} {name}", text) if text else []
         if not values or count not in (None, len(values)):
-            raise InputError(
-                f"{flag} must be like growth={'0.25' if count == 1 else '0.25,1'}, not {word!r}"
-            )
+            raise InputError(f"{flag} must be like growth=0.25,1, not {word!r}")
         found[name] = values
     return found
 
@@ -76,30 +79,27 @@ def _defaults(family: Family) -> Settings:
     return {name: ",".join(map(str, x)) if isinstance(x, list) else x for name, x in own.items()}
 
 
-class _Options(TypedDict, total=False):
-    """The keyword arguments of `expected`."""
-
-    horizon: int
-    runs: int
-    measure: str
-    epsilon: float
-    tail: float
-    width: float
-    schedule: str
-
-
 class Problem(NamedTuple):
     family: Family
-    entry: Entry  # makes the algorithm from `settings` and the varied parameters
-    build: Callable[..., object]  # makes the environment from keyword arguments
-    outer: Settings  # the environment's parameters
-    settings: Settings
-    options: _Options
+    inputs: Inputs  # of a study with one setting
+    env: Entry | None  # that builds the environment, unless the settings alone do
+    outer: Settings  # the environment's parameters that can be varied
+    options: Options  # of `expected`
+    horizon: int
+    runs: int
     record: Settings
+
+    @property
+    def entry(self) -> Entry:
+        return self.inputs.point.algorithm
 
     @property
     def name(self) -> str:
         return self.entry.name
+
+    @property
+    def settings(self) -> Settings:
+        return self.inputs.told | self.inputs.point.settings | self.entry.options
 
     def own(self) -> Settings:
         """Return the algorithm's parameters, with their values."""
@@ -136,75 +136,105 @@ class Problem(NamedTuple):
             self.value(name)
         own = {name: x for name, x in values.items() if name in self.own()}
         outer = {name.removeprefix(PREFIX): x for name, x in values.items() if name not in own}
-        settings = self.settings | own
-        algorithm = self.family.gradients.algorithm(settings, self.entry.build(settings))
-        return functools.partial(self.build, **self.outer | outer), algorithm
+        build = functools.partial(self.inputs.algorithm, **own)
+        algorithm = self.family.gradients.algorithm(self.inputs.settings | own, build)
+        return functools.partial(self.environment, **self.outer | outer), algorithm
+
+    def environment(self, **values: object) -> object:
+        settings = self.inputs.settings | values
+        if self.env and values:
+            settings[self.family.kinds[0]] = build_environment(self.env, settings)
+        return self.family.gradients.environment(settings)
 
 
 def read_problem(args: argparse.Namespace) -> Problem:
+    family = _family(args)
+    flags = {key: getattr(args, key) for key in (*_SETTINGS, "seed", "radius_scale", "record")}
+    flags = {key: x for key, x in flags.items() if x is not None}
+    usual = {key: x for key, x in family.gradients.settings.items() if x is not None}
+    changed = entries.settings(args.set)
+    given = (
+        usual | {key: options.read_setting(family, key, x) for key, x in flags.items()} | changed
+    )
+    described = _entries(args, family)
+    # The keys that a study does not know are options of `expected`, or the environment's alone.
+    entry = checked_entry(family, family.subject, described[family.subject])
+    keys = {*family.settings, *entry.parameters()}
+    call = {key: x for key, x in given.items() if key in family.gradients.options}
+    call = {key: x for key, x in call.items() if key in family.settings or key not in keys}
+    only_outer = {key: x for key, x in given.items() if key.startswith(PREFIX)}
+    apart = {*only_outer, *call} - keys
+    study = read_study({key: x for key, x in given.items() if key not in apart} | described)
+
+    builder, (combination, *others) = Builder(study), records.combinations(study.record())
+    if others:
+        raise InputError("give one value for each setting, and vary a parameter with --vary")
+    point = builder.own_point(combination)
+    study.warn_of_unused(point.settings)
+    inputs, env = builder.inputs(point), next(iter(study.environments()), None)
+    outer = _outer_parameters(family, env, point.settings)
+    for key, value in only_outer.items():
+        if (name := normalize_key(key.removeprefix(PREFIX), outer)) not in outer:
+            raise names.unknown("parameter", key, [PREFIX + x for x in outer])
+        outer[name] = value
+
+    horizon, measure = point.settings["horizon"], next(iter(family.gradients.measures))
+    if args.data:  # the whole file is replayed, and scored on samples that are held out
+        horizon, measure = len(cast(Recorded, inputs.settings["population"]).samples), _HELD_OUT
+        call["held_out"] = True
+    measure = args.measure or measure
+    call |= {"tail": args.tail, "width": args.width}
+    own = call | {"schedule": args.schedule, "record": study.measures or None}
+    own["measure"] = imported(measure, Path()) if ":" in measure else measure
+    runs = checks.whole_number("--runs", study.runs, 2, limits.RUNS)
+    problem = Problem(family, inputs, env, outer, cast(Options, own), cast(int, horizon), runs, {})
+
+    built = problem.environment(**outer)
+    record: Settings = {
+        "env": point.env.label if point.env else args.env,
+        "env_sha256": results.digest(identity(built) if isinstance(built, MDP) else built),
+        "learner": entry.label,
+    }
+    record |= {"radius_scale": 1.0} | (usual if args.population else _defaults(family)) | flags
+    record |= call | {"horizon": horizon, "runs": runs, "measure": measure}
+    return problem._replace(record=record | ({"set": changed} if changed else {}))
+
+
+def _family(args: argparse.Namespace) -> Family:
+    """Return the family that the words name, and refuse the flags that are another's."""
     is_team = any(getattr(args, key) is not None for key in ("agents", "sharing", "types"))
     family = _BY_WORD.get(args.env.lower(), TEAMS if is_team else MDPS)
-    entry, typed = read_entry("learner", args.learner, family.algorithms, Path()), _defaults(family)
-    if args.radius_scale != 1 and "radius_scale" not in entry.parameters():
-        options.warn_unused(["radius_scale"], entry.name)
-    unused = {*_SETTINGS, *([] if family.takes_mdp else options.FILE_OPTIONS)}
-    unused |= set() if args.data else {*samples.FLAGS, "encoding"}
-    for key in sorted((unused | (set() if family is COLME else {"data"})) - typed.keys()):
+    unused = {*_SETTINGS} - family.gradients.settings.keys()
+    unused |= set() if family.takes_mdp else {*entries.ARCHIVE_FLAGS}
+    unused |= set() if family is COLME else {"data", "population"}
+    unused |= set() if args.data or args.population else {*entries.TABLE_FLAGS}
+    for key in sorted(unused):
         if getattr(args, key) not in (None, False):
             raise InputError(f"{options.flag(key)} does not apply to {args.env}")
-    typed |= {key: getattr(args, key) for key in typed if getattr(args, key) is not None}
-    typed |= {key: getattr(args, key) for key in ("seed", "radius_scale", "tail", "width")}
-    given = {key: x for key, (x,) in assignments("--set", args.set, 1).items()}
-    settings = {key: x.default for key, x in family.settings.items() if not (x.needs or x.kind)}
-    settings |= {key: options.read_setting(family, key, x) for key, x in typed.items()}
-    checks.whole_number("--runs", settings["runs"], 2, limits.RUNS)
-    settings["measure"] = args.measure or next(iter(family.gradients.measures))
-    build, outer = (_recorded if args.data else _simulated)(args, family, settings)
-    known = [*entry.parameters(), *family.settings, *outer, *(PREFIX + x for x in outer)]
-    for key, value in (given := normalize_keys(given, known)).items():
-        if key not in known:
-            raise names.unknown("parameter", key, list(dict.fromkeys(known)))
-        if key.removeprefix(PREFIX) in outer:
-            outer[key.removeprefix(PREFIX)] = value
-        settings[key] = value
-    call = {key: settings[key] for key in ("horizon", "runs", *DEFAULTS) if key in settings}
-    env = build(**outer)
-    record: Settings = {
-        "env": options.title(str(args.data or args.env)),
-        "env_sha256": results.digest(identity(env) if isinstance(env, MDP) else env),
-        "learner": entry.name,
-    }
-    record |= typed | call | ({"set": given} if given else {})
-    own = msgspec.convert(call | {"schedule": args.schedule}, _Options)
-    return Problem(family, entry, build, outer, settings, own, record)
-
-
-def _simulated(
-    args: argparse.Namespace, family: Family, settings: Settings
-) -> tuple[Callable[..., object], Settings]:
-    """Return the function that builds the environment, and its float parameters."""
-    outer = {key: settings.get(key) for key in _OF_POPULATIONS if key in family.settings}
-    if not family.takes_mdp:
-        return lambda **values: family.gradients.environment(settings | values), outer
-    function, more = environments.environment(args.env), options.file_options(args.env, args)
-    outer |= {key: x for key, x in names.parameters(function).items() if isinstance(x, float)}
-
-    def build(**values: object) -> object:
-        mdp = names.call(function, horizon=settings["horizon"], **more, **values)
-        return family.gradients.environment(settings | values | {"env": mdp})
-
-    return build, outer
-
-
-def _recorded(
-    args: argparse.Namespace, family: Family, settings: Settings
-) -> tuple[Callable[..., object], Settings]:
-    """Return the user's own samples, and change the settings to score them on held-out ones."""
-    for key in ("agents", "means", "horizon"):
+    for key in ("population", "agents", "means", "horizon") if args.data else ():
         if getattr(args, key) is not None:
             raise InputError(f"--{key} is for simulated agents; --data uses the whole file")
-    log = samples.read_log(args)
-    settings["horizon"] = horizon = int(np.bincount(log.owners).max())
-    settings |= {"sigma": args.sigma, "measure": args.measure or "held_out_error"}
-    population = from_samples(log.by_step(horizon))
-    return lambda: population, {}
+    return family
+
+
+def _entries(args: argparse.Namespace, family: Family) -> Settings:
+    """Return the keys of a study that name the algorithm and the environment."""
+    found = {family.subject: entries.entry(args.learner)}
+    if family.takes_mdp:
+        found["env"] = entries.environment(args.env, args)
+    elif args.data:
+        found["population"] = entries.environment(str(args.data), args) | {"resample": False}
+    elif args.population:
+        found["population"] = entries.environment(args.population, args)
+    return found
+
+
+def _outer_parameters(family: Family, env: Entry | None, settings: Settings) -> Settings:
+    """Return the environment's float parameters, and its `rates` even if it has none yet."""
+    own = env.parameters() | env.arguments(settings) if env else {}
+    own |= {
+        key: settings[key]
+        for key in _OF_POPULATIONS
+        if key in family.settings and family.settings[key].needs is None
+    }
+    return {key: x for key, x in own.items() if isinstance(x, float) or key in _OF_POPULATIONS}

@@ -45,13 +45,21 @@ def add_parser(commands: options.Commands) -> None:
             metavar="RESULTS",
             type=options.path,
             nargs="+",
-            help="folders, or their results.nc",
+            help="folders, or their results.nc; several are joined",
         )
-        add("--measure", help="such as pseudo_regret (default regret, or for ColME error)")
+        add(
+            "--measure",
+            help="such as pseudo_regret, conv_0.01 or a recorded one (default regret, or error)",
+        )
         add("--select", action="append", metavar="AXIS=VALUE", help="keep only these; repeatable")
     add = plot.add_argument
     add("--format", choices=_IMAGES, default="png", help="of the figure (default png)")
-    add("--out", type=options.path, metavar="FILE", help="write this .png, .pdf or .svg instead")
+    add(
+        "--out",
+        type=options.path,
+        metavar="FILE",
+        help="a .png, .pdf or .svg (default: beside the first results)",
+    )
     kind = plot.add_mutually_exclusive_group().add_argument
     kind(
         "--against",

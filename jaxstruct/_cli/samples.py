@@ -9,10 +9,8 @@ import numpy.typing as npt
 
 from jaxstruct._cli import options
 from jaxstruct._colme import graphs, limits
-from jaxstruct._colme.algorithms.catalog import GRAPH_VARIANTS, VARIANTS
 from jaxstruct._colme.estimation.fit import (
     CONFIDENCE,
-    DEFAULT_METHOD,
     as_frame,
     compare,
     prepare,
@@ -23,18 +21,18 @@ from jaxstruct._colme.estimation.methods import Estimates, Method
 from jaxstruct._colme.estimation.tables import Log, Table
 from jaxstruct._colme.family import COLME
 from jaxstruct._colme.simulation import online
-from jaxstruct._core import checks, names
+from jaxstruct._core import checks
 from jaxstruct._io import results
 from jaxstruct._io.edges import load_edges
 from jaxstruct._io.folders import Folder
 from jaxstruct._io.samples import load_long, load_samples
 from jaxstruct._report.samples import SAMPLES
 from jaxstruct._stats.likelihoods import LIKELIHOODS
+from jaxstruct._study.description import read_study
+from jaxstruct._study.entries import normalize_keys
 
 if TYPE_CHECKING:
     import xarray
-
-FLAGS = ("agent", "value", "keep_columns", "exact_labels")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -72,12 +70,6 @@ def fit_flags_given(args: argparse.Namespace) -> list[str]:
     return [*given, "family"] if args.likelihood else given
 
 
-def read_log(args: argparse.Namespace) -> Log:
-    table = _read(args, Columns(args.value))[0]
-    assert isinstance(table, Log)
-    return table
-
-
 def _read(args: argparse.Namespace, columns: Columns) -> tuple[Table, np.ndarray, list[object]]:
     """Return the table, its number for each agent in the order of the file, and what to hash."""
     import pandas
@@ -102,12 +94,16 @@ def _read(args: argparse.Namespace, columns: Columns) -> tuple[Table, np.ndarray
 
 
 def run(args: argparse.Namespace, given: dict[str, object]) -> None:
-    named = args.algorithms or [DEFAULT_METHOD]
-    variants = list(dict.fromkeys(names.look_up("variant", x, VARIANTS) for x in named))
+    study = read_study(given)
+    typed = normalize_keys(given, study.fixed)
+    variants = study.entries["variant"]
+    labels = [variant.label for variant in variants]
+    taken = {name for variant in variants for name in variant.parameters()}
     defaults = COLME.defaults() | {"sigma": None}
-    for name in ("agents", "means", "horizon", "runs", "rates"):
-        if given.get(name, defaults[name]) != defaults[name]:
+    for name in ("population", "agents", "means", "horizon", "runs", "rates", "record"):
+        if typed.get(name, defaults.get(name)) != defaults.get(name):
             raise checks.InputError(f"--{name} is for simulated agents; --data uses the whole file")
+    given = {key: x for key, x in study.fixed.items() if key in typed}
     if "sigma" in given and "estimate_sigma" in given:
         raise checks.InputError("with --data, give --sigma or --estimate-sigma, not both")
     columns = Columns(*(getattr(args, name) for name in Columns._fields))
@@ -115,28 +111,32 @@ def run(args: argparse.Namespace, given: dict[str, object]) -> None:
     chosen = defaults | given
     edges = own_edges = None
     if "edges" in given:
-        edges = load_edges(options.path(args.edges), args.encoding)
+        edges = load_edges(options.path(str(given["edges"])), args.encoding)
         own_edges = places[edges] if edges.max() < places.size else edges  # which is then refused
-    elif GRAPH_VARIANTS.keys() & variants:
+    elif "edges" in taken:
         degree = checks.whole_number("--degree", chosen["degree"], 0, limits.AGENTS)
         seed = checks.whole_number("--seed", chosen["seed"], 0, 2**63 - 1)
         edges = own_edges = graphs.random_regular_graph(places.size, degree, seed=seed)
     settings = {name: chosen[name] for name in ("sigma", "delta", "eta", "radius_scale")}
-    taken = {name for variant in variants for name in names.parameters(VARIANTS[variant])}
-    unused = sorted(settings.keys() & given.keys() - taken - {"sigma"})
-    options.warn_unused(unused, ", ".join(variants))
+    used = {*taken, "sigma", "estimate_sigma", "agents", "means", "horizon"}
+    used |= {"degree", "seed"} if "edges" in taken else set()
+    options.warn_unused(sorted(given.keys() - used), ", ".join(labels))
+    own = {name: x for name, x in given.items() if name in taken and name != "edges"}
     record: dict[str, object] = {
         "command": "samples",
-        "variant": variants,
+        "variant": [variant.record() for variant in variants],
         "data": options.title(str(args.data)),
     }
-    record |= settings | {"data_sha256": results.digest(*content, edges)}
+    record |= settings | own | {"data_sha256": results.digest(*content, edges)}
     record |= {name: column for name, column in columns.given().items() if name != "value"}
     record |= {"likelihood": args.likelihood} if args.likelihood else {}
-    sigma = settings.pop("sigma")
-    methods = prepare(
-        table, variants, args.likelihood, sigma, CONFIDENCE, **settings, edges=own_edges
-    )
+    built = []
+    for variant in variants:
+        # A built-in one gets σ from `prepare`, which keeps its digits at any scale.
+        more = {"sigma": None} if variant.origin == "catalog" else {}
+        built.append(variant.build(own | more | {"edges": own_edges} | variant.options))
+    prepared = prepare(table, built, args.likelihood, settings["sigma"], CONFIDENCE)
+    methods = [x._replace(name=label) for x, label in zip(prepared, labels, strict=True)]
     if args.out:
         Folder(args.out, record, SAMPLES.figure_file)  # refuse it before the work
     data = _estimates(table, places, methods, record)

@@ -18,7 +18,7 @@ def add_parser(commands: options.Commands) -> None:
         "sweep",
         help="run a study file, and resume it if it was interrupted",
         description="Run every combination of the settings in a TOML file. With --out, the same "
-        "command resumes after any interruption.",
+        "command resumes after any interruption. The reference for jaxstruct.sweep lists the keys.",
     )
     parser.add_argument("study", metavar="STUDY", type=options.path, help="a TOML file")
     options.add_output(parser)

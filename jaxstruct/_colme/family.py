@@ -1,5 +1,6 @@
 """Describes collaborative mean estimation to studies, gradients, reports and commands."""
 
+import operator
 from collections.abc import Callable
 from operator import attrgetter
 from typing import NotRequired, TypedDict
@@ -26,50 +27,100 @@ from jaxstruct._runtime import CHECKPOINTS, Checkpoints, Job, family
 from jaxstruct._runtime.family import Cell, Plot, Search, Setting
 from jaxstruct._runtime.measures import Measure, Record, at_horizon
 
+_AGENTS, _MEANS, _SIGMA = 200, [0.2, 0.4, 0.8], 0.5  # the setting of Asadi (2022)
+_COEFFICIENTS = [[1.0, 0.0], [0.0, 1.0]]
+
 
 class _Settings(TypedDict):
     seed: int
     horizon: int
     checkpoints: int | list[int]
-    agents: int
-    means: list[float]
-    sigma: float
-    rates: NotRequired[list[float]]
+    population: populations.Population
     estimate_sigma: NotRequired[bool]
     degree: NotRequired[int]
     edges: NotRequired[np.ndarray | None]
     record: NotRequired[Record[State]]
 
 
-def _population(settings: _Settings) -> populations.Population:
-    size, rates = settings["agents"], None
-    if (given := settings.get("rates")) is not None:
-        rates = np.resize(checks.vector("rates", np.ravel(given), "rates", size), size)
-    return populations.gaussian(settings["means"], settings["sigma"], n_agents=size, rates=rates)
+def _rates(given: npt.ArrayLike | None, agents: int) -> np.ndarray | None:
+    """Deal the chances of a sample to the agents in turn."""
+    if given is None:
+        return None
+    return np.resize(checks.vector("rates", np.ravel(given), "rates", agents), agents)
+
+
+def _gaussian(
+    means: npt.ArrayLike = _MEANS,
+    sigma: float = _SIGMA,
+    agents: int = _AGENTS,
+    rates: npt.ArrayLike | None = None,
+) -> populations.Population:
+    return populations.gaussian(means, sigma, n_agents=agents, rates=_rates(rates, agents))
+
+
+def _bernoulli(
+    means: npt.ArrayLike = _MEANS, agents: int = _AGENTS, rates: npt.ArrayLike | None = None
+) -> populations.Population:
+    return populations.bernoulli(means, n_agents=agents, rates=_rates(rates, agents))
+
+
+def _linear(
+    coefficients: npt.ArrayLike = _COEFFICIENTS,
+    sigma: float = _SIGMA,
+    agents: int = _AGENTS,
+    rates: npt.ArrayLike | None = None,
+) -> populations.Population:
+    return populations.linear(coefficients, sigma, n_agents=agents, rates=_rates(rates, agents))
+
+
+def _told(population: populations.Population) -> family.Settings:
+    """Return what the agents know. Where that is not σ, the built-in algorithms estimate it."""
+    population = populations.checked_population(population)
+    told: family.Settings = {"agents": population.n_agents}
+    if isinstance(population, populations.Gaussian):
+        told["sigma"] = np.asarray(population.sigma).tolist()
+    elif isinstance(population, populations.Bernoulli):
+        told["sigma"] = 0.5
+    return told
 
 
 def _check(settings: _Settings, build: Callable[..., Algorithm]) -> None:
+    population = settings["population"]
+    if not population.has_means:
+        raise checks.InputError(
+            "errors need the agents' true means: give those, or set resample to true"
+        )
     if "edges" not in settings:  # an algorithm on a graph needs the graph, which is slow to draw
-        checked_algorithm(build(), settings["agents"], has_means=True)
+        checked_algorithm(build(), population.n_agents, True, population.dimension)
+
+
+def _algorithm(
+    settings: _Settings, build: Callable[..., Algorithm], once: family.Once = operator.call
+) -> Algorithm:
+    given: dict[str, object] = {"sigma": None} if settings.get("estimate_sigma") else {}
+    if "edges" in settings:
+        given["edges"] = settings["edges"]
+        if given["edges"] is None:
+            sizes = settings["population"].n_agents, settings["degree"]
+            given["edges"] = once(graphs.random_regular_graph, *sizes, seed=settings["seed"])
+    return build(**given)
 
 
 def _cell(settings: _Settings, build: Callable[..., Algorithm], once: family.Once) -> Cell:
-    population, graph = _population(settings), {}
-    given = {"sigma": None} if settings.get("estimate_sigma") else {}
-    if "edges" in settings:
-        graph["edges"] = settings["edges"]
-        if graph["edges"] is None:
-            sizes = settings["agents"], settings["degree"]
-            graph["edges"] = once(graphs.random_regular_graph, *sizes, seed=settings["seed"])
+    population = settings["population"]
+    checks.warn_if(
+        type(population) is recorded.Recorded,
+        "every run replays the same samples, so their spread is no error bar; set resample to true",
+    )
     job = make_job(
         jax.random.key(settings["seed"]),
         population,
-        build(**graph, **given),
+        _algorithm(settings, build, once),
         settings["horizon"],
         checkpoints=settings["checkpoints"],
         record=settings.get("record"),
     )
-    return Cell(job, {"class": len(settings["means"]), "epsilon": len(EPSILONS)})
+    return Cell(job, {"class": population.n_classes, "epsilon": len(EPSILONS)})
 
 
 def _measure_job(
@@ -132,15 +183,26 @@ _NEEDS = {
 COLME = family.Family(
     name="ColME",
     subject="variant",
-    algorithms=VARIANTS,
+    algorithms={**VARIANTS, "regression": catalog.regression},
     settings={
         **family.common_settings(horizon=2500, runs=20),
-        "agents": Setting(200, "how many, unless --edges names them", (1, limits.AGENTS)),
-        "means": Setting([0.2, 0.4, 0.8], "the classes' means, of which each agent draws one"),
-        "sigma": Setting(0.5, "the samples' standard deviation"),
+        "agents": Setting(
+            None, "how many, unless --edges names them", (1, limits.AGENTS), "agents", int
+        ),
+        "means": Setting(
+            None, "the classes' means, of which each agent draws one", needs="means", kind=list
+        ),
+        "sigma": Setting(
+            None,
+            "the samples' standard deviation, which the agents are told; for a file or a "
+            "population of your own, they estimate it unless it is given",
+            needs="sigma",
+            kind=float,
+        ),
         "rates": Setting(
             None,
             "chances of a sample at a step, like 1,0.1, which the agents take in turn",
+            needs="rates",
             kind=list,
         ),
         "estimate_sigma": Setting(None, "do not tell the agents sigma", needs="sigma", kind=bool),
@@ -149,6 +211,12 @@ COLME = family.Family(
         "encoding": Setting(None, needs="edges", kind=str),
         "record": family.RECORD,
     },
+    environments=family.Environments(
+        "population",
+        built_in={"gaussian": _gaussian, "bernoulli": _bernoulli, "linear": _linear},
+        default="gaussian",
+        tells=_told,
+    ),
     simulator=SIMULATOR,
     command=family.ForCommands(
         name="colme",
@@ -169,7 +237,8 @@ COLME = family.Family(
     ),
     gradients=family.ForGradients(
         environment_type=populations.Population,
-        environment=_population,
+        environment=operator.itemgetter("population"),
+        algorithm=_algorithm,
         job=_measure_job,
         measures=_MEASURES,
         options=("checkpoints", "record", "epsilon", "epsilons", "class_time", "held_out"),

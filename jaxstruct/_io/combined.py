@@ -23,11 +23,78 @@ _NOT_AXES = (*records.NOT_SETTINGS, "keep", "record", "checkpoints", "encoding")
 
 
 def load_results(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> "xarray.Dataset":
-    """Read what a command stored with `--out`, from the folder or its `results.nc`.
+    """Read what a command stored with `--out`, or `sweep` with `out`. It needs no write access.
 
-    Several are joined into one dataset of their measures. A setting in which they differ becomes an
-    axis, combinations that none holds are NaN, and all are cut to the fewest runs. They are refused
-    if one label stands for two things, or if runs that they share are not exactly equal.
+    **Variables.** Those of a study also have its axes, and each measure under `record`.
+
+    | Results of | Axes | Variables |
+    |---|---|---|
+    | MDPs | run, time | `regret`, `pseudo_regret` |
+    | | run | `episodes`, `cap_hits`, `left_confidence_set` (NaN for a learner with no set) |
+    | | run, time | With a discount, `discounted_gaps` and `large_gaps` |
+    | | run, time | If asked, `misclustering_ratio` and `misclustering_bias` |
+    | | run | In DeepSea, `time_to_solve` and `unsolved` |
+    | | run, state, action, slot | What the study keeps |
+    | | | `n_states`, `n_actions`; in a sweep `gain`, which is NaN under `fresh_env` |
+    | ColME | run, time | `error`, `precision` |
+    | | run, epsilon | `conv`, `unsettled`, `conv_sd` (over agents) |
+    | | run, class, … | The first four with the prefix `class_`, and `class_size` |
+    | | run | `messages` |
+    | Bandits | run, time | `regret`, `pseudo_regret`, `simple_regret` |
+    | | run, arm | `pulls` |
+    | Teams | run, time | `regret`, `pseudo_regret`, `regret_per_agent` |
+    | | run | `rounds`, `numbers_sent`, `episodes`, `cap_hits` |
+    | | run | The shares `trust_within_types` and `trust_across_types` |
+    | | run, agent | `agent_regret` |
+    | `colme --data` | variant, agent | `estimate`, `low`, `high`, `local_mean`, `samples` |
+    | | variant | `messages`, and `validate`'s columns with the prefix `held_out_` |
+    | | variant, agent, peer | `is_peer`, for ColME on up to 5,000 agents |
+    | `classes` | state, action | `label`; for a log `visits` |
+    | | class, rank | `profile`, `reward`; for a log `samples`, `radius`, `reward_radius` |
+    | `sensitivity` | each varied parameter | `value`, `se`, `d_NAME`, `d_NAME_se`, `censored` |
+    | `tune` | step | Each tuned parameter, and `value`, whose last entry is from fresh seeds |
+    | `bench` | learner, runs | `steps_per_second`, `regret`, `z`, and the timings |
+
+    The commands `regret` and `colme` have no axis for their one environment, and add the timings
+    `seconds` and `compile_seconds`. An axis that is shorter in some settings is padded with NaN,
+    with 0 for counts, and with −1 for actions and labels.
+
+    **Files.** Only `results.nc` is read here.
+
+    | In the folder | Holds |
+    |---|---|
+    | `results.nc` | NetCDF-4, with the attributes below |
+    | `runs/LIBRARIES/` | A study's runs, as NumPy archives, each with its settings as JSON |
+    | `states/` | The states of runs, as NumPy archives with a `version` |
+    | `results-HASH.nc` | Results that other versions made, or a damaged file that was replaced |
+    | `.lock` | The lock of the one writer |
+
+    An archive of runs is named for its setting's identity, and has the settings under `header`. You
+    may delete `runs` to free its space, as a study still uses the runs in `results.nc`.
+
+    | Attribute | Holds |
+    |---|---|
+    | `format_version` | 2. Every earlier format opens, and its folders are never changed |
+    | `study` | The settings, with the precision, as JSON |
+    | `index` | Each setting's identity, and hashes of a study's entries and files, as JSON |
+    | `versions`, `earlier_versions` | The libraries, and any others that made some runs, as JSON |
+    | `device` | The kinds of device that made the runs |
+    | `likelihood` | For `colme --data`, the family that was used |
+
+    A damaged file is refused, by two SHA-256 checksums: one of the whole file, which follows its
+    last byte, and one of the values, in the attribute `checksum`. This function removes that
+    attribute, so start from its result to store an edited copy. Such a copy can be reported and
+    joined, but a study does not build on it.
+
+    Args:
+        path: A folder, or its `results.nc`.
+        *more: Further results of the same kind, whose measures are joined with the first's. A
+            setting in which they differ becomes an axis, combinations that none holds are NaN, and
+            all are cut to the fewest runs. They are refused if one label stands for two things, or
+            if runs that they share are not exactly equal.
+
+    Returns:
+        An xarray dataset.
     """
     if not more:
         return read_results(path)
@@ -67,17 +134,26 @@ def _record(data: "xarray.Dataset") -> Record:
     """Return the settings that were given. A command's own record adds defaults to those."""
     if "index" not in data.attrs:
         return format1.upgraded(study_of(data))
-    return index_of(data).record | {key: x for key, x in study_of(data).items() if key == "env"}
+    kinds = family_of(data).kinds[:-1]  # a command names its one environment by its label
+    return index_of(data).record | {key: x for key, x in study_of(data).items() if key in kinds}
 
 
 def _setting(family: Family, record: Record, key: str) -> object:
-    """Return a fixed setting's value, or the default that a study's algorithms had for it."""
+    """Return a fixed setting's value, or the default that a study's entries had for it."""
     if key in record:
         return records.label_of(record[key])
-    listed = [Table.of(x).name for x in records.listed(record[family.subject])]
-    own = [names.parameters(family.algorithms[x]) for x in listed if x in family.algorithms]
-    defaults = {x[key] for x in own if key in x} or {family.defaults().get(key)}
-    return "default" if len(defaults) > 1 or None in defaults else defaults.pop()
+    if family.environments and key == family.environments.key:
+        return family.environments.default
+    kind, known = family.subject, family.algorithms
+    usual = family.defaults().get(key)
+    if any(key in names.parameters(x) for x in family.built_in_environments.values()):
+        kind, known, usual = family.kinds[0], family.built_in_environments, None
+    listed = [Table.of(x).name for x in records.listed(record.get(kind, []))]
+    own = [names.parameters(known[x]) for x in listed if x in known]
+    defaults = [x[key] for x in own if key in x] or [usual]
+    labels = set(map(records.label_of, defaults))
+    is_plain = len(labels) == 1 and not (defaults[0] is None or callable(defaults[0]))
+    return labels.pop() if is_plain else "default"
 
 
 def _joined(family: Family, parts: dict[str, "xarray.Dataset"]) -> "xarray.Dataset":

@@ -11,7 +11,8 @@ from jaxstruct._runtime.family import Family
 
 Record = dict[str, object]
 
-VECTORS = ("means", "rates", "reward_range", "checkpoints")  # one value of these is itself a list
+# One value of these keys is itself a list, or at rank 2 a list of lists.
+RANKS = dict.fromkeys(("means", "true_means", "rates", "reward_range"), 1) | {"coefficients": 2}
 NOT_SETTINGS = ("command", "x64", "runs")
 
 
@@ -39,14 +40,18 @@ def family_in(record: Mapping[str, object]) -> Family | None:
 def is_axis(key: str, value: object) -> bool:
     if not isinstance(value, list) or key in ("checkpoints", "keep"):
         return False
-    return key not in VECTORS or any(isinstance(one, list) for one in value)
+    return _depth(value) > RANKS.get(key, 0)
+
+
+def _depth(value: object) -> int:
+    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
 
 
 def axes_of(record: Record) -> dict[str, list[object]]:
     """Return the environments, the algorithms, and then each other key that is a list."""
     kinds = family.kinds if (family := family_in(record)) else ()
     others = sorted(record.keys() - {*kinds, *NOT_SETTINGS})
-    return {key: listed(record[key]) for key in (*kinds, *others) if is_axis(key, record[key])}
+    return {key: listed(record[key]) for key in (*kinds, *others) if is_axis(key, record.get(key))}
 
 
 def combinations(record: Record) -> list[Record]:
@@ -54,7 +59,8 @@ def combinations(record: Record) -> list[Record]:
     axes = axes_of(record)
     fixed = {key: x for key, x in record.items() if key not in NOT_SETTINGS}
     found = [fixed | dict(zip(axes, x, strict=True)) for x in itertools.product(*axes.values())]
-    found = [one | Table.of(one["env"]).options if "env" in one else one for one in found]
+    if (family := family_in(record)) and family.environments and family.kinds[0] in record:
+        found = [one | Table.of(one[family.kinds[0]]).options for one in found]
     if isinstance(count := record["checkpoints"], int | float):
         # Every curve must have as many points.
         shortest = np.min(np.array([one["horizon"] for one in found])).item()
@@ -73,4 +79,7 @@ def conflict(first: Mapping[str, str], second: Mapping[str, str]) -> str | None:
 
 def label_of(value: object) -> object:
     """Return a setting's value as an axis shows it. A vector becomes text."""
-    return ", ".join(f"{x:g}" for x in value) if isinstance(value, list) else value
+    if not isinstance(value, list):
+        return "none" if value is None else value
+    parts = [f"{x:g}" if isinstance(x, int | float) else str(label_of(x)) for x in value]
+    return ("; " if _depth(value) > 1 else ", ").join(parts)

@@ -7,9 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from jaxstruct._colme import limits
+from jaxstruct._colme.estimation.tables import Log
+from jaxstruct._colme.simulation.populations import Population
+from jaxstruct._colme.simulation.recorded import from_samples
+from jaxstruct._core import InputError
 from jaxstruct._core.names import nearest
 from jaxstruct._io.files import printable
 from jaxstruct._io.labels import numbered, refuse_missing
+from jaxstruct._io.records import listed
 from jaxstruct._io.tables import MISSING, NUMBER, Row, Table, column_key
 
 _TIMES = ("", "time", "step", "timestep", "timestamp", "date", "index", "unnamed_0")
@@ -99,6 +104,31 @@ def load_long(
         file.numbers(lines, values, columns[len(agent) :], gaps=True),
         lines,
     )
+
+
+def load_population(
+    path: Path,
+    agent: str | list[str] | None = None,
+    value: str | None = None,
+    true_means: list[float] | None = None,
+    resample: bool = True,
+    keep_columns: bool = False,
+    exact_labels: bool = False,
+    encoding: str | None = None,
+) -> Population:
+    """Read a table of samples as `from_samples` would take it. It is long if `agent` is given."""
+    import pandas
+
+    if (agent is None) != (value is None):
+        raise InputError("agent and value go together")
+    if agent is None:
+        samples = load_samples(path, encoding, keep_columns)[1]
+    else:
+        columns = [str(name) for name in listed(agent)]
+        agents, owners, values, _ = load_long(path, columns, [str(value)], encoding, exact_labels)
+        log = Log.of(pandas.Index(agents), owners, values[:, 0])
+        samples = log.by_step(int(log.totals().max()))
+    return from_samples(samples, means=true_means, resample=resample)
 
 
 def _places(header: list[str], name: str) -> list[int]:

@@ -273,7 +273,7 @@ MDPS = family.Family(
             kind=bool,
         ),
     },
-    takes_mdp=True,
+    environments=family.Environments("env"),
     simulator=SIMULATOR,
     command=family.ForCommands(
         name="regret",

@@ -69,6 +69,16 @@ RECORD = Setting(
 )
 
 
+class Environments(NamedTuple):
+    """How a study names a family's environments. Their functions' parameters are keys too."""
+
+    key: str  # under which they are listed, and under which `settings` holds the one built
+    built_in: Mapping[str, Callable[..., object]] = {}  # by name, if that is all that it takes
+    default: str | None = None  # if there is one, a study may leave the key out, and its axis
+    # The parameters that an algorithm gets from the environment, unless the study gives them.
+    tells: Callable[..., Settings] = lambda environment: {}
+
+
 class ForCommands(NamedTuple):
     """The command that compares a family's algorithms."""
 
@@ -141,7 +151,7 @@ class ForGradients(NamedTuple):
     options: tuple[str, ...] = ()  # those of `job` that a user may give
     needs: Mapping[str, str] = {}  # for each optional field of a run, what to pass to have it
     finish: Callable[..., object] = lambda job, run: run  # completes a run as `simulate` does
-    algorithm: Callable[..., object] = lambda settings, built: built  # as `expected` takes it
+    algorithm: Callable[..., object] = lambda settings, build: build()  # as `expected` takes it
     settings: Mapping[str, object] = {}  # the commands' flags; None keeps the usual default
     searches: Mapping[str, Search] = {}  # the parameters that the commands vary
 
@@ -154,7 +164,7 @@ class Family:
     subject: str  # the key of a study that lists the algorithms
     algorithms: Mapping[str, Callable[..., object]]  # their parameters are keys of a study too
     settings: Mapping[str, Setting]  # the other keys
-    takes_mdp: bool = False  # whether a study names MDPs under the key `env`
+    environments: Environments | None = None  # None if the settings alone describe them
     simulator: Simulator
 
     command: ForCommands
@@ -165,11 +175,19 @@ class Family:
     @property
     def kinds(self) -> tuple[str, ...]:
         """The keys of a study that name its environments and its algorithms."""
-        return ("env", self.subject) if self.takes_mdp else (self.subject,)
+        return (self.environments.key, self.subject) if self.environments else (self.subject,)
+
+    @property
+    def takes_mdp(self) -> bool:
+        return "env" in self.kinds
+
+    @property
+    def built_in_environments(self) -> Mapping[str, Callable[..., object]]:
+        return self.environments.built_in if self.environments else {}
 
     def defaults(self) -> Settings:
-        """Return the default of each setting, and of each parameter of the built-in algorithms."""
-        functions = reversed(list(self.algorithms.values()))
+        """Return the default of each setting, and of each parameter of the built-in functions."""
+        functions = reversed([*self.built_in_environments.values(), *self.algorithms.values()])
         found = {name: x for one in functions for name, x in names.parameters(one).items()}
         return found | {
             name: x.default

@@ -5,7 +5,8 @@ import os
 import re
 import sys
 import tomllib
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -17,9 +18,17 @@ from jaxstruct._core.identity import identity
 from jaxstruct._families import FAMILIES
 from jaxstruct._io.files import read_text
 from jaxstruct._io.imports import imported
-from jaxstruct._io.records import VECTORS, Record, is_axis, listed
+from jaxstruct._io.records import RANKS, Record, is_axis, listed
 from jaxstruct._runtime.family import Family, Settings
-from jaxstruct._study.entries import OF_ENVIRONMENTS, Entry, normalize_keys, read_entry, told_apart
+from jaxstruct._study.entries import (
+    OF_ENVIRONMENTS,
+    Entry,
+    name_of,
+    normalize_keys,
+    read_entry,
+    told_apart,
+    with_named_functions,
+)
 
 Description = str | os.PathLike[str] | Mapping[str, object]
 
@@ -32,9 +41,9 @@ _SCHEMAS = {
     str: (str, "text"),
     int: (_NUMBER, "a number"),
     float: (_NUMBER, "a number"),
-    list: (list[int | float], "a list of numbers"),
+    list: (_NUMBER | list[int | float | list[int | float]], "a list of numbers"),
 }
-_ANY_SCALAR = (_NUMBER | str | bool, "a number, text, true or false")
+_ANY = (_NUMBER | str | bool | list[_NUMBER | str | bool], "a number, text, true or false")
 
 
 class Study(NamedTuple):
@@ -49,6 +58,26 @@ class Study(NamedTuple):
     @property
     def most_runs(self) -> int:
         return int(np.max(self.runs))
+
+    @property
+    def default_environment(self) -> Entry | None:
+        """The entry that stands in if the study names no environment."""
+        return _default_environment(self.family)
+
+    def environments(self) -> list[Entry]:
+        """Return the environments that it names, or else the one that stands in for them."""
+        default = [self.default_environment] if self.default_environment else []
+        return self.entries.get(self.family.kinds[0], default) if self.family.environments else []
+
+    def warn_of_unused(self, used: Collection[str]) -> None:
+        """Warn of each key that was given a value of its own, and is not among those used."""
+        usual = _usual_settings(self.family, self.entries)
+        defaults = {key for key, x in self.fixed.items() if key in usual and x == usual[key]}
+        labels = ", ".join(x.label for own in reversed(self.entries.values()) for x in own)
+        for key in sorted({*self.lists, *self.fixed} - defaults - {*used}):
+            warnings.warn(
+                f"{key} (--{key.replace('_', '-')}) has no effect on {labels}", stacklevel=1
+            )
 
     def record(self) -> Record:
         """Return all its settings, in a form independent of how they were typed."""
@@ -70,17 +99,16 @@ def read_study(description: Description) -> Study:
 
 
 def _checked(description: Mapping[str, object], folder: Path) -> Study:
-    given = normalize_keys(description, ["env", *(family.subject for family in FAMILIES)])
+    given = normalize_keys(description, [kind for family in FAMILIES for kind in family.kinds])
     given = {key: _plain(value) for key, value in given.items()}
     family = _family(given)
     kinds = family.kinds
-    own = {name: setting.default for name, setting in family.settings.items()}
     entries = {
-        kind: [read_entry(kind, x, family.algorithms, folder) for x in _listed(kind, given[kind])]
+        kind: [_entry(family, kind, x, folder) for x in _listed(kind, given[kind])]
         for kind in kinds
         if kind in given
     }
-    defaults = family.defaults()
+    own, defaults = _usual_settings(family, entries), family.defaults()
     for entry in (entry for each in entries.values() for entry in each):
         defaults |= entry.parameters() | own
     given = normalize_keys(given, defaults)
@@ -90,18 +118,23 @@ def _checked(description: Mapping[str, object], folder: Path) -> Study:
             f"; for {x.name}, write {x.subject} in place of {family.subject}" for x in others
         )
         raise names.unknown("key", key, [*kinds, *sorted(defaults)], hint)
-    if kinds[0] not in given:
+    if family.takes_mdp and "env" not in given:
         raise InputError('the study needs an env, as in env = "riverswim-6"')
-    for kind in kinds:
+    for kind in entries:
         entries[kind] = _distinct(
             kind, [_with_checked_options(kind, e, family) for e in entries[kind]]
         )
-    _refuse_unreachable(
-        entries[family.subject], given.keys() - {*kinds, *own}, entries.get("env", [])
-    )
+    environments = entries.get(kinds[0], []) if family.environments else []
+    _refuse_unreachable(entries[family.subject], given.keys() - {*kinds, *own}, environments)
 
     named = _named_measures(given.pop("record", None))
     measures = {name: x if callable(x) else imported(_path(x), folder) for name, x in named.items()}
+    algorithms = entries[family.subject]
+    parameters = {key: x for entry in algorithms for key, x in entry.parameters().items()}
+    given, functions = with_named_functions(given, parameters, folder)
+    entries[family.subject] = [
+        x._replace(functions={**functions, **x.functions}) for x in algorithms
+    ]
     lists: dict[str, list[object]] = {}
     fixed: Settings = {"record": {name: _path(x) for name, x in named.items()}} if named else {}
     for key, value in sorted((own | given).items()):
@@ -117,6 +150,30 @@ def _checked(description: Mapping[str, object], folder: Path) -> Study:
     checks.within_limit("the number of settings", math.prod(sizes), _MOST_CELLS)
     checks.within_limit("the number of keys that are lists", len(lists), _MOST_AXES)
     return Study(family, entries, lists, fixed, runs.tolist(), folder, measures)
+
+
+def _entry(family: Family, kind: str, given: object, folder: Path) -> Entry:
+    known = family.algorithms if kind == family.subject else family.built_in_environments
+    return read_entry(kind, given, known, folder)
+
+
+def _default_environment(family: Family) -> Entry | None:
+    if family.environments is None or (name := family.environments.default) is None:
+        return None
+    return Entry(name, name, {}, family.environments.built_in[name], "catalog", {})
+
+
+def _usual_settings(family: Family, kinds: Collection[str]) -> Settings:
+    """Return the settings' defaults. An environment that is named keeps the defaults it has."""
+    usual = {name: setting.default for name, setting in family.settings.items()}
+    if family.kinds[0] not in kinds and (default := _default_environment(family)):
+        return usual | default.parameters()
+    return usual
+
+
+def checked_entry(family: Family, kind: str, given: object) -> Entry:
+    """Read an entry as a study would, for a command that runs none."""
+    return _with_checked_options(kind, _entry(family, kind, given, Path()), family)
 
 
 def _named_measures(given: object) -> dict[str, object]:
@@ -141,8 +198,7 @@ def _path(measure: object) -> str:
         return measure.strip()
     if not callable(measure):
         raise InputError(f'record takes functions, like "module:function", not {measure!r}')
-    function = getattr(measure, "func", measure)
-    return getattr(function, "__name__", type(function).__name__)
+    return name_of(measure)
 
 
 def _family(given: dict[str, object]) -> Family:
@@ -172,9 +228,11 @@ def _value(key: str, value: object, default: object, family: Family) -> object:
         return sorted(
             {names.look_up(f"word for {key}", str(x), choices) for x in _listed(key, value)}
         )
-    is_vector = key in VECTORS and isinstance(value, list)
+    if default is None and key not in family.settings and value in (None, "none"):
+        return None
+    is_vector = key in (*RANKS, "checkpoints") and isinstance(value, list)
     kind = (family.settings[key].kind if key in family.settings else None) or type(default)
-    schema, wording = _SCHEMAS.get(list if is_vector else kind, _ANY_SCALAR)
+    schema, wording = _SCHEMAS.get(list if is_vector else kind, _ANY)
     try:
         msgspec.convert(value, schema)
     except msgspec.ValidationError:
@@ -184,7 +242,7 @@ def _value(key: str, value: object, default: object, family: Family) -> object:
 
 
 def _with_checked_options(kind: str, entry: Entry, family: Family) -> Entry:
-    own = entry.parameters() | dict.fromkeys(OF_ENVIRONMENTS if kind == "env" else (), 0)
+    own = entry.parameters() | dict.fromkeys(OF_ENVIRONMENTS.get(kind, ()), 0)
     for key in entry.options.keys() - own.keys():
         raise names.unknown(f"option of {entry.name}", key, ["label", *own])
     options = {key: _value(key, x, own[key], family) for key, x in entry.options.items()}
@@ -206,7 +264,8 @@ def _distinct(kind: str, entries: list[Entry]) -> list[Entry]:
     by_label: dict[str, Entry] = {}
     for entry in told_apart(entries):
         first = by_label.setdefault(entry.label, entry)
-        if first is not entry and (first.record() != entry.record() or entry.origin != "catalog"):
+        is_same = (first.record(), first.functions) == (entry.record(), entry.functions)
+        if first is not entry and not (is_same and entry.origin == "catalog"):
             raise InputError(
                 f"two entries under {kind} are called {entry.label!r}; give each a table with a "
                 "name and its own label"

@@ -13,11 +13,15 @@ from jaxstruct._core.pytree import brief, printed_values
 from jaxstruct._io.environments import environment
 from jaxstruct._io.files import printable
 from jaxstruct._io.imports import imported
+from jaxstruct._io.samples import load_population
+from jaxstruct._io.tables import is_table
 from jaxstruct._mdp.envs import catalog
 
 _Value = TypeVar("_Value")
+# The functions that are given as parameters, by the parameter and the name that stands for them.
+Functions = Mapping[tuple[str, str], Callable[..., object]]
 # The settings of a study that the table of an environment may replace.
-OF_ENVIRONMENTS = ("horizon", "episode_length")
+OF_ENVIRONMENTS = {"env": ("horizon", "episode_length"), "population": ("horizon", "sigma")}
 
 
 class Entry(NamedTuple):
@@ -28,6 +32,7 @@ class Entry(NamedTuple):
     options: dict[str, object]  # these replace the study's own settings
     function: Callable[..., object]
     origin: str  # "catalog", "function" or "object"
+    functions: Functions
 
     def parameters(self) -> dict[str, object]:
         return names.parameters(self.function)
@@ -41,8 +46,12 @@ class Entry(NamedTuple):
         for name, default in self.parameters().items():
             if default is inspect.Parameter.empty and name not in settings:
                 raise InputError(f"{self.label} needs a value for {name}")
+        arguments = self.arguments(settings)
+        for (key, name), function in self.functions.items():
+            if arguments.get(key) == name:
+                arguments[key] = function
         try:
-            return self.function(**self.arguments(settings))
+            return self.function(**arguments)
         except InputError as error:
             raise InputError(f"{self.label}: {error}") from None
 
@@ -83,33 +92,76 @@ def read_entry(
         normalize_keys(given, ("name", "label")) if isinstance(given, Mapping) else {"name": given}
     )
     if "name" not in options:
-        raise InputError(
-            f'a table under {kind} needs a name, as in {{ name = "{next(iter(known))}" }}'
-        )
+        example = next(iter(known), "riverswim-6")
+        raise InputError(f'a table under {kind} needs a name, as in {{ name = "{example}" }}')
     what, label = options.pop("name"), options.pop("label", None)
     function: Callable[..., object]
     if isinstance(what, PyTree):
         name, function, origin = _described(what)[0], lambda: what, "object"
     elif callable(what):
-        inner = getattr(what, "func", what)
-        name, function, origin = getattr(inner, "__name__", type(inner).__name__), what, "function"
+        name, origin = name_of(what), "function"
         function = catalog.with_env_seed(what) if kind == "env" else what
     elif not isinstance(what, str):
         raise InputError(f"{kind} must be a name, not {what!r}")
     elif kind == "env":
         name, origin = catalog.spelling(what), "catalog"
         function = environment(name, folder)
+    elif kind == "population" and is_table(what.strip()):
+        name, origin = what.strip(), "catalog"
+        function = functools.partial(load_population, folder / Path(name).expanduser())
     elif re.fullmatch(r"\w+([.:]\w+)+", what.strip()):
         name, origin = what.strip(), "function"
         function = imported(name, folder)
     else:
         name, origin = names.look_up(kind, what, known), "catalog"
         function = known[name]
-    keys = [*names.parameters(function), *(OF_ENVIRONMENTS if kind == "env" else ())]
+    keys = [*names.parameters(function), *OF_ENVIRONMENTS.get(kind, ())]
     options = dict(sorted(normalize_keys(options, keys).items()))
+    parameters = {} if kind in OF_ENVIRONMENTS else names.parameters(function)
+    options, functions = with_named_functions(options, parameters, folder)
     shown = ", ".join(f"{key}={value}" for key, value in options.items() if key != "horizon")
     label = str(label) if label is not None else f"{name} ({shown})" if shown else name
-    return Entry(printable(name), printable(label), options, function, origin)
+    return Entry(printable(name), printable(label), options, function, origin, functions)
+
+
+def name_of(function: Callable[..., object]) -> str:
+    inner = getattr(function, "func", function)
+    return getattr(inner, "__name__", type(inner).__name__)
+
+
+def with_named_functions(
+    table: Mapping[str, object], parameters: Mapping[str, object], folder: Path
+) -> tuple[dict[str, object], Functions]:
+    """Put names, which can be stored, in place of the functions that a table gives an algorithm.
+
+    Text like `module:name` is imported, unless the parameter's default is a number or text.
+    """
+    functions: dict[tuple[str, str], Callable[..., object]] = {}
+
+    def named(key: str, value: object) -> object:
+        if isinstance(value, list):
+            return [named(key, one) for one in value]
+        if isinstance(value, str) and re.fullmatch(r"[\w.]+:[\w.]+", name := value.strip()):
+            value = imported(name, folder)
+        elif isinstance(value, functools.partial):
+            bound = [
+                *map(brief, value.args),
+                *(f"{k}={brief(x)}" for k, x in value.keywords.items()),
+            ]
+            name = f"{name_of(value)}({', '.join(bound)})"
+        elif callable(value):
+            name = name_of(value)
+        else:
+            return value
+        if functions.setdefault((key, name), value) != value:
+            raise InputError(
+                f"two functions under {key} are called {name!r}; define each under its own name, "
+                "or bind what differs with functools.partial"
+            )
+        return name
+
+    keys = {key for key, default in parameters.items() if default is None or callable(default)}
+    return {key: named(key, x) if key in keys else x for key, x in table.items()}, functions
 
 
 def told_apart(entries: list[Entry]) -> list[Entry]:

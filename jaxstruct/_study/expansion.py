@@ -1,11 +1,7 @@
 """Expands a study into its cells, each with its identity. All is built and checked before a run."""
 
-import contextlib
-import functools
-import json
-import operator
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -14,20 +10,18 @@ import numpy as np
 from jaxstruct._core import InputError
 from jaxstruct._core.devices import on_host
 from jaxstruct._core.identity import identity, libraries
-from jaxstruct._io import format1, records
-from jaxstruct._io.edges import load_edges
+from jaxstruct._io import records
 from jaxstruct._io.records import Record, Table
 from jaxstruct._io.results import digest
 from jaxstruct._io.store import Header, Index
-from jaxstruct._mdp.model import checked_mdp
 from jaxstruct._runtime import Job, Simulator
 from jaxstruct._runtime.batch import check_results
-from jaxstruct._runtime.family import Cell, Once, Settings
+from jaxstruct._runtime.family import Cell
 from jaxstruct._runtime.results import Variable, recorded_variables
 from jaxstruct._runtime.times import CHECKPOINTS
 from jaxstruct._study.description import Study
 from jaxstruct._study.entries import Entry
-from jaxstruct._teams.types import unstacked
+from jaxstruct._study.points import Builder, Inputs, name_in_contents
 
 
 class Case(NamedTuple):
@@ -42,23 +36,6 @@ class Case(NamedTuple):
     @property
     def name(self) -> str:
         return self.header.identity
-
-
-class _Point(NamedTuple):
-    """One combination of a study, without the settings that it does not use."""
-
-    env: Entry | None
-    algorithm: Entry
-    settings: Settings
-
-    @property
-    def label(self) -> str:
-        return " on ".join(entry.label for entry in (self.algorithm, self.env) if entry)
-
-
-class _Inputs(NamedTuple):
-    settings: Settings  # with the MDP and the contents of any file in place of their names
-    contents: dict[str, str]  # their hashes
 
 
 class _Program(NamedTuple):
@@ -76,23 +53,21 @@ class Expansion:
 
     def __init__(self, study: Study) -> None:
         self.study, self._family = study, study.family
-        self.once: Once = functools.cache(operator.call)
-        self._environments: dict[str, tuple[object, dict[str, str]]] = {}
+        self._builder = builder = Builder(study)
+        self.once = builder.once
         self._programs: dict[object, _Program] = {}
-        self._entries = {(kind, x.label): x for kind, own in study.entries.items() for x in own}
         combinations = records.combinations(study.record())
         self._refuse_too_many_runs(combinations)
-        points = [self._own_point(record) for record in combinations]
+        points = [builder.own_point(record) for record in combinations]
         self._used = {key for point in points for key in point.settings}
         keys = [repr((point.label, point.settings)) for point in points]
         distinct = dict(zip(keys, points, strict=True))
         with on_host():
-            inputs = {key: self._inputs(point) for key, point in distinct.items()}
-            for key, point in distinct.items():
-                with _naming(point):
-                    build = functools.partial(_build, point)
-                    self._family.studies.check(inputs[key].settings, build)
-            made = {key: self._case(point, inputs[key]) for key, point in distinct.items()}
+            inputs = {key: builder.inputs(point) for key, point in distinct.items()}
+            for one in inputs.values():
+                with one.point.named_in_errors():
+                    self._family.studies.check(one.settings, one.algorithm)
+            made = {key: self._case(one) for key, one in inputs.items()}
         self.cases = [made[key] for key in keys]
         if len({case.cell.job.request.times.size for case in self.cases}) > 1:
             raise InputError("with several horizons, every checkpoint must be below the shortest")
@@ -113,13 +88,7 @@ class Expansion:
         return Index(libraries(), self.study.record(), [x.name for x in self.cases], contents)
 
     def warn_of_unused(self) -> None:
-        fixed, settings = self.study.fixed, self._family.settings.items()
-        defaults = {key for key, x in settings if key in fixed and fixed[key] == x.default}
-        labels = ", ".join(entry.label for entry in self.study.entries[self._family.subject])
-        for key in sorted({*self.study.lists, *fixed} - defaults - self._used):
-            warnings.warn(
-                f"{key} (--{key.replace('_', '-')}) has no effect on {labels}", stacklevel=1
-            )
+        self.study.warn_of_unused(self._used)
 
     def rebuilt(self, record: Record) -> Iterator[Case]:
         """Build a stored combination with today's code, if this study has its entries."""
@@ -127,89 +96,48 @@ class Expansion:
             return
         settings = self._family.settings.items()
         usual = {key: x.default for key, x in settings if x.default is not None}
-        envs = self._entries_like("env", record) if self._family.takes_mdp else [None]
+        kind = self._family.kinds[0]
+        names_env = self._family.environments is not None and kind in record
+        envs = self._entries_like(kind, record) if names_env else [None]
         for env in envs:
             for algorithm in self._entries_like(self._family.subject, record):
-                point = self._point(env, algorithm, usual | record)
+                point = self._builder.point(env, algorithm, usual | record)
                 try:
                     with on_host(), warnings.catch_warnings(action="ignore"):
-                        case = self._case(point, self._inputs(point))
+                        case = self._case(self._builder.inputs(point))
                 except Exception:  # a user's function may refuse old settings in any way
                     continue
                 yield case
 
     def _entries_like(self, kind: str, record: Record) -> list[Entry]:
         """Return this study's entries that a stored one may be, with the stored options."""
-        stored, own = Table.of(record[kind]), self.study.entries[kind]
+        stored, own = Table.of(record[kind]), self.study.entries.get(kind, [])
         named = [x for x in own if x.name == stored.name]
         found = [x for x in named if x.label == stored.label]
         if not found:  # the same entry with other options, or under another label
             found = [x for x in named if x.origin == "catalog" or x.label.startswith(x.name)][:1]
-        if not found and kind != "env" and stored.name not in self._family.algorithms:
+        if (
+            not found
+            and kind == self._family.subject
+            and stored.name not in self._family.algorithms
+        ):
             # An object is named for its class, which a later version may have renamed.
             objects = [x for x in own if x.origin == "object"]
             found = [x for x in objects if x.label in (stored.label, x.name)]
         return [x._replace(label=stored.label, options=stored.options) for x in found]
 
-    def _own_point(self, record: Record) -> _Point:
-        entries = {x: self._entries[x, Table.of(record[x]).label] for x in self._family.kinds}
-        return self._point(entries.get("env"), entries[self._family.subject], record)
-
-    def _point(self, env: Entry | None, algorithm: Entry, record: Record) -> _Point:
-        own = algorithm.parameters()
-        used = own.keys() - algorithm.options.keys()
-        used |= {key for key, x in self._family.settings.items() if x.needs in (None, *own)}
-        used |= env.parameters().keys() if env else set()
-        return _Point(env, algorithm, {key: x for key, x in record.items() if key in used})
-
-    def _inputs(self, point: _Point) -> _Inputs:
-        settings, contents = dict(point.settings), dict[str, str]()
-        if point.env:
-            settings["env"], contents = self._environment(point.env, point.settings)
-        if "edges" in self._family.settings and "edges" in settings:
-            settings["edges"] = None
-            if file := point.algorithm.options.get("edges", point.settings["edges"]):
-                encoding = str(settings["encoding"]) if "encoding" in settings else None
-                settings["edges"] = self.once(load_edges, self.study.folder / str(file), encoding)
-                contents = contents | {f"edges {file}": digest(settings["edges"])}
-        if isinstance(named := settings.get("record"), dict):
-            settings["record"] = measures = {name: self.study.measures[name] for name in named}
-            hashes = {f"measure {name}\n{libraries()}": identity(x) for name, x in measures.items()}
-            contents = contents | hashes
-        return _Inputs(settings, contents)
-
-    def _environment(self, env: Entry, settings: Settings) -> tuple[object, dict[str, str]]:
-        """Return an MDP or a function from a key to one, and its hashes."""
-        options, is_fresh = env.arguments(settings), bool(settings.get("fresh_env"))
-        key = repr((id(env.function), env.label, env.options, options, is_fresh))
-        if key not in self._environments:
-            name = _name_in_contents("env", env, settings) + " fresh" * is_fresh
-            if is_fresh:
-                draw = _drawing(env, options)
-                built: object = draw
-                example = draw(jax.random.key(0))
-                own = identity(jax.make_jaxpr(draw)(jax.random.key(0)))
-            else:
-                built = example = env.build(options)
-                own = identity(built)
-            takes_stacks = self._family.studies.takes_stacks
-            mdps = unstacked(example) if takes_stacks else [checked_mdp(example)]
-            contents = format1.mdp_hashes(name, mdps) | {f"{name} {libraries()}": own}
-            self._environments[key] = built, contents
-        return self._environments[key]
-
-    def _case(self, point: _Point, inputs: _Inputs) -> Case:
-        subject, contents = self._family.subject, dict(inputs.contents)
+    def _case(self, inputs: Inputs) -> Case:
+        point, subject, contents = inputs.point, self._family.subject, dict(inputs.contents)
 
         def build(**more: object) -> object:
-            built = _build(point, **more)
-            name = _name_in_contents(subject, point.algorithm, point.settings)
-            contents[f"{name} {identity(more)} {libraries()}"] = identity(built)
+            built = inputs.algorithm(**more)
+            name = name_in_contents(subject, point.algorithm, point.settings)
+            contents[f"{name} {identity(inputs.told, more)} {libraries()}"] = identity(built)
             if point.algorithm.origin == "object":
                 contents[f"{name} arrays"] = digest(built)
             return built
 
-        with _naming(point):
+        with point.named_in_errors():
             cell = self._family.studies.cell(inputs.settings, build, self.once)
             # With the checkpoints apart, the states of a run have one identity at any horizon.
             # Their number is the default, so that most studies can run from this one trace.
@@ -223,7 +151,7 @@ class Expansion:
         given = job.environment if cell.unsolved is None else cell.unsolved
         run = identity(job._replace(environment=given), program=program.identity)
         name = f"{run}-{identity(cell.job.request.times)[:12]}"
-        entries = {"env": point.env.record()} if point.env else {}
+        entries = {self._family.kinds[0]: point.env.record()} if point.env else {}
         record = {**entries, subject: point.algorithm.record(), **point.settings}
         return Case(
             cell._replace(sizes=sizes),
@@ -244,36 +172,3 @@ class Expansion:
             shapes = {measure: row.shape[1:] for measure, row in rows.items()}
             self._programs[kind] = _Program(name, simulator, shapes)
         return self._programs[kind]
-
-
-def _build(point: _Point, **more: object) -> object:
-    return point.algorithm.build(point.settings | point.algorithm.options | more)
-
-
-def _name_in_contents(kind: str, entry: Entry, settings: Settings) -> str:
-    """Name an entry by its label, and by the settings of the study that change it."""
-    defaults, given = entry.parameters(), entry.arguments(settings)
-    changed = {
-        key: x
-        for key, x in given.items()
-        if key not in entry.options and identity(x) != identity(defaults[key])
-    }
-    return f"{kind} {entry.label}\n{json.dumps(changed, sort_keys=True)}"
-
-
-@contextlib.contextmanager
-def _naming(point: _Point) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        cause = str(error).removeprefix(f"{point.algorithm.label}: ")
-        raise InputError(f"{point.label}: {cause}") from None
-
-
-def _drawing(env: Entry, options: Settings) -> Callable[[jax.Array], object]:
-    """Return the function from a key to an MDP of that entry."""
-    if "env_seed" not in env.parameters():
-        raise InputError(
-            f"fresh_env needs a random environment, such as garnet-20x3, not {env.label}"
-        )
-    return lambda key: env.build(options | {"env_seed": key})

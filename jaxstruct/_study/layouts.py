@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
-from jaxstruct._io.records import Record, label_of, listed
+from jaxstruct._io.records import Record, label_of
 from jaxstruct._io.results import labelled
 from jaxstruct._mdp.model import MDP, checked_mdp
 from jaxstruct._mdp.structure.profiles import exact_classes
@@ -84,16 +84,24 @@ class RegretLayout(Layout):
 
 
 class ColmeLayout(Layout):
-    """One population, whose class sizes all variants share, and timings."""
+    """One population, which has no axis and whose class sizes all variants share, and timings."""
 
     def _record(self) -> Record:
-        return self._command_record()
+        named = self._study.entries.get("population")
+        return self._command_record() | ({"population": named[0].label} if named else {})
 
     def dataset(self, grid: Grid, bounds: dict[str, Labelled]) -> "xarray.Dataset":
-        data, record = self._labelled(grid, grid.timings() | grid.variables()), self.record
+        data = self._labelled(grid, grid.timings() | grid.variables())
+        data = data.isel(population=0, drop=True, missing_dims="ignore")
         data["class_size"] = data["class_size"].isel(variant=0, drop=True)
-        self.heading = (
-            f"{record['agents']:,} agents, means {', '.join(map(str, listed(record['means'])))}, "
-            f"sigma {record['sigma']:g}; {self._sizes()}"
-        )
-        return data.assign_coords(class_mean=("class", record["means"]))
+        (entry,) = self._study.environments()
+        arguments = entry.parameters() | entry.arguments(self._first.header.record)
+        facts = [f"{self._first.cell.job.environment.n_agents:,} agents"]
+        if entry.function in self._study.family.built_in_environments.values():
+            shown = [x for x in ("means", "coefficients", "sigma") if x in arguments]
+            facts += [f"{name} {label_of([arguments[name]])}" for name in shown]
+            if np.ndim(arguments.get("means")) == 1:
+                data = data.assign_coords(class_mean=("class", arguments["means"]))
+        title = f"{entry.label}: " if "population" in self.record else ""
+        self.heading = f"{title}{', '.join(facts)}; {self._sizes()}"
+        return data

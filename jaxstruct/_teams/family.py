@@ -129,7 +129,7 @@ TEAMS = family.Family(
         ),
         **{x: MDPS.settings[x] for x in ("episode_length", "fresh_env", "record")},
     },
-    takes_mdp=True,
+    environments=family.Environments("env"),
     simulator=SIMULATOR,
     command=family.ForCommands(
         name="team",
@@ -157,7 +157,7 @@ TEAMS = family.Family(
         measures={name: Measure(read, {"checkpoints": 1}) for name, read in _MEASURES.items()},
         options=("checkpoints", "record"),
         needs={"recorded": "record="},
-        algorithm=_team,
+        algorithm=lambda settings, build: _team(settings, build()),
         settings={"horizon": 10_000, "runs": 50} | dict.fromkeys(("agents", "sharing", "types")),
         searches={
             "delta": MDPS.gradients.searches["delta"],

@@ -69,7 +69,6 @@ def test_format_1_opens():
         ("rr --sigma -1", "sigma must be"),
         ("local --eta -1", "eta must be"),
         ("rr --agents 0", "--agents must be"),
-        ("rr --degree 4", "are for b-colme"),
         ("local --runs 1e7", "size of the results"),
         ("c-colme --degree 4 --edges ring.csv", "not allowed with --edges"),
     ],

@@ -65,7 +65,7 @@ def test_tune_colme(cli):
         ("sensitivity riverswim-6 ucrl2-l --alpha 2", "has no alpha"),
         ("sensitivity riverswim-6 c-ucrl --delta 0.1,1", "delta must be"),
         ("sensitivity riverswim-6 c-ucrl --sigma 1", "--sigma does not apply"),
-        ("sensitivity colme c-ucrl", "unknown learner"),
+        ("sensitivity colme c-ucrl", "unknown variant"),
         ("sensitivity colme rr --measure regret", "measure must be one of conv"),
         ("tune riverswim-6 ucrl2-l --tune alpha", "not a float parameter"),
         ("tune riverswim-6 c-ucrl --alpha-bounds 0.5 8", "valid for it"),

@@ -123,6 +123,7 @@ def _users_files(tmp_path, monkeypatch):
     (tmp_path / "maps").mkdir()
     (tmp_path / "maps" / "office.txt").write_text("S.\n.G")
     (tmp_path / "my_learners.py").write_text(own_learner())
+    (tmp_path / "my_measures.py").write_text("explored = lambda x: (x.counts.visits > 0).mean()")
 
 
 @pytest.fixture(autouse=True)
@@ -140,7 +141,7 @@ def _undo_what_examples_leave():
 def small_studies(monkeypatch):
     def read(text, loads=tomllib.loads):
         study = loads(text) | {"horizon": 300, "runs": 3}
-        if len(study["env"]) > 2:
+        if len(study.get("env", ())) > 2:
             study["env"] = ["riverswim-6", "ergodic-riverswim-6"]
         return study
 
@@ -173,7 +174,7 @@ def test_python_examples(page):
 def test_study_files(page, small_studies, tmp_path):
     for block in blocks(page, "toml"):
         (tmp_path / "study.toml").write_text(block)
-        assert np.isfinite(js.sweep("study.toml", progress=False)["regret"]).all()
+        assert np.isfinite(js.summarize(js.sweep("study.toml", progress=False))["mean"]).all()
 
 
 @SLOW_TO_COMPILE

@@ -14,7 +14,7 @@ import xarray
 
 import jaxstruct as js
 from jaxstruct._io import archives, folders, results, store
-from jaxstruct._study import compiling, expansion, grid
+from jaxstruct._study import compiling, expansion, grid, points
 from jaxstruct._study import upgrade as upgrade_module
 from tests.helpers import DATA, SLOW_TO_COMPILE
 
@@ -38,7 +38,7 @@ def sweep(out, **more):
 
 def upgrade(monkeypatch, version):
     """Pretend that the libraries are other ones from here on."""
-    for module in (expansion, folders, grid, store, upgrade_module):
+    for module in (expansion, folders, grid, points, store, upgrade_module):
         monkeypatch.setattr(module, "libraries", lambda: version)
 
 
