@@ -100,8 +100,8 @@ class ColmeLayout(Layout):
         if entry.function in self._study.family.built_in_environments.values():
             shown = [x for x in ("means", "coefficients", "sigma") if x in arguments]
             facts += [f"{name} {label_of([arguments[name]])}" for name in shown]
-            if np.ndim(arguments.get("means")) == 1:
-                data = data.assign_coords(class_mean=("class", arguments["means"]))
+            if (means := np.asarray(arguments.get("means"))).ndim == 1:
+                data = data.assign_coords(class_mean=("class", means))
         title = f"{entry.label}: " if "population" in self.record else ""
         self.heading = f"{title}{', '.join(facts)}; {self._sizes()}"
         return data

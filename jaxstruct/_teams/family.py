@@ -91,7 +91,7 @@ def _measure_job(
     return make_job(key, env, members, horizon, checkpoints, record=record)
 
 
-_MEASURES = {
+_MEASURES: dict[str, Callable[[Run], Array]] = {
     "regret": lambda run: run.regret[:, -1].sum(),
     "pseudo_regret": lambda run: run.pseudo_regret[:, -1].sum(),
     "rounds": attrgetter("rounds"),
