@@ -43,7 +43,7 @@ def add_parser(commands: options.Commands) -> None:
             entries.add_population(parser)
             samples.add_flags(parser)
             samples.add_fit_flags(parser)
-            named.required = False  # --data has a default
+            named.required, named.default = False, []  # with --data, the variant may be left out
         options.add_output(parser)
         if family.studies.bounds:
             options.add_bounds(parser)
