@@ -95,6 +95,19 @@ def test_error_bars_on_recorded_samples_are_not_zero():
     assert held_out == pytest.approx(0.25 * (1 / 40 + 1.1 / 10), rel=0.1)
 
 
+def test_the_held_out_error_of_a_table_so_small_that_most_runs_hide_nothing():
+    def error(samples):
+        population = colme.from_samples(samples)
+        return js.expected(
+            KEY, population, colme.local(), len(samples), runs=4000, measure="held_out_error"
+        )
+
+    # An agent with two samples predicts one by the other, and one with a single sample cannot.
+    assert error([[0.0, 5.0, 7.0], [1.0, 2.0, np.nan]]) == pytest.approx((1 + 9) / 2, rel=0.07)
+    with pytest.raises(ValueError, match="at least two samples"):
+        error([[0.0, 5.0]])
+
+
 def test_regression_against_numpy(x64):
     population = colme.linear(LINES[[0, 0, 1, 1, 2, 0]], 0.3, rates=[1, 0.5, 1, 1, 0.7, 1])
     features, responses = map(np.asarray, colme.draw(KEY, population, 80)[1])

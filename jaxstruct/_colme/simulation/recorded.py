@@ -81,10 +81,16 @@ class HeldOut(Recorded):
         return jnp.where(self.arrivals(key, time, _HELD_OUT), jnp.nan, self.samples[time].T).T
 
     def held_out_error(self, key: Array, estimates: Array) -> Array:
-        times = jnp.arange(len(self.samples))
-        hidden = jax.vmap(lambda time: self.arrivals(key, time, _HELD_OUT))(times)
-        squares = (estimates - self.means_where(hidden & self.present())) ** 2
-        return jnp.nanmean(squares.reshape(self.n_agents, -1).sum(1))
+        """Return the mean squared error of the agents with both hidden and visible samples.
+
+        The sum is divided by their expected number, since a run on a small table may have none.
+        """
+        times, present = jnp.arange(len(self.samples)), self.present()
+        hidden = jax.vmap(lambda time: self.arrivals(key, time, _HELD_OUT))(times) & present
+        squares = ((estimates - self.means_where(hidden)) ** 2).reshape(self.n_agents, -1).sum(1)
+        counts = present.sum(0)
+        expected = (1 - _HELD_OUT**counts - (1 - _HELD_OUT) ** counts).sum(where=counts > 1)
+        return squares.sum(where=hidden.any(0) & (present & ~hidden).any(0)) / expected
 
 
 def resampled(recorded: Recorded) -> Recorded:
@@ -113,6 +119,8 @@ def held_out(population: Population) -> HeldOut:
         raise checks.InputError(
             "held_out_error is for from_samples, with neither resample nor features"
         )
+    if not checks.is_traced(counts := population.present().sum(0)) and counts.max() < 2:
+        raise checks.InputError("held_out_error needs an agent with at least two samples")
     return HeldOut(**vars(dataclasses.replace(population, has_gaps=True)))
 
 
