@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxstruct._colme.builtin import Knowledge, traits
+from jaxstruct._colme.builtin import BuiltIn, Knowledge, traits
 from jaxstruct._colme.protocol import Algorithm
 from jaxstruct._colme.simulation import online
 from jaxstruct._colme.simulation.measures import LastFaults, Truth
@@ -28,12 +28,25 @@ class Request(PyTree):
 
 
 class _Progress(NamedTuple):
-    state: State
+    carried: State
     faults: LastFaults | None  # None if the true means are unknown
 
     @property
     def time(self) -> Array:
-        return self.state.time
+        return self.carried.time
+
+    @property
+    def state(self) -> State:
+        """The state, with a count that all agents share read from the time.
+
+        A second counter in the loops would cost a GPU three more kernels at every checkpoint.
+        """
+        memory = self.carried.memory
+        is_built_in = isinstance(self.carried.algorithm, BuiltIn) and isinstance(memory, Knowledge)
+        if not is_built_in or memory.local.counts.ndim:
+            return self.carried
+        local = memory.local._replace(counts=self.time)
+        return dataclasses.replace(self.carried, memory=memory._replace(local=local))
 
 
 def run_once(key: Array, population: Population, algorithm: Algorithm, request: Request) -> Run:
@@ -62,8 +75,9 @@ def run_once(key: Array, population: Population, algorithm: Algorithm, request: 
     state = _first_state(key, population, algorithm, truth and truth.means)
     faults = truth and LastFaults.blank(population.n_agents, request.epsilons, request.class_time)
     start = _Progress(state, faults)
-    (end, faults), (curves, recorded) = at_checkpoints(run_until, measure, start, request.times)
-    end = lax.optimization_barrier(end)  # or XLA keeps a blank table all along, to stand for η = 0
+    final, (curves, recorded) = at_checkpoints(run_until, measure, start, request.times)
+    # Without the barrier, XLA keeps a blank table all along, to stand for η = 0.
+    end, faults = lax.optimization_barrier(final.state), final.faults
 
     run = Run(
         times=request.times,
