@@ -41,9 +41,8 @@ class _Progress(NamedTuple):
 
         A second counter in the loops would cost a GPU three more kernels at every checkpoint.
         """
-        memory = self.carried.memory
-        is_built_in = isinstance(self.carried.algorithm, BuiltIn) and isinstance(memory, Knowledge)
-        if not is_built_in or memory.local.counts.ndim:
+        memory, is_built_in = self.carried.memory, isinstance(self.carried.algorithm, BuiltIn)
+        if not (is_built_in and isinstance(memory, Knowledge) and memory.local.counts.ndim == 0):
             return self.carried
         local = memory.local._replace(counts=self.time)
         return dataclasses.replace(self.carried, memory=memory._replace(local=local))
@@ -75,7 +74,8 @@ def run_once(key: Array, population: Population, algorithm: Algorithm, request: 
     state = _first_state(key, population, algorithm, truth and truth.means)
     faults = truth and LastFaults.blank(population.n_agents, request.epsilons, request.class_time)
     start = _Progress(state, faults)
-    final, (curves, recorded) = at_checkpoints(run_until, measure, start, request.times)
+    final, rows = at_checkpoints(run_until, measure, start, request.times)
+    curves, recorded = rows
     # Without the barrier, XLA keeps a blank table all along, to stand for η = 0.
     end, faults = lax.optimization_barrier(final.state), final.faults
 
