@@ -122,7 +122,9 @@ def load_population(
     if (agent is None) != (value is None):
         raise InputError("agent and value go together")
     if agent is None:
-        samples = load_samples(path, encoding, keep_columns)[1]
+        names, samples = load_samples(path, encoding, keep_columns)
+        if resample and (is_empty := np.isnan(samples).all(0)).any():
+            raise InputError(f"the column {names[is_empty.argmax()]!r} has no sample to draw from")
     else:
         columns = [str(name) for name in listed(agent)]
         agents, owners, values, _ = load_long(path, columns, [str(value)], encoding, exact_labels)

@@ -53,6 +53,8 @@ class Entry(NamedTuple):
         try:
             return self.function(**arguments)
         except InputError as error:
+            if "." in self.label and self.label in str(error):  # a reader has named the file
+                raise
             raise InputError(f"{self.label}: {error}") from None
 
     def record(self) -> object:

@@ -129,6 +129,16 @@ def test_a_bad_population_is_refused(study, cause):
         sweep(variant="soft", **study)
 
 
+@pytest.mark.parametrize(
+    ("rows", "cause"), [("1,\n2,\n", "column 'bob' has no sample"), ("1,2\n3,x\n", "line 3: 'x'")]
+)
+def test_a_bad_table_is_named_once_with_the_cause(tmp_path, rows, cause):
+    (file := tmp_path / "shops.csv").write_text("ann,bob\n" + rows)
+    with pytest.raises(ValueError, match=cause) as refusal:
+        sweep(variant="soft", population=str(file))
+    assert str(refusal.value).count("shops.csv") == 1
+
+
 GAP, BIAS, RATE = 5.0, 0.5, 0.5
 
 
