@@ -61,6 +61,7 @@ def test_standard_errors_match_the_spread_over_keys():
         np.testing.assert_allclose(table[:, :2].std(0, ddof=1), table[:, 2:].mean(0), rtol=0.3)
 
 
+@SLOW_TO_COMPILE
 def test_any_float_parameter_of_a_users_learner():
     slopes = jax.grad(gamble)(Gambler(weights=jnp.array([1.0, 2.0])))
     np.testing.assert_allclose([slopes.risk, *slopes.weights], [0.5, 0.15, -0.075], rtol=0.12)

@@ -123,6 +123,7 @@ def test_both_ways_of_matching_break_ties_alike():
     assert len(np.unique(one_by_one.max((1, 2)))) > 2
 
 
+@SLOW_TO_COMPILE
 def test_single_calls_on_an_accelerator_take_blocks_and_give_the_same(monkeypatch):
     arms = js.bandits.bernoulli([0.2, 0.5])
 

@@ -72,6 +72,7 @@ def test_a_folder_with_only_its_results_grows_and_shrinks(tmp_path, made):
         js.sweep(STUDY, copy)
 
 
+@SLOW_TO_COMPILE
 def test_a_changed_file_or_learner_gets_runs_of_its_own(tmp_path, made):
     def mine(delta=0.05):
         return js.ucrl2_l(delta, radius_scale=scale)
@@ -129,6 +130,7 @@ def test_random_edits_kills_and_repeats_equal_the_study_run_afresh(tmp_path, mad
     assert kills
 
 
+@SLOW_TO_COMPILE
 def test_a_longer_horizon_goes_on_from_kept_states(tmp_path, made, steps):
     study = STUDY | {"delta": 0.05, "keep": ["states", "counts", "policy", "classes"]}
     grown(study, tmp_path, made)
@@ -159,6 +161,7 @@ def test_a_single_long_run_survives_an_interruption(tmp_path, made, steps, monke
     assert not (tmp_path / "states").exists()
 
 
+@SLOW_TO_COMPILE
 def test_several_folders_are_joined(tmp_path, cli, refusal, made):
     changes = {
         "a": {},
@@ -190,6 +193,7 @@ def test_joining_is_exact_in_any_order(tmp_path, made):
             js.load_results(*(tmp_path / name for name in order))
 
 
+@SLOW_TO_COMPILE
 def test_one_label_for_two_things_is_not_joined(tmp_path, made):
     def joined(first, second):
         for name, change in (("a", first), ("b", second | {"seed": 1})):

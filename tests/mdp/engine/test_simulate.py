@@ -118,6 +118,7 @@ def test_regret_is_refused_when_a_step_can_lose_gain_for_ever():
     assert traced(dataclasses.replace(trap, start=jnp.int32(2))).status == js.Status.INVALID_MDP
 
 
+@SLOW_TO_COMPILE
 def test_nested_vmap_over_mdps_and_keys():
     mdps, keys = [MDP, js.relabel(KEY, MDP)], jax.random.split(KEY, 3)
 

@@ -141,6 +141,7 @@ def test_a_resumed_run_equals_one_long_run(mdp, learner, options, stored):
             assert_same_but_for_rounding(without_state(resumed), whole)
 
 
+@SLOW_TO_COMPILE
 def test_a_state_passes_through_jit_and_is_refused_for_another_run():
     def go_on(state, key=KEY, mdp=RIVER, learner=js.ucrl2_l(), horizon=900):  # noqa: B008
         return js.simulate(key, mdp, learner, horizon, checkpoints=1, resume=state)
