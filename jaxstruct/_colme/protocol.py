@@ -23,7 +23,8 @@ class Algorithm(Configurable, Generic[Memory]):
     and `step` it then calls.
 
     It acts for all agents at once, and sees only their samples, never their true means. Its errors
-    are measured from each agent's own true mean.
+    are measured from each agent's own true mean. An estimate of NaN has an infinite error, unless
+    the agent has had no sample.
 
     Attributes:
         shift_invariant: Set this class attribute if adding a constant to all samples would add it

@@ -137,7 +137,24 @@ def test_samples_come_in_the_users_units_unless_it_is_shift_invariant():
 
 def test_an_algorithm_that_ignores_gaps_is_not_flattered():
     population = colme.gaussian(MEANS, 0.5, rates=[1, 1, 1, 0.5])
-    assert np.isnan(colme.simulate(KEY, population, Shrunk(), STEPS).overall.error[-1])
+    assert colme.simulate(KEY, population, Shrunk(), STEPS).overall.error[-1] == np.inf
+
+
+class LeavesOneOut(colme.Algorithm):
+    """Has no estimate for agent 0 at its first step."""
+
+    def init(self, key, n_agents):
+        return jnp.nan
+
+    def step(self, key, first, samples):
+        return 0.0, samples.at[0].add(first)
+
+
+@pytest.mark.parametrize(("measure", "horizon"), [("squared_error", 1), ("mean_error", 2)])
+def test_a_missing_estimate_is_not_left_out_of_a_mean(measure, horizon):
+    population = colme.gaussian(MEANS, 0.5)
+    with pytest.raises(ValueError, match="the measure is inf"):
+        js.expected(KEY, population, LeavesOneOut(), horizon, runs=2, measure=measure)
 
 
 @pytest.mark.parametrize(

@@ -52,9 +52,16 @@ class Truth(NamedTuple):
         return self._replace(means=means, targets=targets, class_sizes=of_classes()[1])
 
     def error(self, state: State) -> Array:
-        """[agent] (4.13): the distance from its estimate to the mean of its class."""
+        """[agent] (4.13): the distance from its estimate to the mean of its class.
+
+        Averages leave out NaN, which stands for an agent with no sample. So where a user's
+        algorithm gives NaN for an agent that has one, the error is infinite.
+        """
         gaps = state.estimates - self.targets
-        return abs(gaps) if gaps.ndim == 1 else jnp.linalg.norm(gaps, axis=1)
+        error = abs(gaps) if gaps.ndim == 1 else jnp.linalg.norm(gaps, axis=1)
+        if isinstance(state.algorithm, BuiltIn):
+            return error
+        return jnp.where(jnp.isnan(error) & (state.counts > 0), jnp.inf, error)
 
     def precision(self, state: State) -> Array:
         """[agent] (4.12): the share of its estimated class that is in its true class."""
@@ -85,8 +92,6 @@ class Truth(NamedTuple):
         if not self.has_gaps:
             return self._by_class(jnp.stack([error, precision], 1))
         is_left_out = jnp.isnan(error)
-        if not isinstance(state.algorithm, BuiltIn):  # whose NaN may be a fault, which must show
-            is_left_out &= state.counts == 0
         now = jnp.where(is_left_out, 0, error), precision, floats(~is_left_out)
         return self._by_class(jnp.stack(now, 1))
 
