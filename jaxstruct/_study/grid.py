@@ -33,6 +33,7 @@ Labelled = tuple[list[str], np.ndarray]  # a variable of a dataset: its axes and
 _Shares = dict[int, np.ndarray]  # by a cell's number, the runs to make
 
 _RESERVED = "run time steps mean se low high median difference"  # by axes and summary columns
+_COMPILED_TOGETHER = 8  # programs
 
 
 def read(cell: Cell, variables: Mapping[str, Variable], results: object) -> Piece:
@@ -142,9 +143,12 @@ class Grid:
         batches = self._batches({number: runs for number, runs in shares.items() if runs.size})
         total = found + wanted
         with tqdm(total=total, initial=found, unit="run", smoothing=0, disable=quiet) as bar:
-            bar.set_description("compiling")
-            self._compiled = self._compile([x for x in batches if min(x) not in self._states])
+            groups = self._groups_to_compile([x for x in batches if min(x) not in self._states])
+            self._compiled: dict[int, float] = {}
             for batch in batches:
+                if len(group := groups.get(min(batch), [])) > 1:
+                    bar.set_description("compiling")
+                    self._compiled |= self._compile(group)
                 make = self._make_in_stretches if min(batch) in self._states else self._make
                 try:
                     make(batch, bar, processes)
@@ -167,19 +171,26 @@ class Grid:
             return simulator.work(jobs[0], self._schedule)
         return simulator.joint_work(jobs, *_lanes(shares))
 
-    def _compile(self, batches: list[_Shares]) -> dict[int, float]:
-        """Compile all the programs at once, so that each batch finds its own in JAX's cache.
+    def _groups_to_compile(self, batches: list[_Shares]) -> dict[int, list[_Shares]]:
+        """Return the first batch of each program, in groups, by the first cell of the group.
 
-        Return the seconds that each took, by the first cell that needs it.
+        The groups are small, so that a large study shows and saves runs from its first minute.
         """
-        firsts: dict[object, _Shares] = {}
+        by_program: dict[object, _Shares] = {}
         for batch in batches:
-            firsts.setdefault(self._cases[min(batch)].simulator, batch)
-        if len(firsts) < 2:
-            return {}
+            by_program.setdefault(self._cases[min(batch)].simulator, batch)
+        firsts = list(by_program.values())
+        starts = range(0, len(firsts), _COMPILED_TOGETHER)
+        return {min(firsts[i]): firsts[i : i + _COMPILED_TOGETHER] for i in starts}
+
+    def _compile(self, batches: list[_Shares]) -> dict[int, float]:
+        """Compile the batches' programs at once, so that each finds its own in JAX's cache.
+
+        Return the seconds that each took, by its first cell.
+        """
         in_background(self._while_compiling)
-        works = [(self._work(x), sum(map(len, x.values()))) for x in firsts.values()]
-        return dict(zip(map(min, firsts.values()), compile_side_by_side(works), strict=True))
+        works = [(self._work(x), sum(map(len, x.values()))) for x in batches]
+        return dict(zip(map(min, batches), compile_side_by_side(works), strict=True))
 
     def _make(self, shares: _Shares, bar: tqdm, processes: Processes) -> None:
         """Make the runs that `shares` lists for each of some cells, as one batch."""

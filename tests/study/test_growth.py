@@ -10,7 +10,7 @@ import pytest
 import xarray
 
 import jaxstruct as js
-from jaxstruct._study import states
+from jaxstruct._study import grid, states
 from tests.helpers import DATA, SLOW_TO_COMPILE
 
 STUDY = {
@@ -48,6 +48,20 @@ def test_only_what_is_new_is_computed_and_nothing_is_deleted(tmp_path, made):
         ({}, 0),
     ]:
         assert grown(STUDY | change, tmp_path, made) == runs
+
+
+def test_a_large_study_makes_runs_before_it_has_compiled_everything(made, monkeypatch):
+    calls = []
+
+    def note(works):
+        calls.append((len(made), len(works)))
+        return [0.0] * len(works)
+
+    monkeypatch.setattr(grid, "_COMPILED_TOGETHER", 2)
+    monkeypatch.setattr(grid, "compile_side_by_side", note)
+    study = {"policy": ["ucb", "uniform"], "means": [[0, 1], [0, 1, 0]], "horizon": 9, "runs": 3}
+    js.sweep(study, progress=False)
+    assert calls == [(0, 2), (6, 2)]
 
 
 def test_format_1_results_can_grow(tmp_path, made):
